@@ -1,0 +1,1 @@
+"""The safeops-bench command."""

@@ -1,0 +1,31 @@
+"""What the launchers need to know of a device to pick tiles and grids."""
+
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+
+class Hardware(NamedTuple):
+    multiprocessors: int
+    shared_memory: int  # bytes that one program may use
+
+    @property
+    def fits_large_tiles(self) -> bool:
+        """Large tiles take up to Hopper's 227 KiB; small ones the 99 KiB of any GPU since sm_80."""
+        return self.shared_memory >= 227 * 1024
+
+
+@cache
+def describe(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        # The interpreter runs programs one by one, so it plays a very small Hopper.
+        return Hardware(multiprocessors=4, shared_memory=227 * 1024)
+    properties = torch.cuda.get_device_properties(device)
+    return Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def device_of(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """Triton launches on the current GPU, which need not be the tensor's."""
+    return torch.cuda.device_of(tensor)

@@ -1,0 +1,42 @@
+"""What the kernels can run. Each function returns the obstacle in words, or None."""
+
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MAX_HEAD_SIZE = 256
+MAX_MARKER_IDS = 256  # each id is one unrolled comparison
+
+
+@cache
+def device_obstacle(device: torch.device) -> str | None:
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if device.type == "cpu":
+        from safeops_kernels.primitives import INTERPRETED
+
+        if INTERPRETED:
+            return None
+        return "the tensors are on the CPU, and Python was not started with TRITON_INTERPRET=1"
+    if device.type != "cuda" or torch.version.hip is not None:
+        return f"the kernels need an NVIDIA GPU, got {device}"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        return f"the kernels need compute capability 8.0 or later, got {major}.{minor}"
+    return None
+
+
+def attention_obstacle(dtype: torch.dtype, *head_sizes: int) -> str | None:
+    if dtype not in FLOAT_DTYPES:
+        return f"the kernels take float16, bfloat16 or float32, got {dtype}"
+    if max(head_sizes) > MAX_HEAD_SIZE:
+        return f"the kernels take head sizes up to {MAX_HEAD_SIZE}, got {max(head_sizes)}"
+    return None
+
+
+def marker_obstacle(count: int) -> str | None:
+    if count > MAX_MARKER_IDS:
+        return f"the kernel takes up to {MAX_MARKER_IDS} marker ids in all, got {count}"
+    return None

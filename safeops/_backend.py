@@ -1,0 +1,44 @@
+"""Chooses between the Triton kernels and the PyTorch path."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Literal
+
+import torch
+
+from safeops_kernels.limits import device_obstacle
+
+Backend = Literal["auto", "triton", "torch"]
+BACKENDS = ("auto", "triton", "torch")
+
+
+def check_backend(backend: str, choices: Sequence[str] = BACKENDS) -> None:
+    if backend not in choices:
+        raise ValueError(f"backend must be one of {list(choices)}, got {backend!r}.")
+
+
+def use_triton(backend: str, device: torch.device, obstacle: str | None) -> bool:
+    """Whether this call runs on Triton; `obstacle` says which limit it exceeds, if any.
+
+    Ops ask when they run, so a traced or exported program isn't tied to one kind of device.
+    """
+    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+        return False
+    obstacle = obstacle or device_obstacle(device)
+    if obstacle is not None and backend == "triton":
+        raise ValueError(f"backend='triton' can't run this call: {obstacle}. Use backend='auto'.")
+    return obstacle is None
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype that autocast computes in on this device, or None when it is off."""
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Autocast reaches inside registered ops, where it would narrow our float32 sums."""
+    if autocast_dtype(device) is None:
+        return nullcontext()
+    return torch.autocast(device.type, enabled=False)

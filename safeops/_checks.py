@@ -1,0 +1,43 @@
+"""Argument checks that the blocks share. They read no tensor values, so they trace."""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def check_tensor(name: str, x: object, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}.")
+    if x.dtype not in dtypes:
+        names = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise TypeError(f"{name} must be {names}, got {x.dtype}. Convert it with .to().")
+
+
+def check_device(name: str, x: Tensor, owner: str, device: torch.device) -> None:
+    if x.device != device:
+        raise ValueError(
+            f"{name} must be on {device} like {owner}, got {x.device}. Move it with .to()."
+        )
+
+
+def check_size(name: str, size: object) -> None:
+    if isinstance(size, bool) or not isinstance(size, int):
+        raise TypeError(f"{name} must be an int, got {type(size).__name__}.")
+    if size < 1:
+        raise ValueError(f"{name} must be at least 1, got {size}.")
+
+
+def check_scale(scale: object) -> None:
+    if scale is None:
+        return
+    if isinstance(scale, bool) or not isinstance(scale, (int, float, torch.SymFloat)):
+        raise TypeError(
+            f"scale must be a float or None, got {type(scale).__name__}. "
+            "To scale by a tensor, multiply q by it and pass scale=1.0."
+        )
+    if not -sys.float_info.max <= scale <= sys.float_info.max:
+        raise ValueError(f"scale must be finite, got {scale}.")
