@@ -62,7 +62,8 @@ def _segment(
     BLOCK: tl.constexpr,
 ) -> None:
     b = tl.program_id(0).to(tl.int64)
-    state, count = 0, 0
+    state = tl.cast(0, tl.int32)
+    count = tl.cast(0, tl.int32)
     if state_ptr is not None:
         state = tl.load(state_ptr + b * state_stride)
         count = tl.load(count_ptr + b * count_stride)

@@ -24,7 +24,9 @@ def _screen(
     live = positions >= 0
     active = live.any(1)
     steps = (live[:, :-1] & (positions[:, 1:] == positions[:, :-1] + 1)).sum(1)
-    users = rows.new_zeros(row_count).index_add_(0, safe_rows, (active & (rows == safe_rows)).long())
+    users = rows.new_zeros(row_count).index_add_(
+        0, safe_rows, (active & (rows == safe_rows)).long()
+    )
 
     faults = torch.where(users[safe_rows] > 1, Fault.SHARED_ROW.value, Fault.NONE.value)
     faults.masked_fill_(rows != safe_rows, Fault.ROW_RANGE.value)

@@ -116,7 +116,9 @@ def _attend_last(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     if count == 1:
         # A group of heads poses as several queries of one head, and so reads its keys once.
         q = rearrange(q, "b 1 (h g) d -> b h g d", h=k.shape[1])
-        return rearrange(scaled_dot_product_attention(q, k, v, scale=scale), "b h g d -> b 1 (h g) d")
+        return rearrange(
+            scaled_dot_product_attention(q, k, v, scale=scale), "b h g d -> b 1 (h g) d"
+        )
     mask = None
     if count < length:
         mask = q.new_ones(count, length, dtype=torch.bool).tril_(length - count)

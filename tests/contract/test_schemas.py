@@ -1,0 +1,45 @@
+"""Saved exports name these ops, so a schema may only gain arguments, at the end, with defaults."""
+
+import pytest
+import torch
+
+import safeops  # noqa: F401  (registers the ops)
+
+SCHEMAS = [
+    "linear_attention(Tensor q, Tensor k, Tensor v, Tensor? initial_state, float? scale, "
+    "bool output_final_state, bool head_first, str backend) -> (Tensor, Tensor)",
+    "linear_attention_backward(Tensor d_out, Tensor? d_final, Tensor q, Tensor k, Tensor v, "
+    "Tensor? initial_state, float? scale, bool head_first, str backend) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "kv_write(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor k, Tensor v, "
+    "Tensor positions, Tensor? rows, str backend) -> ()",
+    "kv_attend(Tensor keys, Tensor values, Tensor(a2!) fault, Tensor q, Tensor positions, "
+    "Tensor? rows, float? scale, str backend) -> Tensor",
+    "inference_only(Tensor out, Tensor source) -> Tensor",
+    "refuse_backward(Tensor d_out, SymInt[] shape, ScalarType dtype) -> Tensor",
+    "segment_fsm(Tensor tokens, SymInt[] start_ids, SymInt[] end_ids, SymInt[] newline_ids, "
+    "Tensor? state, Tensor? count, bool include_prefix, str backend) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+]
+
+
+def name_of(schema):
+    return schema.partition("(")[0]
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=name_of)
+def test_schema_stays_compatible(schema):
+    current = getattr(torch.ops.safeops, name_of(schema)).default._schema
+    assert current.is_backward_compatible_with(torch._C.parse_schema(f"safeops::{schema}"))
+
+
+def test_every_op_is_listed():
+    registered = {op for op in torch._C._dispatch_get_all_op_names() if op.startswith("safeops::")}
+    assert registered == {f"safeops::{name_of(schema)}" for schema in SCHEMAS}
+
+
+def test_inference_only_passes_opcheck():
+    """No block calls it without grad, and with grad its backward raises by design."""
+    out, source = torch.randn(3, 4).T, torch.randn(2)
+    results = torch.library.opcheck(torch.ops.safeops.inference_only, (out, source))
+    assert set(results.values()) == {"SUCCESS"}

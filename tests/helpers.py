@@ -1,0 +1,49 @@
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
+BACKENDS = ["torch", pytest.param("triton", marks=needs_triton)]
+
+KERNEL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+def randn(*shape, dtype=torch.float32, device=DEVICE):
+    return torch.randn(*shape, device=device).to(dtype)
+
+
+def assert_near(result, expected, dtype=None):
+    """‖result − expected‖ / ‖expected‖ is within the documented tolerance for dtype."""
+    assert result.shape == expected.shape
+    tolerance = TOLERANCE[dtype or result.dtype]
+    result, expected = result.detach().double().cpu(), expected.detach().double().cpu()
+    error, size = (result - expected).norm().item(), expected.norm().item()
+    assert error <= tolerance * size, f"error {error:.3g} against a norm of {size:.3g}"
+
+
+def short_id(value):
+    return str(value).removeprefix("torch.").replace(" ", "")
+
+
+def tiny_model(model_type="llama", device=DEVICE, **overrides):
+    import transformers
+
+    settings = {
+        "vocab_size": 97,
+        "hidden_size": 64,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "initializer_range": 0.2,  # so that attention is far from uniform
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    config = transformers.AutoConfig.for_model(model_type, **settings | overrides)
+    return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()

@@ -1,0 +1,73 @@
+"""Compile every tile configuration for a GPU that need not be here, and print what each uses.
+
+    python tests/kernels/compile_offline.py 90
+
+Triton must not be in interpreter mode, so the tests run this in a process of its own.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from safeops.fsm import machine
+from safeops_kernels import cache_attend, cache_write, fsm, hardware, linear
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+DTYPES = {2: torch.bfloat16, 4: torch.float32}
+
+
+def launch_everything():
+    for size, block_k in linear.LARGE_TILES:
+        for dtype in [DTYPES[size]] + [torch.float16] * (size == 2):
+            x, state = (
+                torch.empty(2, 2, 80, block_k, dtype=dtype),
+                torch.empty(2, 2, block_k, block_k),
+            )
+            linear.sweep(x, x, x, x, state, state, scale=1.0, reverse=True)
+    fault, rows = torch.zeros(1, dtype=torch.int64), torch.arange(2)
+    for size, block_d in cache_attend.LARGE_TILES:
+        cache = torch.empty(2, 1024, 2, block_d, dtype=DTYPES[size])
+        for length in (1, 80):
+            q = torch.empty(2, length, 8, block_d, dtype=DTYPES[size])
+            positions = torch.empty(2, length, dtype=torch.int64)
+            cache_attend.attend(cache, cache, fault, q, positions, rows, 1.0)
+    cache_write.write(cache, cache, fault, q[:, :, :2], q[:, :, :2], positions, None)
+    for block, _ in fsm.TILES:
+        tokens = torch.empty(2, block, dtype=torch.int64)
+        fsm.segment(tokens, ([0], [], [2, 3]), rows.int(), rows.int(), machine.STEPS, 1)
+
+
+def compile_for(capability, launch):
+    """Call `launch`, compiling its kernels instead of running them."""
+    kernels, run = [], triton.JITFunction.run
+
+    def compile_only(function, *args, **options):
+        kernels.append(run(function, *args, **options | {"warmup": True}))
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    gpu = hardware.Hardware(132, SHARED_MEMORY[capability])
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(hardware, "describe", lambda device: gpu),
+    ):
+        launch()
+    return kernels
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+    used = [
+        (kernel.name, kernel.metadata.shared)
+        for kernel in compile_for(capability, launch_everything)
+    ]
+    print(json.dumps({"limit": SHARED_MEMORY[capability], "used": used}))
