@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,7 +22,8 @@ def describe(device: torch.device) -> Hardware:
     if device.type != "cuda":
         # The interpreter runs programs one by one, so it plays a very small Hopper.
         return Hardware(multiprocessors=4, shared_memory=227 * 1024)
-    properties = torch.cuda.get_device_properties(device)
+    # Typed loosely because torch's stub lacks the shared-memory field.
+    properties: Any = torch.cuda.get_device_properties(device)
     return Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 

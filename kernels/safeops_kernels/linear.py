@@ -12,7 +12,6 @@ Nothing is written per chunk but O, and no partial results are summed afterwards
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -105,4 +105,4 @@ class Decoder(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         attention.register()  # unpickled in a new process
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)

@@ -58,7 +58,7 @@ def compile_for(capability, launch):
     gpu = hardware.Hardware(132, SHARED_MEMORY[capability])
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(hardware, "describe", lambda device: gpu),
+        mock.patch.object(hardware, "describe", return_value=gpu),
     ):
         launch()
     return kernels

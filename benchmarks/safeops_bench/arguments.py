@@ -1,0 +1,121 @@
+"""The command line. Whatever can be refused is refused here, before any time is spent."""
+
+import os
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from safeops_bench import cache, fsm, linear
+
+FLOATS = ("bfloat16", "float16", "float32")
+BLOCKS = {
+    "linear": (linear, FLOATS, "linear_attention, forward and backward"),
+    "cache": (cache, FLOATS, "KVCache, one decode step's attention"),
+    "fsm": (fsm, ("int64", "int32"), "segment_fsm"),
+}
+
+
+@dataclass
+class Job:
+    name: str
+    module: ModuleType  # has cases(shape, dtype, device)
+    shape: dict[str, int]
+    dtype: torch.dtype
+
+
+@dataclass
+class Plan:
+    jobs: list[Job]
+    device: torch.device
+    json: Path | None
+    plot: Path | None
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) < 2**31:
+        raise ArgumentTypeError(f"expected a whole number from 1 to 2**31 - 1, got {text!r}")
+    return int(text)
+
+
+def _device(text: str) -> torch.device:
+    choices = ["cpu"]
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        numbered = (f"{accelerator.type}:{n}" for n in range(torch.accelerator.device_count()))
+        choices += [accelerator.type, *numbered]
+    if text not in choices:
+        raise ArgumentTypeError(f"this machine has {', '.join(choices)}; got {text!r}")
+    return torch.device(text)
+
+
+def _output(text: str) -> Path:
+    path = Path(text)
+    target = path if path.exists() else path.parent
+    if path.is_dir() or not path.parent.is_dir() or not os.access(target, os.W_OK):
+        raise ArgumentTypeError(f"expected a file in a folder that can be written, got {text!r}")
+    return path
+
+
+def _picture(text: str) -> Path:
+    if find_spec("matplotlib") is None:
+        raise ArgumentTypeError("needs matplotlib; install safeops with its [bench] extra")
+    from safeops_bench.plot import SUFFIXES
+
+    if Path(text).suffix.lower() not in SUFFIXES:
+        raise ArgumentTypeError(f"expected a name ending in .png, .svg or .pdf, got {text!r}")
+    return _output(text)
+
+
+def _build_parser() -> ArgumentParser:
+    # Without defaults, a subcommand can't overwrite an option that came before it.
+    common = ArgumentParser(add_help=False, argument_default=SUPPRESS)
+    common.add_argument("--device", type=_device, help="default: the GPU if there is one")
+    common.add_argument("--json", type=_output, metavar="FILE", help="also save the results")
+    common.add_argument("--plot", type=_picture, metavar="FILE", help="also draw them")
+
+    parser = ArgumentParser(
+        prog="safeops-bench",
+        description="Check each block, then time it beside what you would otherwise use.",
+        parents=[common],
+    )
+    commands = parser.add_subparsers(dest="block", title="blocks (default: all)")
+    for name, (module, dtypes, summary) in BLOCKS.items():
+        command = commands.add_parser(name, help=summary, description=summary, parents=[common])
+        for size, on_gpu in module.GPU_SHAPE.items():
+            default = f"default: {on_gpu} on CUDA, {module.CPU_SHAPE[size]} elsewhere"
+            command.add_argument(
+                f"--{size.replace('_', '-')}", type=_size, metavar="N", help=default
+            )
+        default = "bfloat16 on CUDA, float32 elsewhere" if dtypes is FLOATS else dtypes[0]
+        command.add_argument("--dtype", choices=dtypes, help=f"default: {default}")
+    return parser
+
+
+def _make_job(name: str, options: Namespace, device: torch.device) -> Job:
+    module, dtypes, _ = BLOCKS[name]
+    on_cuda = device.type == "cuda"
+    defaults = module.GPU_SHAPE if on_cuda else module.CPU_SHAPE
+    shape = {size: getattr(options, size, None) or default for size, default in defaults.items()}
+    if module is cache:
+        cache.check_shape(shape)
+    default_dtype = "float32" if dtypes is FLOATS and not on_cuda else dtypes[0]
+    return Job(
+        name, module, shape, getattr(torch, getattr(options, "dtype", None) or default_dtype)
+    )
+
+
+def parse(argv: list[str]) -> Plan:
+    parser = _build_parser()
+    best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    options = parser.parse_args(argv, Namespace(device=best, json=None, plot=None))
+    if options.json and options.plot and options.json.resolve() == options.plot.resolve():
+        parser.error("--json and --plot must name different files")
+    try:
+        names = [options.block] if options.block else list(BLOCKS)
+        jobs = [_make_job(name, options, options.device) for name in names]
+    except ValueError as error:
+        parser.error(str(error))
+    return Plan(jobs, options.device, options.json, options.plot)

@@ -1,0 +1,71 @@
+"""What a benchmark is made of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+@dataclass
+class Contender:
+    """One way to do a case's job."""
+
+    name: str
+    function: Callable[..., Any] | None = None
+    unavailable: str | None = None  # why there is no function
+    compiled: bool = False  # under torch.compile(fullgraph=True)
+    capturable: bool = True  # worth capturing in a CUDA graph
+    same_result: bool = True  # False for another function that people use for the same purpose
+
+
+@dataclass
+class Case:
+    """One block at one shape."""
+
+    block: str
+    task: str
+    shape: dict[str, int]
+    inputs: Sequence[Tensor]
+    expected: Sequence[Tensor]  # from the float64 reference
+    bytes_moved: int  # each input read once, and each output written once
+    ours: Contender
+    peers: list[Contender]
+    d_out: Tensor | None = None  # if given, the inputs' gradients are timed and checked too
+
+    def bind(self, function: Callable[..., Any]) -> Callable[[], Sequence[Tensor]]:
+        """The call to time. It returns tensors in the order of `expected`."""
+
+        def call() -> Sequence[Tensor]:
+            if self.d_out is None:
+                with torch.no_grad():
+                    out = function(*self.inputs)
+                return [out] if isinstance(out, Tensor) else list(out)
+            leaves = [x.detach().requires_grad_() for x in self.inputs]
+            out = function(*leaves)
+            return [out.detach(), *torch.autograd.grad(out, leaves, self.d_out)]
+
+        return call
+
+    def error(self, results: Sequence[Tensor]) -> float:
+        """The largest relative error. For integers it is the share of entries that differ."""
+        errors = []
+        for result, expected in zip(results, self.expected, strict=True):
+            result = result.to(expected.device)
+            if expected.is_floating_point():
+                errors.append((result.double() - expected).norm() / expected.norm())
+            else:
+                errors.append((result != expected).double().mean())
+        return torch.stack(errors).max().item()
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCE.get(self.inputs[0].dtype, 0.0)
+
+
+def for_reference(x: Tensor) -> Tensor:
+    """x on a device that has float64, which Apple's GPUs don't."""
+    return x if x.is_cuda else x.cpu()

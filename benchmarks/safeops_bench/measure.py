@@ -1,0 +1,64 @@
+"""Runs a case: for each contender, a first call, a check, and only then the clock."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from safeops_bench import timing
+from safeops_bench.case import Case, Contender
+from safeops_bench.results import Measurement, Result
+
+# A peer may trade accuracy for speed, as fla does with tf32. It only has to do the same job.
+PEER_TOLERANCE = 5e-2
+
+
+def _measure(case: Case, contender: Contender, tolerance: float) -> Measurement:
+    found = Measurement(contender.name, skipped=contender.unavailable)
+    if (function := contender.function) is None:
+        return found
+    if contender.compiled:
+        function = torch.compile(function, fullgraph=True, dynamic=False)
+    call, device = case.bind(function), case.inputs[0].device
+
+    results: list[Tensor] = []
+    found.first_call_s = timing.seconds(lambda: results.extend(call()), device)
+    if contender.same_result:
+        error = case.error(results)
+        found.error = error if math.isfinite(error) else None
+        if not error <= tolerance:
+            found.skipped = f"wrong result (error {error:.2g})"
+            return found
+    results.clear()
+
+    found.wall = timing.wall(call, device)
+    if device.type == "cuda" and contender.capturable:
+        found.replay = timing.replay(call, device)
+    return found
+
+
+def measure(case: Case, bandwidth: float, announce: Callable[[str], None]) -> Result:
+    found = []
+    for contender in (case.ours, *case.peers):
+        announce(f"{case.block}, {case.task}: {contender.name}")
+        exact = contender is case.ours or case.tolerance == 0
+        try:
+            found.append(_measure(case, contender, case.tolerance if exact else PEER_TOLERANCE))
+        except (
+            Exception
+        ) as error:  # one contender's failure, shown as such, keeps the others' times
+            reason = str(error).strip().partition("\n")[0][:200]
+            found.append(Measurement(contender.name, f"failed ({type(error).__name__}: {reason})"))
+
+    ours, *peers = found
+    share = None
+    if ours.timing is not None:
+        share = case.bytes_moved / (ours.timing.median_ms / 1e3) / bandwidth
+        for peer in peers:
+            # Like with like: a peer that can't be captured is set against our wall time.
+            mine = ours.timing if peer.replay is not None else ours.wall
+            if peer.timing is not None and mine is not None:
+                peer.ratio = peer.timing.median_ms / mine.median_ms
+    dtype = str(case.inputs[0].dtype).removeprefix("torch.")
+    return Result(case.block, case.task, case.shape, dtype, case.bytes_moved, share, ours, peers)

@@ -1,0 +1,39 @@
+"""A run as a picture: one panel of bars for each case."""
+
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+
+from safeops_bench.results import Result, Run
+from safeops_bench.table import describe_shape
+
+SUFFIXES = {f".{name}" for name in FigureCanvasBase.get_supported_filetypes()} - {".pgf"}
+
+
+def _draw(axes: Axes, result: Result) -> None:
+    everyone = [result.ours, *result.peers]
+    times = [0.0 if found.timing is None else found.timing.median_ms for found in everyone]
+    labels = [
+        found.skipped or f"{time:.3g} ms" + (f"  ({found.ratio:,.1f}×)" if found.ratio else "")
+        for found, time in zip(everyone, times, strict=True)
+    ]
+    colours = ["tab:blue"] + ["darkgray"] * len(result.peers)
+    bars = axes.barh([found.name for found in everyone], times, color=colours)
+    axes.bar_label(bars, [label[:60] for label in labels], padding=4)
+    axes.set_title(f"{result.block}, {result.task}\n{describe_shape(result)}", loc="left", size=10)
+    axes.set_xlim(0, 1.4 * max(times) or 1)
+    axes.set_xticks([])
+    axes.invert_yaxis()
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def save(run: Run, path: Path) -> None:
+    with rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(8, 0.5 + 1.7 * len(run.results)), layout="constrained")
+        figure.suptitle(f"{run.device}: median time, shorter is better")
+        for place, result in enumerate(run.results, start=1):
+            _draw(figure.add_subplot(len(run.results), 1, place), result)
+        figure.savefig(path, dpi=150)

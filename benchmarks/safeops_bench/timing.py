@@ -1,0 +1,74 @@
+"""Clocks: wall time with the host's share, and device time by CUDA-graph replay."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from safeops_bench.results import Timing
+
+BUDGET_SECONDS = 0.5
+MIN_RUNS, MAX_RUNS = 5, 200
+COPY_BYTES = {"cuda": 2**30}
+DEFAULT_COPY_BYTES = 2**28
+
+
+def seconds(call: Callable[[], object], device: torch.device) -> float:
+    """The wall time of one call, until the device has finished it."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    call()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def _count_runs(call: Callable[[], object], device: torch.device) -> int:
+    return max(MIN_RUNS, min(MAX_RUNS, int(BUDGET_SECONDS / seconds(call, device))))
+
+
+def _summarise(milliseconds: list[float]) -> Timing:
+    low, median, high = torch.tensor(milliseconds).quantile(torch.tensor([0.1, 0.5, 0.9])).tolist()
+    return Timing(median, low, high, len(milliseconds))
+
+
+def wall(call: Callable[[], object], device: torch.device) -> Timing:
+    return _summarise([1e3 * seconds(call, device) for _ in range(_count_runs(call, device))])
+
+
+@cache
+def _ballast(device: torch.device) -> Tensor:
+    """Reading this evicts the L2 cache. Writing it would leave write-backs for the timed call."""
+    return torch.ones(2 * torch.cuda.get_device_properties(device).L2_cache_size, device=device)
+
+
+def replay(call: Callable[[], object], device: torch.device) -> Timing:
+    """The call captured in a CUDA graph, and replayed from a cold L2 cache."""
+    graph, ballast = torch.cuda.CUDAGraph(), _ballast(device)
+    with torch.cuda.graph(graph):
+        call()
+    graph.replay()  # the first replay also uploads the graph
+    events = []
+    for _ in range(_count_runs(graph.replay, device)):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        ballast.sum()
+        start.record()
+        graph.replay()
+        end.record()
+        events.append((start, end))
+    torch.cuda.synchronize()
+    return _summarise([start.elapsed_time(end) for start, end in events])
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read plus bytes written per second, by a plain copy."""
+    source = torch.rand(COPY_BYTES.get(device.type, DEFAULT_COPY_BYTES) // 4, device=device)
+    target = source.clone()
+
+    def copy() -> None:
+        for _ in range(8):  # enough to hide the host's share
+            target.copy_(source)
+
+    return 8 * 2 * source.nbytes / (wall(copy, device).median_ms / 1e3)

@@ -1,0 +1,114 @@
+import json
+
+import pytest
+import torch
+
+from safeops_bench import cache, fsm, linear, timing
+from safeops_bench.cli import main
+
+CPU = ["--device", "cpu"]
+
+
+@pytest.fixture(autouse=True)
+def _small_and_quick(monkeypatch):
+    monkeypatch.setattr(timing, "MAX_RUNS", 5)
+    monkeypatch.setattr(timing, "DEFAULT_COPY_BYTES", 2**20)
+    monkeypatch.setenv("COLUMNS", "200")
+    for module, shape in (
+        (linear, {"length": 70, "heads": 2, "dim": 8}),
+        (cache, {"capacity": 32, "live": 5}),
+        (fsm, {"length": 40}),
+    ):
+        monkeypatch.setattr(module, "CPU_SHAPE", module.CPU_SHAPE | shape)
+
+
+def test_all_blocks_with_json_and_plot(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    saved, picture = tmp_path / "run.json", tmp_path / "run.png"
+    assert main([*CPU, "--json", str(saved), "--plot", str(picture)]) == 0
+
+    printed, run = capsys.readouterr(), json.loads(saved.read_text())
+    assert run["format_version"] == 1
+    blocks = [result["block"] for result in run["results"]]
+    assert blocks == ["linear_attention", "linear_attention", "KVCache", "segment_fsm"]
+    for result in run["results"]:
+        ours = result["ours"]
+        assert result["block"] in printed.out
+        assert result["task"] in printed.err  # progress
+        assert ours["error"] <= 1e-5
+        speed = result["bytes_moved"] / ours["wall"]["median_ms"] * 1e3
+        assert result["bandwidth_share"] == pytest.approx(speed / run["copy_bytes_per_s"])
+        for peer in result["peers"]:
+            assert peer["name"] in printed.out
+            if peer["name"] != "fla":
+                ratio = peer["wall"]["median_ms"] / ours["wall"]["median_ms"]
+                assert peer["ratio"] == pytest.approx(ratio)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_subcommand_takes_shape_and_dtype(tmp_path):
+    saved = tmp_path / "run.json"
+    options = ["--batch", "1", "--heads", "6", "--kv-heads", "3", "--dtype", "bfloat16"]
+    assert main([*CPU, "--json", str(saved), "cache", *options]) == 0
+    (result,) = json.loads(saved.read_text())["results"]
+    assert result["dtype"] == "bfloat16"
+    assert result["shape"] == cache.CPU_SHAPE | {"batch": 1, "heads": 6, "kv_heads": 3}
+
+
+@pytest.mark.cuda
+def test_a_gpu_is_timed_by_replay(tmp_path):
+    saved = tmp_path / "run.json"
+    assert main(["cache", "--batch", "2", "--json", str(saved)]) == 0
+    (result,) = json.loads(saved.read_text())["results"]
+    ours, peer = (found["replay"]["median_ms"] for found in (result["ours"], result["peers"][0]))
+    assert result["peers"][0]["ratio"] == pytest.approx(peer / ours)
+
+
+@pytest.mark.parametrize("factor", [1.001, torch.nan])
+def test_a_wrong_result_is_not_timed(factor, monkeypatch, tmp_path, capsys):
+    right, saved = linear._ours, tmp_path / "run.json"
+    monkeypatch.setattr(linear, "_ours", lambda q, k, v: right(q, k, v) * factor)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    assert main(["linear", *CPU, "--json", str(saved)]) == 1
+    assert "safeops: wrong result" in capsys.readouterr().out
+    assert "NaN" not in saved.read_text()
+    assert [result["ours"]["wall"] for result in json.loads(saved.read_text())["results"]] == [
+        None
+    ] * 2
+
+
+def test_missing_and_failing_peers_are_shown_as_such(monkeypatch, capsys):
+    def fail(*_):
+        raise RuntimeError("[bold]no[/bold] luck")
+
+    monkeypatch.setattr(linear, "find_spec", lambda name: None)
+    monkeypatch.setattr(linear, "_softmax", fail)
+    assert main(["linear", *CPU]) == 0
+    printed = capsys.readouterr().out
+    assert "fla: not installed" in printed
+    assert "softmax SDPA: failed (RuntimeError: [bold]no[/bold] luck)" in printed
+
+
+def test_a_shape_that_cant_be_allocated(capsys):
+    assert main(["linear", *CPU, "--batch", str(2**30), "--length", str(2**30)]) == 1
+    assert "doesn't fit in memory" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["linear", "--length", "0"], "whole number from 1"),
+        (["fsm", "--dtype", "float32"], "invalid choice"),
+        (["cache", "--live", "9", "--capacity", "8"], "live must be at most capacity=8"),
+        (["cache", "--heads", "3", "--kv-heads", "2"], "multiple of kv_heads=2"),
+        (["--device", "cuda:99"], "this machine has cpu"),
+        (["--json", "no/such/folder.json"], "folder that can be written"),
+        (["--plot", "picture.txt"], "argument --plot"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_work(argv, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(argv)
+    printed = capsys.readouterr().err
+    assert message in printed
+    assert "memory bandwidth" not in printed

@@ -1,0 +1,51 @@
+import os
+import subprocess
+import sys
+
+USE_EVERY_BLOCK = """
+import torch, safeops
+x = torch.ones(1, 2, 1, 4)
+assert safeops.linear_attention(x, x, x, scale=1.0)[0][0, :, 0, 0].tolist() == [4, 8]
+assert torch.equal(safeops.KVCache(1, 2, 1, 4)(x, x, x, torch.arange(2)), x)
+assert safeops.segment_fsm(torch.tensor([1, 3]), 1, 2, 3).states.tolist() == [1, 2]
+"""
+PRINT_ERRORS = """
+for call in (lambda: safeops.linear_attention(x, x, x, backend="triton"),
+             lambda: safeops.hf.Decoder(None, 1, 1)):
+    try:
+        call()
+    except Exception as error:
+        print(error)
+"""
+
+
+def run(program):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    process = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
+    )
+    assert process.returncode == 0, process.stderr
+    return process.stdout
+
+
+def test_import_loads_nothing_heavy_and_starts_no_cuda_context():
+    loaded = run(
+        "import sys, torch\n"
+        "before = set(sys.modules)\n"
+        "import safeops\n"
+        "assert not torch.cuda.is_initialized()\n"
+        "print(*set(sys.modules) - before)"
+    ).split()
+    assert "safeops" in loaded
+    assert not {"triton", "transformers", "matplotlib", "rich", "torch._dynamo"} & set(loaded)
+
+
+def test_it_works_without_triton_and_transformers():
+    hide = "import sys; sys.modules.update(triton=None, transformers=None)"
+    errors = run(hide + USE_EVERY_BLOCK + PRINT_ERRORS)
+    assert "Triton is not installed" in errors
+    assert "[hf] extra" in errors
+
+
+def test_the_triton_backend_never_falls_back():
+    assert "backend='triton' can't run this call" in run(USE_EVERY_BLOCK + PRINT_ERRORS)
