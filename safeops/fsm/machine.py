@@ -29,7 +29,7 @@ STEPS = tuple(
 
 
 def apply(steps: Tensor, fields: Tensor) -> Tensor:
-    return steps.bitwise_right_shift(fields) & FIELD_MASK
+    return steps.bitwise_right_shift(fields).bitwise_and(FIELD_MASK)
 
 
 def first_inside(include_prefix: bool) -> int:

@@ -78,12 +78,12 @@ def test_2_new_values_and_instances_reuse_the_graph(block):
 @every_block
 def test_2_new_lengths_reuse_a_dynamic_graph(block):
     module, twin = with_twin(block)
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=counter)
-    for length in (7, 2, 16, 65):
+    compiled = torch.compile(module, fullgraph=True, dynamic=True)
+    for length in (7, 2, 16, 65, 300):
         inputs = block.inputs(length)
-        assert_agree(run(block, compiled, inputs), run(block, twin, inputs))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if length == 7 else "fail_on_recompile"):
+            result = run(block, compiled, inputs)
+        assert_agree(result, run(block, twin, inputs))
 
 
 @every_block
