@@ -21,7 +21,7 @@ from safeops_kernels.cache_index import INDEX_SCALARS, index_arguments, locate
 from safeops_kernels.primitives import dot, narrow, offsets
 
 MAX_SPLITS = 64
-PROGRAMS_PER_MULTIPROCESSOR = 4
+PROGRAMS_PER_MULTIPROCESSOR = 2
 # Stands for the maximum of no scores. −inf would give NaN when subtracted from itself.
 LOWEST = tl.constexpr(-3e38)
 
@@ -36,7 +36,7 @@ class Tiles(NamedTuple):
 # By (bytes per element, BLOCK_D): one for decode, one for prefill.
 LARGE_TILES = {
     (2, 64): (Tiles(16, 64, 4, 3), Tiles(128, 64, 4, 3)),
-    (2, 128): (Tiles(16, 64, 4, 3), Tiles(128, 64, 8, 3)),
+    (2, 128): (Tiles(16, 64, 4, 3), Tiles(128, 128, 8, 3)),
     (2, 256): (Tiles(16, 32, 4, 3), Tiles(64, 32, 4, 2)),
     (4, 64): (Tiles(16, 32, 4, 2), Tiles(32, 32, 4, 2)),
     (4, 128): (Tiles(16, 32, 4, 2), Tiles(32, 32, 4, 2)),

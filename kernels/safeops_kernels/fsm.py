@@ -21,7 +21,7 @@ FIELD = tl.constexpr(5)
 FIELD_MASK = tl.constexpr(31)
 
 # (tokens per block, warps): the first whose block holds a row, or else the last.
-TILES = ((256, 2), (4096, 16))
+TILES = ((256, 2), (4096, 8))
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import torch
 class Hardware(NamedTuple):
     multiprocessors: int
     shared_memory: int  # bytes that one program may use
+    has_tma: bool  # the tensor memory accelerator, from sm_90 on
 
     @property
     def fits_large_tiles(self) -> bool:
@@ -21,10 +22,14 @@ class Hardware(NamedTuple):
 def describe(device: torch.device) -> Hardware:
     if device.type != "cuda":
         # The interpreter runs programs one by one, so it plays a very small Hopper.
-        return Hardware(multiprocessors=4, shared_memory=227 * 1024)
+        return Hardware(multiprocessors=4, shared_memory=227 * 1024, has_tma=True)
     # Typed loosely because torch's stub lacks the shared-memory field.
     properties: Any = torch.cuda.get_device_properties(device)
-    return Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Hardware(
+        properties.multi_processor_count,
+        properties.shared_memory_per_block_optin,
+        properties.major >= 9,
+    )
 
 
 def device_of(tensor: torch.Tensor) -> AbstractContextManager[object]:

@@ -7,6 +7,7 @@ import torch
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_SIZE = 256
+MAX_TOKENS = 2**30  # per sequence: the kernels count them in 32 bits
 MAX_MARKER_IDS = 256  # each id is one unrolled comparison
 
 
@@ -28,7 +29,9 @@ def device_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def attention_obstacle(dtype: torch.dtype, *head_sizes: int) -> str | None:
+def attention_obstacle(dtype: torch.dtype, length: int, *head_sizes: int) -> str | None:
+    if length > MAX_TOKENS:
+        return f"the kernels take up to {MAX_TOKENS} tokens a sequence, got {length}"
     if dtype not in FLOAT_DTYPES:
         return f"the kernels take float16, bfloat16 or float32, got {dtype}"
     if max(head_sizes) > MAX_HEAD_SIZE:

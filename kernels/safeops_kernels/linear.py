@@ -16,11 +16,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels import hardware
+from safeops_kernels import chunks, hardware
+from safeops_kernels.chunks import load_chunk, store_chunk
 from safeops_kernels.primitives import dot, narrow, offsets
 
-# Triton vectorises and pipelines loads only along strides that are multiples of this.
-ALIGNMENT = 16
+NARROWEST_BLOCK_V = 32  # narrower ones only read q and k more often
 
 
 class Tiles(NamedTuple):
@@ -32,11 +32,11 @@ class Tiles(NamedTuple):
 
 # By (bytes per element, BLOCK_K).
 LARGE_TILES = {
-    (2, 64): Tiles(64, 64, 4, 4),
+    (2, 64): Tiles(64, 64, 4, 3),
     (2, 128): Tiles(64, 128, 4, 3),
     (2, 256): Tiles(64, 64, 4, 2),
     (4, 64): Tiles(32, 32, 4, 2),
-    (4, 128): Tiles(32, 32, 4, 2),
+    (4, 128): Tiles(16, 32, 4, 2),
     (4, 256): Tiles(16, 32, 4, 2),
 }
 SMALL_TILES = {
@@ -64,31 +64,27 @@ def _read_chunk(q: tl.tensor, S: tl.tensor, A: tl.tensor, v: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _head(x: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor) -> tl.tensor:
-    return x + b * strides[0] + h * strides[1]
+def _state_pointers(
+    state: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor
+) -> tl.tensor:
+    start, strides = state
+    start += b.to(tl.int64) * strides[0] + h.to(tl.int64) * strides[1]
+    return start + offsets(i, strides[2], j, strides[3])
 
 
 @triton.jit(do_not_specialize=["T", "H"])
 def _sweep(
-    q_ptr: tl.tensor,  # [B, H, T, PADDED_K], like k
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,  # [B, H, T, PADDED_V], like o
-    o_ptr: tl.tensor,
-    first_ptr: tl.tensor,  # [B, H, K, V] or None, like last
-    last_ptr: tl.tensor,
-    q_strides: tl.tuple,
-    k_strides: tl.tuple,
-    v_strides: tl.tuple,
-    o_strides: tl.tuple,
-    first_strides: tl.tuple,
-    last_strides: tl.tuple,
+    qs: tl.core.base_value,  # [B, H, T, K], like ks; see `chunks.describe`
+    ks: tl.core.base_value,
+    vs: tl.core.base_value,  # [B, H, T, V], like os
+    os: tl.core.base_value,
+    first_state: tl.tuple,  # [B, H, K, V] as (pointer, strides) or None, like last_state
+    last_state: tl.tuple,
     scale: tl.float32,
     T: tl.tensor,
     H: tl.tensor,
     K: tl.constexpr,
     V: tl.constexpr,
-    PADDED_K: tl.constexpr,
-    PADDED_V: tl.constexpr,
     REVERSE: tl.constexpr,
     C: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -98,70 +94,47 @@ def _sweep(
     # q and k are neighbours, so that all but one find them in L2.
     program = tl.program_id(0)
     v_blocks: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
-    b = (program // v_blocks // H).to(tl.int64)
-    h = (program // v_blocks % H).to(tl.int64)
+    b = program // v_blocks // H
+    h = program // v_blocks % H
+    column = program % v_blocks * BLOCK_V
+
     c = tl.arange(0, C)
     i = tl.arange(0, BLOCK_K)
-    j = program % v_blocks * BLOCK_V + tl.arange(0, BLOCK_V)
-
-    q_ptr = _head(q_ptr, q_strides, b, h) + offsets(c, q_strides[2], i, 1)
-    k_ptr = _head(k_ptr, k_strides, b, h) + offsets(c, k_strides[2], i, 1)
-    v_ptr = _head(v_ptr, v_strides, b, h) + offsets(c, v_strides[2], j, 1)
-    o_ptr = _head(o_ptr, o_strides, b, h) + offsets(c, o_strides[2], j, 1)
+    j = column + tl.arange(0, BLOCK_V)
     in_state = (i < K)[:, None] & (j < V)[None, :]
     visible = c[:, None] <= c[None, :] if REVERSE else c[:, None] >= c[None, :]
-
-    if first_ptr is None:
+    if first_state is None:
         S = tl.zeros([BLOCK_K, BLOCK_V], tl.float32)
     else:
-        first_ptr = _head(first_ptr, first_strides, b, h)
-        S = tl.load(first_ptr + offsets(i, first_strides[2], j, first_strides[3]), in_state, 0.0)
+        S = tl.load(_state_pointers(first_state, b, h, i, j), in_state, 0.0)
 
-    chunks = tl.cdiv(T, C)
-    for n in range(chunks):
-        t = tl.cast(chunks - 1 - n if REVERSE else n, tl.int64) * C
-        in_time = (c < (T - t).to(T.dtype))[:, None]
-        in_k = in_time & (i < PADDED_K)[None, :]
-        in_v = in_time & (j < PADDED_V)[None, :]
-        q = tl.load(q_ptr + t * q_strides[2], in_k, 0.0)
-        k = tl.load(k_ptr + t * k_strides[2], in_k, 0.0)
-        v = tl.load(v_ptr + t * v_strides[2], in_v, 0.0)
+    count = tl.cdiv(T, C)
+    for n in range(count):
+        t = tl.cast(count - 1 - n if REVERSE else n, tl.int32) * C
+        q = load_chunk(qs, (b, h, t, 0), T, K, C, BLOCK_K)
+        k = load_chunk(ks, (b, h, t, 0), T, K, C, BLOCK_K)
+        v = load_chunk(vs, (b, h, t, column), T, V, C, BLOCK_V)
 
         # Only loaded tiles are transposed: on Hopper, Triton up to 3.7.0 can miscompile a dot
         # whose operand is another dot's transposed result.
         A = tl.where(visible, dot(q, tl.trans(k)), 0.0)
         o = _read_chunk(q, S, A, v)
         S = dot(tl.trans(k), v, S)
-        tl.store(o_ptr + t * o_strides[2], narrow(o * scale, q.dtype), in_v)
+        store_chunk(os, (b, h, t, column), T, V, narrow(o * scale, q.dtype))
 
-    if last_ptr is not None:
-        last_ptr = _head(last_ptr, last_strides, b, h)
-        tl.store(last_ptr + offsets(i, last_strides[2], j, last_strides[3]), S, in_state)
-
-
-def _strides(x: Tensor | None) -> tuple[int, ...]:
-    """x's strides, with 0 for an axis of size 1, whose stride is arbitrary."""
-    if x is None:
-        return (0, 0, 0, 0)
-    return tuple(0 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True))
+    if last_state is not None:
+        tl.store(_state_pointers(last_state, b, h, i, j), S, in_state)
 
 
-def _is_aligned(x: Tensor) -> bool:
-    steps = (x.data_ptr(), x.shape[3], *_strides(x)[:3])
-    return x.stride(3) == 1 and not any(step % ALIGNMENT for step in steps)
-
-
-def _zeros_aligned_like(x: Tensor) -> Tensor:
-    return x.new_zeros(*x.shape[:3], triton.cdiv(x.shape[3], ALIGNMENT) * ALIGNMENT)
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """x, or a zero-padded copy. One layout for the kernel also means one compilation for any T."""
-    if _is_aligned(x):
-        return x
-    padded = _zeros_aligned_like(x)
-    padded[..., : x.shape[3]] = x
-    return padded
+def _choose_tiles(gpu: hardware.Hardware, v: Tensor, block_k: int) -> Tiles:
+    """The table's tiles, with the state cut narrower where that wastes less or fills the GPU."""
+    batch, heads, _, value_dim = v.shape
+    tiles = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[v.element_size(), block_k]
+    while (half := tiles.block_v // 2) >= NARROWEST_BLOCK_V and (
+        half >= value_dim or batch * heads * triton.cdiv(value_dim, half) <= gpu.multiprocessors
+    ):
+        tiles = tiles._replace(block_v=half)
+    return tiles
 
 
 def sweep(
@@ -178,24 +151,21 @@ def sweep(
     """Fill `out` and `last_state`. Tokens are [B, H, T, ·], states [B, H, K, V]; any strides."""
     batch, heads, length, key_dim = q.shape
     value_dim = v.shape[3]
-    q, k, v = _aligned(q), _aligned(k), _aligned(v)
-    target = out if _is_aligned(out) else _zeros_aligned_like(out)
-
+    gpu = hardware.describe(q.device)
     block_k = max(64, triton.next_power_of_2(key_dim))
-    table = LARGE_TILES if hardware.describe(q.device).fits_large_tiles else SMALL_TILES
-    tiles = table[q.element_size(), block_k]
+    tiles = _choose_tiles(gpu, v, block_k)
+    target = out if chunks.is_aligned(out) else chunks.aligned_zeros_like(out)
+
     with hardware.device_of(q):
         _sweep[(batch * heads * triton.cdiv(value_dim, tiles.block_v),)](
-            *(q, k, v, target, first_state, last_state),
-            *(_strides(x)[:3] for x in (q, k, v, target)),
-            *(_strides(x) for x in (first_state, last_state)),
+            *(chunks.describe(x, tiles.chunk, block_k, gpu) for x in (q, k)),
+            *(chunks.describe(x, tiles.chunk, tiles.block_v, gpu) for x in (v, target)),
+            *(None if x is None else (x, x.stride()) for x in (first_state, last_state)),
             scale,
             length,
             heads,
             K=key_dim,
             V=value_dim,
-            PADDED_K=k.shape[3],
-            PADDED_V=v.shape[3],
             REVERSE=reverse,
             C=tiles.chunk,
             BLOCK_K=block_k,

@@ -9,8 +9,7 @@ from safeops.cache import ops
 from safeops.cache.faults import explain
 from safeops.cache.index import CacheIndex, unpack_index
 from safeops_kernels.faults import FAULT_SPAN, Fault
-
-MAX_LENGTH = 2**30  # the kernels count positions in 32 bits
+from safeops_kernels.limits import MAX_TOKENS
 
 
 class KVCache(nn.Module):
@@ -52,8 +51,8 @@ class KVCache(nn.Module):
         names = "batch_size", "max_length", "num_kv_heads", "head_dim"
         for name, size in zip(names, shape, strict=True):
             check_size(name, size)
-        if max_length > MAX_LENGTH:
-            raise ValueError(f"max_length must be at most {MAX_LENGTH}, got {max_length}.")
+        if max_length > MAX_TOKENS:
+            raise ValueError(f"max_length must be at most {MAX_TOKENS}, got {max_length}.")
         if dtype is not None and dtype not in FLOAT_DTYPES:
             raise TypeError(f"dtype must be one of {list(FLOAT_DTYPES)}, got {dtype!r}.")
         check_backend(backend)

@@ -13,7 +13,8 @@ from safeops_kernels.limits import attention_obstacle
 
 
 def _choose_path(kernel: str, keys: Tensor, backend: str) -> ModuleType:
-    if use_triton(backend, keys.device, attention_obstacle(keys.dtype, keys.shape[3])):
+    obstacle = attention_obstacle(keys.dtype, keys.shape[1], keys.shape[3])
+    if use_triton(backend, keys.device, obstacle):
         return import_module(f"safeops_kernels.{kernel}")
     return masked if keys.is_cuda else sliced
 

@@ -39,8 +39,8 @@ def _new_state(q: Tensor, v: Tensor, head_first: bool, wanted: bool) -> Tensor:
     return q.new_empty(state_shape(q, v, head_first) if wanted else 0, dtype=state_dtype(q))
 
 
-def _choose_sweep(q: Tensor, v: Tensor, backend: str) -> Callable[..., None]:
-    obstacle = attention_obstacle(q.dtype, q.shape[3], v.shape[3])
+def _choose_sweep(q: Tensor, v: Tensor, head_first: bool, backend: str) -> Callable[..., None]:
+    obstacle = attention_obstacle(q.dtype, q.shape[2 if head_first else 1], q.shape[3], v.shape[3])
     if use_triton(backend, q.device, obstacle) and q.numel() > 0:
         from safeops_kernels.linear import sweep
 
@@ -77,7 +77,7 @@ def forward(
     head_first: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    sweep = _choose_sweep(q, v, backend)
+    sweep = _choose_sweep(q, v, head_first, backend)
     out, final_state = v.new_empty(v.shape), _new_state(q, v, head_first, output_final_state)
     q, k, v, o = _heads_first(head_first, q, k, v, out)
     _warn_of_swapped_axes(q.shape[1], q.shape[2], head_first)
@@ -120,7 +120,7 @@ def backward(
     head_first: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    sweep = _choose_sweep(q, v, backend)
+    sweep = _choose_sweep(q, v, head_first, backend)
     gradients = _new_gradients(q, k, v, initial_state, head_first)
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if abs(scale) < SMALLEST_DIVISOR:

@@ -31,12 +31,12 @@ def launch_everything():
             linear.sweep(x, x, x, x, state, state, scale=1.0, reverse=True)
     fault, rows = torch.zeros(1, dtype=torch.int64), torch.arange(2)
     for size, block_d in cache_attend.LARGE_TILES:
-        cache = torch.empty(2, 1024, 2, block_d, dtype=DTYPES[size])
+        cache = torch.empty(2, 1024, 1, block_d, dtype=DTYPES[size])
         for length in (1, 80):
-            q = torch.empty(2, length, 8, block_d, dtype=DTYPES[size])
+            q = torch.empty(2, length, 4, block_d, dtype=DTYPES[size])
             positions = torch.empty(2, length, dtype=torch.int64)
             cache_attend.attend(cache, cache, fault, q, positions, rows, 1.0)
-    cache_write.write(cache, cache, fault, q[:, :, :2], q[:, :, :2], positions, None)
+    cache_write.write(cache, cache, fault, q[:, :, :1], q[:, :, :1], positions, None)
     for block, _ in fsm.TILES:
         tokens = torch.empty(2, block, dtype=torch.int64)
         fsm.segment(tokens, ([0], [], [2, 3]), rows.int(), rows.int(), machine.STEPS, 1)
@@ -55,7 +55,7 @@ def compile_for(capability, launch):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    gpu = hardware.Hardware(132, SHARED_MEMORY[capability])
+    gpu = hardware.Hardware(4, SHARED_MEMORY[capability], has_tma=capability >= 90)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(hardware, "describe", return_value=gpu),

@@ -25,7 +25,7 @@ def play_gpu(request, monkeypatch):
     """Call it with a number of multiprocessors, to pick tiles as such a GPU would."""
     gpu = hardware.describe(torch.empty(0, device=DEVICE).device)
     if request.param == "small":
-        gpu = gpu._replace(shared_memory=99 * 1024)
+        gpu = gpu._replace(shared_memory=99 * 1024, has_tma=False)
     elif not gpu.fits_large_tiles:
         pytest.skip("this GPU uses the small tiles")
     return lambda count: monkeypatch.setattr(
@@ -36,9 +36,16 @@ def play_gpu(request, monkeypatch):
 @every_size
 @every_dtype
 def test_linear_attention(play_gpu, size, dtype):
-    play_gpu(1)
     length = 333 if DEVICE == "cuda" else 66  # on a GPU, more chunks than pipeline stages
-    assert_matches_reference(with_state("triton"), make_inputs(1, length, 1, size, size, dtype))
+    for multiprocessors in (1, 2, 64) if DEVICE == "cuda" else (1,):  # each width of the state
+        play_gpu(multiprocessors)
+        assert_matches_reference(with_state("triton"), make_inputs(1, length, 1, size, size, dtype))
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
+def test_linear_attention_with_partial_tiles(play_gpu, dtype):
+    play_gpu(1)
+    assert_matches_reference(with_state("triton"), make_inputs(2, 67, 2, 80, 20, dtype))
 
 
 @every_size

@@ -1,5 +1,6 @@
 import random
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -98,6 +99,20 @@ def test_slices_of_one_projection_read_nothing_beside_them(backend, offset):
     for view, x in zip(views, (q, k, v), strict=True):
         view.copy_(x)
     assert_matches_reference(with_state(backend), (*views, state))
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_broadcast_inputs(backend, axis):
+    inputs = [x.narrow(axis, 0, 1).expand_as(x) for x in make_inputs(2, 70, 2, 16, 16)]
+    assert_matches_reference(with_state(backend), inputs)
+
+
+def test_from_a_new_thread(backend):
+    """A new thread has no CUDA context until something gives it one."""
+    inputs = make_inputs(1, 5, 2, 16, 16)
+    expected = [with_state(backend)(*inputs) for _ in range(2)].pop()  # also warms the allocator
+    with ThreadPoolExecutor(1) as pool:
+        assert all(map(torch.equal, pool.submit(with_state(backend), *inputs).result(), expected))
 
 
 def test_no_state_and_a_broadcast_gradient(backend):
