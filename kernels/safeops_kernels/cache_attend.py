@@ -18,6 +18,7 @@ from torch import Tensor
 
 from safeops_kernels import hardware
 from safeops_kernels.cache_index import INDEX_SCALARS, index_arguments, locate
+from safeops_kernels.hardware import cdiv, next_power_of_2
 from safeops_kernels.primitives import dot, narrow, offsets
 
 MAX_SPLITS = 64
@@ -209,11 +210,11 @@ def attend(
     _, capacity, kv_heads, _ = keys.shape
     group = heads // kv_heads
     gpu = hardware.describe(q.device)
-    block_d = max(64, triton.next_power_of_2(head_dim))
+    block_d = max(64, next_power_of_2(head_dim))
     table = LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES
     decode, prefill = table[q.element_size(), block_d]
     tiles = decode if length * group <= 2 * decode.block_m else prefill
-    programs = batch * kv_heads * triton.cdiv(length * group, tiles.block_m)
+    programs = batch * kv_heads * cdiv(length * group, tiles.block_m)
     splits = _count_splits(programs, capacity // tiles.block_n, gpu.multiprocessors)
 
     out = parts = q.new_empty(q.shape)

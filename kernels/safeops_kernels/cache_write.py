@@ -6,6 +6,7 @@ from torch import Tensor
 
 from safeops_kernels import hardware
 from safeops_kernels.cache_index import INDEX_SCALARS, index_arguments, locate
+from safeops_kernels.hardware import cdiv, next_power_of_2
 
 TILE_ELEMENTS = 4096
 PROGRAMS_PER_MULTIPROCESSOR = 8
@@ -74,11 +75,11 @@ def write(
     rows: Tensor | None,
 ) -> None:
     batch, length, heads, head_dim = k.shape
-    block_d = triton.next_power_of_2(head_dim)
+    block_d = next_power_of_2(head_dim)
     block_m = TILE_ELEMENTS // max(block_d, 32)
     # Each worker checks the whole sequence's positions, so their number must not grow with T.
     programs = PROGRAMS_PER_MULTIPROCESSOR * hardware.describe(k.device).multiprocessors
-    workers = min(triton.cdiv(length * heads, block_m), triton.cdiv(programs, batch))
+    workers = min(cdiv(length * heads, block_m), cdiv(programs, batch))
     with hardware.device_of(k):
         _write[(batch * workers,)](
             *(k, v, keys, values),

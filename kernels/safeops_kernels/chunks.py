@@ -5,7 +5,6 @@ That frees the registers that addresses and masks would take from the state. Ear
 masked pointers, because Triton's stand-in for descriptors there doesn't vectorise.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +14,8 @@ from safeops_kernels.hardware import Hardware
 from safeops_kernels.primitives import offsets
 
 # Descriptors need strides that are multiples of 16 bytes, and pointers of 16 elements.
-ALIGNMENT = tl.constexpr(16)
+ALIGNMENT = 16
+_ALIGNMENT = tl.constexpr(ALIGNMENT)
 
 
 @triton.jit
@@ -26,7 +26,7 @@ def _pointers(
     b, h, t, column = corner
     c, d = tl.arange(0, C), column + tl.arange(0, N)
     start += b.to(tl.int64) * strides[0] + h.to(tl.int64) * strides[1] + t.to(tl.int64) * strides[2]
-    padded: tl.constexpr = (D + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+    padded: tl.constexpr = (D + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
     return start + offsets(c, strides[2], d, 1), (c < T - t)[:, None] & (d < padded)[None, :]
 
 
@@ -59,19 +59,27 @@ def store_chunk(
         tl.store(pointers, tile, inside)
 
 
-def _outer_strides(x: Tensor) -> tuple[int, ...]:
-    """An axis of size 1 may have any stride, so it gets an aligned one."""
-    shape, strides = x.shape, x.stride()
-    return tuple(strides[axis] if shape[axis] > 1 else ALIGNMENT.value for axis in range(3))
+def _aligned_strides(x: Tensor) -> tuple[int, int, int] | None:
+    """x's first three strides, or None if a kernel can't take x as it is."""
+    batch, heads, length, width = x.shape
+    batch_stride, head_stride, time_stride, last_stride = x.stride()
+    # An axis of size 1 may have any stride, so it gets an aligned one.
+    batch_stride = batch_stride if batch > 1 else ALIGNMENT
+    head_stride = head_stride if heads > 1 else ALIGNMENT
+    time_stride = time_stride if length > 1 else ALIGNMENT
+    combined = x.data_ptr() | width | batch_stride | head_stride | time_stride
+    if last_stride != 1 or combined % ALIGNMENT:
+        return None
+    return batch_stride, head_stride, time_stride
 
 
-def is_aligned(x: Tensor) -> bool:
-    steps = (x.data_ptr(), x.shape[3], *_outer_strides(x))
-    return x.stride(3) == 1 and not any(step % ALIGNMENT.value for step in steps)
+def _aligned_zeros_like(x: Tensor) -> Tensor:
+    return x.new_zeros(*x.shape[:3], x.shape[3] + -x.shape[3] % ALIGNMENT)
 
 
-def aligned_zeros_like(x: Tensor) -> Tensor:
-    return x.new_zeros(*x.shape[:3], x.shape[3] + -x.shape[3] % ALIGNMENT.value)
+def writable(out: Tensor) -> Tensor:
+    """`out`, or if a kernel can't write to it, a padded tensor to copy from afterwards."""
+    return out if _aligned_strides(out) else _aligned_zeros_like(out)
 
 
 def describe(x: Tensor, chunk: int, width: int, gpu: Hardware) -> object:
@@ -80,14 +88,12 @@ def describe(x: Tensor, chunk: int, width: int, gpu: Hardware) -> object:
     An x that isn't aligned is first copied, zero-padded. With one layout, a new T never selects
     a new compilation.
     """
-    if not is_aligned(x):
-        padded = aligned_zeros_like(x)
+    strides = _aligned_strides(x)
+    if strides is None:
+        padded = _aligned_zeros_like(x)
         padded[..., : x.shape[3]] = x
-        x = padded
+        return describe(padded, chunk, width, gpu)
     if not gpu.has_tma:
-        return x, _outer_strides(x)
-    if x.is_cuda:
-        # Encoding a descriptor needs a current context, which a thread such as autograd's lacks
-        # until it first calls the CUDA runtime.
-        torch.cuda.set_device(x.device)
-    return TensorDescriptor(x, list(x.shape), [*_outer_strides(x), 1], [1, 1, chunk, width])
+        return x, strides
+    # Not inside a tuple: there Triton 3.6's launcher wouldn't encode it.
+    return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, 1, chunk, width])

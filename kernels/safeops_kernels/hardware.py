@@ -35,3 +35,14 @@ def describe(device: torch.device) -> Hardware:
 def device_of(tensor: torch.Tensor) -> AbstractContextManager[object]:
     """Triton launches on the current GPU, which need not be the tensor's."""
     return torch.cuda.device_of(tensor)
+
+
+# Triton has these two as well, behind a wrapper that costs microseconds at every launch.
+
+
+def cdiv(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()

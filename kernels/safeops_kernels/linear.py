@@ -12,12 +12,14 @@ Nothing is written per chunk but O, and no partial results are summed afterwards
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels import chunks, hardware
 from safeops_kernels.chunks import load_chunk, store_chunk
+from safeops_kernels.hardware import cdiv, next_power_of_2
 from safeops_kernels.primitives import dot, narrow, offsets
 
 NARROWEST_BLOCK_V = 32  # narrower ones only read q and k more often
@@ -131,7 +133,7 @@ def _choose_tiles(gpu: hardware.Hardware, v: Tensor, block_k: int) -> Tiles:
     batch, heads, _, value_dim = v.shape
     tiles = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[v.element_size(), block_k]
     while (half := tiles.block_v // 2) >= NARROWEST_BLOCK_V and (
-        half >= value_dim or batch * heads * triton.cdiv(value_dim, half) <= gpu.multiprocessors
+        half >= value_dim or batch * heads * cdiv(value_dim, half) <= gpu.multiprocessors
     ):
         tiles = tiles._replace(block_v=half)
     return tiles
@@ -152,12 +154,16 @@ def sweep(
     batch, heads, length, key_dim = q.shape
     value_dim = v.shape[3]
     gpu = hardware.describe(q.device)
-    block_k = max(64, triton.next_power_of_2(key_dim))
+    block_k = max(64, next_power_of_2(key_dim))
     tiles = _choose_tiles(gpu, v, block_k)
-    target = out if chunks.is_aligned(out) else chunks.aligned_zeros_like(out)
+    target = chunks.writable(out)
 
     with hardware.device_of(q):
-        _sweep[(batch * heads * triton.cdiv(value_dim, tiles.block_v),)](
+        if q.is_cuda:
+            # Encoding a descriptor needs a current context, which a thread such as autograd's
+            # lacks until it first calls the CUDA runtime.
+            torch.cuda.set_device(q.get_device())
+        _sweep[(batch * heads * cdiv(value_dim, tiles.block_v),)](
             *(chunks.describe(x, tiles.chunk, block_k, gpu) for x in (q, k)),
             *(chunks.describe(x, tiles.chunk, tiles.block_v, gpu) for x in (v, target)),
             *(None if x is None else (x, x.stride()) for x in (first_state, last_state)),
