@@ -2,9 +2,12 @@
 
 import sys
 from collections.abc import Sequence
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
+
+from safeops._compat import in_forward_mode_ad
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -24,20 +27,28 @@ def check_device(name: str, x: Tensor, owner: str, device: torch.device) -> None
         )
 
 
-def check_size(name: str, size: object) -> None:
-    if isinstance(size, bool) or not isinstance(size, int):
+def check_size(name: str, size: int) -> None:
+    if isinstance(size, bool) or not isinstance(size, Integral):
         raise TypeError(f"{name} must be an int, got {type(size).__name__}.")
     if size < 1:
         raise ValueError(f"{name} must be at least 1, got {size}.")
 
 
-def check_scale(scale: object) -> None:
+def check_scale(scale: float | None) -> None:
     if scale is None:
         return
-    if isinstance(scale, bool) or not isinstance(scale, (int, float, torch.SymFloat)):
+    if isinstance(scale, bool) or not isinstance(scale, (int, float, Real, torch.SymFloat)):
         raise TypeError(
             f"scale must be a float or None, got {type(scale).__name__}. "
             "To scale by a tensor, multiply q by it and pass scale=1.0."
         )
-    if not -sys.float_info.max <= scale <= sys.float_info.max:
+    if not -sys.float_info.max <= float(scale) <= sys.float_info.max:
         raise ValueError(f"scale must be finite, got {scale}.")
+
+
+def refuse_forward_mode(block: str) -> None:
+    """torch would silently give a registered op a tangent of zero."""
+    if in_forward_mode_ad():
+        raise NotImplementedError(
+            f"{block} has no forward-mode derivative. Call it outside jvp, jacfwd and dual_level."
+        )

@@ -1,11 +1,13 @@
 """Every use of a private torch name."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 
@@ -32,11 +34,44 @@ def register_dataclass(cls: type[Any], serialized_name: str) -> None:
         serialized_type_name=serialized_name,
         flatten_with_keys_fn=flatten_with_keys,
     )
+    torch.serialization.add_safe_globals([cls])  # a saved export holds its example inputs
 
 
 def register_namedtuple(cls: type[NamedTuple], serialized_name: str) -> None:
     """Let torch.export.save name this type."""
     _pytree._register_namedtuple(cls, serialized_type_name=serialized_name)
+    torch.serialization.add_safe_globals([cls])
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def alias_module(module: nn.Module, **children: nn.Module) -> Any:
+    """A second module object over the same weights, hooks and children, except those given."""
+    alias = copy.copy(module)
+    if children:
+        alias._modules = module._modules | children
+    return alias
+
+
+def in_forward_mode_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+class ModuleWithExactBuffers(nn.Module):
+    """Its `exact_buffers` follow a move between devices, but no cast and no `to_empty`."""
+
+    exact_buffers: ClassVar[tuple[str, ...]] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = {name: self.get_buffer(name) for name in self.exact_buffers}
+        nn.Module._apply(self, fn, recurse)
+        for name, old in before.items():
+            device = self.get_buffer(name).device
+            kept = torch.zeros_like(old, device=device) if old.is_meta else old.to(device)
+            setattr(self, name, kept)
+        return self
 
 
 def _allow_scalar_outputs() -> bool:

@@ -24,14 +24,25 @@ def _scan(tokens: Tensor) -> Segments:
     return segment_fsm(tokens, START, END, NEWLINE, backend="scan")
 
 
-def _loop(table: Tensor, tokens: Tensor) -> Segments:
-    """The loop at its best: one lookup per token for the whole batch, and the rest outside."""
+def _label(tokens: Tensor, states: Tensor) -> Segments:
+    return Segments(states, (tokens == START).cumsum(1), states >= 1, tokens == END)
+
+
+def _list_loop(tokens: Tensor) -> Segments:
+    rows = tokens.clamp(max=OTHER).tolist()
+    for row in rows:
+        state = 0
+        for place, column in enumerate(row):
+            row[place] = state = TABLE[state][column]
+    return _label(tokens, torch.tensor(rows, device=tokens.device))
+
+
+def _tensor_loop(table: Tensor, tokens: Tensor) -> Segments:
     state, history = tokens.new_zeros(len(tokens)), []
     for column in tokens.clamp(max=OTHER).unbind(1):
         state = table[state, column]
         history.append(state)
-    states = torch.stack(history, dim=1)
-    return Segments(states, (tokens == START).cumsum(1), states >= 1, tokens == END)
+    return _label(tokens, torch.stack(history, dim=1))
 
 
 def cases(shape: dict[str, int], dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
@@ -46,7 +57,8 @@ def cases(shape: dict[str, int], dtype: torch.dtype, device: torch.device) -> It
         tokens.nbytes + sum(x.nbytes for x in expected),
         Contender("safeops", _ours, compiled=True),
         [
-            Contender("Python loop", partial(_loop, torch.tensor(TABLE, device=device))),
+            Contender("list loop", _list_loop, capturable=False),
+            Contender("tensor loop", partial(_tensor_loop, torch.tensor(TABLE, device=device))),
             Contender("torch scan", _scan, compiled=True, capturable=False),
         ],
     )

@@ -19,7 +19,7 @@ from torch import Tensor
 from safeops_kernels import hardware
 from safeops_kernels.cache_index import INDEX_SCALARS, index_arguments, locate
 from safeops_kernels.hardware import cdiv, next_power_of_2
-from safeops_kernels.primitives import dot, narrow, offsets
+from safeops_kernels.primitives import LAUNCH_OPTIONS, dot, narrow, offsets
 
 MAX_SPLITS = 64
 PROGRAMS_PER_MULTIPROCESSOR = 2
@@ -237,6 +237,7 @@ def attend(
             BLOCK_D=block_d,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
+            **LAUNCH_OPTIONS,
         )
         if splits > 1:
             _merge[(batch * length * heads,)](
@@ -245,5 +246,6 @@ def attend(
                 D=head_dim,
                 BLOCK_D=block_d,
                 num_warps=1 if splits <= 8 else 4,
+                **LAUNCH_OPTIONS,
             )
     return out

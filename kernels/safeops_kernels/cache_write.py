@@ -7,6 +7,7 @@ from torch import Tensor
 from safeops_kernels import hardware
 from safeops_kernels.cache_index import INDEX_SCALARS, index_arguments, locate
 from safeops_kernels.hardware import cdiv, next_power_of_2
+from safeops_kernels.primitives import LAUNCH_OPTIONS
 
 TILE_ELEMENTS = 4096
 PROGRAMS_PER_MULTIPROCESSOR = 8
@@ -90,4 +91,5 @@ def write(
             D=head_dim,
             BLOCK_M=block_m,
             BLOCK_D=block_d,
+            **LAUNCH_OPTIONS,
         )

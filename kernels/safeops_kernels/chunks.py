@@ -1,8 +1,8 @@
 """Moves a chunk of one head's tokens between a [B, H, T, D] tensor and a program.
 
-From Hopper on, a tensor descriptor hands the copy and its bounds to the tensor memory accelerator.
-That frees the registers that addresses and masks would take from the state. Earlier GPUs get
-masked pointers, because Triton's stand-in for descriptors there doesn't vectorise.
+On Hopper, a tensor descriptor hands the copy and its bounds to the tensor memory accelerator.
+That frees the registers that addresses and masks would take from the state. Other GPUs get
+masked pointers: before Hopper, Triton's stand-in for descriptors doesn't vectorise.
 """
 
 import triton
@@ -93,7 +93,7 @@ def describe(x: Tensor, chunk: int, width: int, gpu: Hardware) -> object:
         padded = _aligned_zeros_like(x)
         padded[..., : x.shape[3]] = x
         return describe(padded, chunk, width, gpu)
-    if not gpu.has_tma:
+    if not gpu.uses_tma:
         return x, strides
     # Not inside a tuple: there Triton 3.6's launcher wouldn't encode it.
     return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, 1, chunk, width])

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels import hardware
+from safeops_kernels.primitives import LAUNCH_OPTIONS
 
 STATES = tl.constexpr(5)
 FIELD = tl.constexpr(5)
@@ -120,5 +121,6 @@ def segment(
             FIRST_INSIDE=first_inside,
             BLOCK=block,
             num_warps=warps,
+            **LAUNCH_OPTIONS,
         )
     return states, counts, inside, ends

@@ -10,7 +10,12 @@ import torch
 class Hardware(NamedTuple):
     multiprocessors: int
     shared_memory: int  # bytes that one program may use
-    has_tma: bool  # the tensor memory accelerator, from sm_90 on
+    generation: int  # the compute capability's major number
+
+    @property
+    def uses_tma(self) -> bool:
+        """Hopper alone: for sm_100, Triton 3.6 can't compile a pipelined descriptor store."""
+        return self.generation == 9
 
     @property
     def fits_large_tiles(self) -> bool:
@@ -22,13 +27,13 @@ class Hardware(NamedTuple):
 def describe(device: torch.device) -> Hardware:
     if device.type != "cuda":
         # The interpreter runs programs one by one, so it plays a very small Hopper.
-        return Hardware(multiprocessors=4, shared_memory=227 * 1024, has_tma=True)
+        return Hardware(multiprocessors=4, shared_memory=227 * 1024, generation=9)
     # Typed loosely because torch's stub lacks the shared-memory field.
     properties: Any = torch.cuda.get_device_properties(device)
     return Hardware(
         properties.multi_processor_count,
         properties.shared_memory_per_block_optin,
-        properties.major >= 9,
+        properties.major,
     )
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from safeops_kernels import chunks, hardware
 from safeops_kernels.chunks import load_chunk, store_chunk
 from safeops_kernels.hardware import cdiv, next_power_of_2
-from safeops_kernels.primitives import dot, narrow, offsets
+from safeops_kernels.primitives import LAUNCH_OPTIONS, dot, narrow, offsets
 
 NARROWEST_BLOCK_V = 32  # narrower ones only read q and k more often
 
@@ -178,6 +178,7 @@ def sweep(
             BLOCK_V=tiles.block_v,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
+            **LAUNCH_OPTIONS,
         )
     if target is not out:
         out.copy_(target[..., :value_dim])

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Triton 3.9 warns unless this is stated, because 3.10 stops fusing multiply-adds by default.
+LAUNCH_OPTIONS = {"enable_fp_fusion": True}
 
 
 @triton.jit

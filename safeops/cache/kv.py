@@ -1,10 +1,18 @@
 """The KV cache module: its buffers, checks and defaults."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from safeops._backend import Backend, autocast_dtype, check_backend
-from safeops._checks import FLOAT_DTYPES, check_device, check_scale, check_size, check_tensor
+from safeops._checks import (
+    FLOAT_DTYPES,
+    check_device,
+    check_scale,
+    check_size,
+    check_tensor,
+    refuse_forward_mode,
+)
+from safeops._compat import ModuleWithExactBuffers
 from safeops.cache import ops
 from safeops.cache.faults import explain
 from safeops.cache.index import CacheIndex, unpack_index
@@ -12,7 +20,7 @@ from safeops_kernels.faults import FAULT_SPAN, Fault
 from safeops_kernels.limits import MAX_TOKENS
 
 
-class KVCache(nn.Module):
+class KVCache(ModuleWithExactBuffers):
     """One layer's keys and values, in buffers that never move.
 
     The cache holds no length. A query at position p attends to slots 0..p of its row, so to reset,
@@ -34,6 +42,7 @@ class KVCache(nn.Module):
     keys: Tensor
     values: Tensor
     _fault: Tensor  # the last bad index met on the GPU, or 0
+    exact_buffers = ("_fault",)
 
     def __init__(
         self,
@@ -150,6 +159,7 @@ class KVCache(nn.Module):
 
     def _check_query(self, q: Tensor, scale: float | None) -> None:
         check_scale(scale)
+        refuse_forward_mode("KVCache")
         self._check_like_cache("q", q)
         _, _, kv_heads, head_dim = self.keys.shape
         if q.ndim != 4 or q.shape[3] != head_dim or q.shape[2] % kv_heads != 0:

@@ -41,6 +41,9 @@ def write(
     path = _choose_path("cache_write", keys, backend)
     _check_interpreted_index(path, keys, positions, rows)
     if k.numel() > 0:
+        # A view of the cache, as when rows are reordered, must be read before any is written.
+        buffers = keys.untyped_storage().data_ptr(), values.untyped_storage().data_ptr()
+        k, v = (x.clone() if x.untyped_storage().data_ptr() in buffers else x for x in (k, v))
         path.write(keys, values, fault, k, v, positions, rows)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from safeops._compat import alias_module
 from safeops.cache import CacheIndex, KVCache
 
 IMPLEMENTATION = "safeops"
@@ -44,13 +45,6 @@ def register() -> None:
     AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
-def _alias(module: nn.Module, **attributes: object) -> Any:
-    """A second module object over the same weights and children, in evaluation mode."""
-    alias = copy.copy(module)
-    vars(alias).update(training=False, **attributes)
-    return alias
-
-
 def reroute(body: Any) -> Any:
     """A view of a base model that shares its weights, and whose attention comes to us.
 
@@ -63,7 +57,11 @@ def reroute(body: Any) -> Any:
     config.output_attentions = config.output_hidden_states = False
 
     layers = nn.ModuleList()
-    for layer in body.layers:
-        attention = _alias(layer.self_attn, config=config)
-        layers.append(_alias(layer, _modules={**layer._modules, "self_attn": attention}))
-    return _alias(body, config=config, _modules={**body._modules, "layers": layers})
+    for original in body.layers:
+        layer = alias_module(original, self_attn=alias_module(original.self_attn))
+        layer.self_attn.config = config
+        layer.training = False  # or gradient checkpointing could run it twice
+        layers.append(layer)
+    body = alias_module(body, layers=layers)
+    body.config, body.training = config, False
+    return body

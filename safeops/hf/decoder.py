@@ -66,6 +66,12 @@ class Decoder(nn.Module):
             are ignored, and its logits are zeros.
         """
         keys = self.caches[0].keys
+        weight = self.model.embed_tokens.weight
+        if weight.dtype != keys.dtype or weight.device != keys.device:
+            raise ValueError(
+                f"The model is now {weight.dtype} on {weight.device}, but its caches are "
+                f"{keys.dtype} on {keys.device}. Call .to() on the Decoder, which converts both."
+            )
         check_tensor("tokens", tokens, INDEX_DTYPES)
         check_device("tokens", tokens, "the model", keys.device)
         if tokens.ndim != 2 or tokens.numel() == 0:

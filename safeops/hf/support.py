@@ -3,6 +3,8 @@
 from importlib.util import find_spec
 from typing import Any
 
+from safeops._compat import has_forward_hooks
+
 # Causal softmax attention in every layer, and logits straight from lm_head.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "olmo2", "smollm3")
 # The others ("dynamic", "longrope") change their frequencies with the longest position in a call.
@@ -30,8 +32,14 @@ def _obstacle(model: Any, max_length: int) -> str | None:
     if not hasattr(model, "lm_head"):
         return "it has no lm_head; load it with AutoModelForCausalLM"
     for module in (model, model.model):
-        if not type(module).forward.__module__.startswith("transformers.models."):
+        owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+        if "forward" in vars(module) or not owner.__module__.startswith("transformers.models."):
             return f"{type(module).__name__} has its own forward, whose effect is unknown"
+    if has_forward_hooks(model):
+        return "it has forward hooks, which wouldn't run; register them on the Decoder instead"
+    numbers = [getattr(layer.self_attn, "layer_idx", None) for layer in model.model.layers]
+    if numbers != list(range(len(numbers))):
+        return f"its layers' layer_idx must count up from 0, got {numbers}"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "its weights are on several devices"
     if getattr(config, "use_bidirectional_attention", False) or not getattr(

@@ -4,7 +4,13 @@ import torch
 from torch import Tensor
 
 from safeops._backend import Backend, autocast_dtype, check_backend
-from safeops._checks import FLOAT_DTYPES, check_device, check_scale, check_tensor
+from safeops._checks import (
+    FLOAT_DTYPES,
+    check_device,
+    check_scale,
+    check_tensor,
+    refuse_forward_mode,
+)
 from safeops.linear import ops
 
 
@@ -41,6 +47,7 @@ def linear_attention(
     """
     check_backend(backend)
     check_scale(scale)
+    refuse_forward_mode("linear_attention")
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, x, FLOAT_DTYPES)
         check_device(name, x, "q", q.device)

@@ -2,6 +2,7 @@ import copy
 import pickle
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -157,6 +158,36 @@ def test_forward_works_with_grad_and_backward_raises(make_cache, compiled, needs
     assert not cache.values.requires_grad
     with pytest.raises(RuntimeError, match="KVCache is for inference"):
         out.sum().backward()
+
+
+def test_forward_mode_is_refused(make_cache):
+    cache = make_cache(1, 8, 1, 16)
+    q, k, v = make_qkv(cache, 1, 3)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda k: cache(q, k, v, torch.arange(3, device=q.device)), (k,), (k,))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_rows_can_be_written_from_the_cache_itself(make_cache, compiled):
+    cache = make_cache(2, 8, 1, 16)
+    keys, values = cache.keys.normal_().clone(), cache.values.normal_().clone()
+
+    def swap(index):
+        cache.write(cache.values[:, :5], cache.keys[:, :5], index)
+
+    index = CacheIndex(
+        torch.arange(5, device=keys.device), torch.tensor([1, 0], device=keys.device)
+    )
+    (torch.compile(swap, fullgraph=True) if compiled else swap)(index)
+    assert_same(cache.keys[:, :5], values[:, :5].flip(0))
+    assert_same(cache.values[:, :5], keys[:, :5].flip(0))
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_to_empty_invents_no_fault(device, monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda x, device: torch.ones_like(x, device=device))
+    model = torch.nn.Sequential(KVCache(np.int64(1), 8, 1, 16, device=device))
+    assert_step(model.to_empty(device=DEVICE)[0], [span(0, 3)])
 
 
 def test_autocast_converts_to_the_caches_dtype(make_cache):

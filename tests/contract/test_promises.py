@@ -238,7 +238,8 @@ def test_6_opcheck(block, layout):
 
 @op_blocks
 @pytest.mark.parametrize("strict", [False, True])
-def test_6_export_save_and_load(block, strict):
+def test_6_export_save_and_load(block, strict, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")  # no falling back to unsafe pickle
     module, twin = with_twin(block)
     file = io.BytesIO()
     torch.export.save(torch.export.export(module, block.inputs(5), strict=strict), file)

@@ -1,3 +1,4 @@
+import functools
 import pickle
 
 import pytest
@@ -134,11 +135,37 @@ def test_a_layer_that_bypasses_us_is_refused():
 
 def test_a_custom_forward_is_refused():
     class Custom(transformers.LlamaForCausalLM):
+        @functools.wraps(transformers.LlamaForCausalLM.forward)
         def forward(self, *args, **kwargs):
             return super().forward(*args, **kwargs).logits * 2
 
     with pytest.raises(NotImplementedError, match="its own forward"):
         Decoder(Custom(tiny_model().config), 1, 16)
+
+
+@pytest.mark.parametrize(
+    ("alter", "reason"),
+    [
+        (lambda model: setattr(model, "forward", model.forward), "its own forward"),
+        (lambda model: model.register_forward_hook(print), "forward hooks"),
+        (lambda model: model.register_forward_pre_hook(print), "forward hooks"),
+        (lambda model: model.model.layers.pop(0), r"count up from 0, got \[1\]"),
+    ],
+)
+def test_an_altered_model_is_refused(alter, reason):
+    model = tiny_model()
+    alter(model)
+    with pytest.raises(NotImplementedError, match=reason):
+        Decoder(model, 1, 16)
+
+
+def test_a_cast_must_reach_the_caches():
+    model = tiny_model()
+    decoder = Decoder(model, 1, 16)
+    model.bfloat16()
+    with pytest.raises(ValueError, match=r"Call .to\(\) on the Decoder"):
+        decoder(tensor([[5]]), tensor([0]))
+    assert_near(decoder.bfloat16()(tensor([[5]]), tensor([0])), model(tensor([[5]])).logits)
 
 
 def test_bad_input():

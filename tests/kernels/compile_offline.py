@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from safeops.fsm import machine
 from safeops_kernels import cache_attend, cache_write, fsm, hardware, linear
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 DTYPES = {2: torch.bfloat16, 4: torch.float32}
 
 
@@ -55,7 +55,7 @@ def compile_for(capability, launch):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    gpu = hardware.Hardware(4, SHARED_MEMORY[capability], has_tma=capability >= 90)
+    gpu = hardware.Hardware(4, SHARED_MEMORY[capability], generation=capability // 10)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(hardware, "describe", return_value=gpu),

@@ -25,7 +25,7 @@ def play_gpu(request, monkeypatch):
     """Call it with a number of multiprocessors, to pick tiles as such a GPU would."""
     gpu = hardware.describe(torch.empty(0, device=DEVICE).device)
     if request.param == "small":
-        gpu = gpu._replace(shared_memory=99 * 1024, has_tma=False)
+        gpu = gpu._replace(shared_memory=99 * 1024, generation=8)
     elif not gpu.fits_large_tiles:
         pytest.skip("this GPU uses the small tiles")
     return lambda count: monkeypatch.setattr(
@@ -61,7 +61,7 @@ def test_cache(play_gpu, size, dtype, multiprocessors):
     assert_step(cache, [[start + 9]], group=4)
 
 
-@pytest.mark.parametrize("capability", [89, 90])
+@pytest.mark.parametrize("capability", [89, 90, 100])
 def test_tiles_compile_and_fit_in_shared_memory(capability):
     """sm_89 has the least shared memory of the GPUs that use the small tiles."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

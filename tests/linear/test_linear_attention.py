@@ -2,6 +2,7 @@ import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -76,7 +77,7 @@ def test_random_shapes_and_layouts(backend):
         assert_matches_reference(with_state(backend), [shuffled(x) for x in make_inputs(*sizes)])
 
 
-@pytest.mark.parametrize("scale", [1.0, -0.3, 0.0, 1e-20, 2])
+@pytest.mark.parametrize("scale", [1.0, -0.3, 0.0, 1e-20, 2, np.float32(0.5)])
 def test_scale(backend, scale):
     assert_matches_reference(with_state(backend, scale=scale), make_inputs(1, 9, 2, 16, 16), scale)
 
@@ -113,6 +114,12 @@ def test_from_a_new_thread(backend):
     expected = [with_state(backend)(*inputs) for _ in range(2)].pop()  # also warms the allocator
     with ThreadPoolExecutor(1) as pool:
         assert all(map(torch.equal, pool.submit(with_state(backend), *inputs).result(), expected))
+
+
+def test_forward_mode_is_refused(backend):
+    q, k, v, state = make_inputs(1, 3, 1, 16, 16)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda q: with_state(backend)(q, k, v, state), (q,), (q,))
 
 
 def test_no_state_and_a_broadcast_gradient(backend):
