@@ -7,24 +7,30 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from safeops_bench.results import Result, Run
+from safeops_bench.results import Measurement, Result, Run
 from safeops_bench.table import describe_shape
 
 SUFFIXES = {f".{name}" for name in FigureCanvasBase.get_supported_filetypes()} - {".pgf"}
 
 
+def _label(found: Measurement, ours: Measurement) -> str:
+    if found.timing is None:
+        return str(found.skipped)[:60]
+    label = f"{found.timing.median_ms:.3g} ms"
+    if found.ratio is None:
+        return label
+    basis = " our wall time" if found.replay is None and ours.replay is not None else ""
+    return f"{label}  ({found.ratio:,.1f}×{basis})"
+
+
 def _draw(axes: Axes, result: Result) -> None:
     everyone = [result.ours, *result.peers]
     times = [0.0 if found.timing is None else found.timing.median_ms for found in everyone]
-    labels = [
-        found.skipped or f"{time:.3g} ms" + (f"  ({found.ratio:,.1f}×)" if found.ratio else "")
-        for found, time in zip(everyone, times, strict=True)
-    ]
     colours = ["tab:blue"] + ["darkgray"] * len(result.peers)
     bars = axes.barh([found.name for found in everyone], times, color=colours)
-    axes.bar_label(bars, [label[:60] for label in labels], padding=4)
+    axes.bar_label(bars, [_label(found, result.ours) for found in everyone], padding=4)
     axes.set_title(f"{result.block}, {result.task}\n{describe_shape(result)}", loc="left", size=10)
-    axes.set_xlim(0, 1.4 * max(times) or 1)
+    axes.set_xlim(0, 1.6 * max(times) or 1)
     axes.set_xticks([])
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
