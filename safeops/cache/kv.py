@@ -93,15 +93,15 @@ class KVCache(ModuleWithExactBuffers):
                 f"q must start with [batch, time] = {list(k.shape[:2])} like k, "
                 f"got {list(q.shape)}."
             )
-        self.write(k, v, index)
-        return ops.refuse_gradients(self._attend(q, index, scale), q, k, v)
+        positions, rows = unpack_index(index, k.shape[0], k.shape[1], self.keys)
+        self._write(k, v, positions, rows)
+        return ops.refuse_gradients(self._attend(q, positions, rows, scale), q, k, v)
 
     def write(self, k: Tensor, v: Tensor, index: CacheIndex | Tensor) -> None:
         """Store k and v, both `[batch, time, num_kv_heads, head_dim]`. Padding is skipped."""
         self._check_entries(k, v)
         positions, rows = unpack_index(index, k.shape[0], k.shape[1], self.keys)
-        k, v = k.detach().to(self.keys.dtype), v.detach().to(self.keys.dtype)
-        ops.write(self.keys, self.values, self._fault, k, v, positions, rows, self.backend)
+        self._write(k, v, positions, rows)
 
     def attend(
         self, q: Tensor, index: CacheIndex | Tensor, *, scale: float | None = None
@@ -116,7 +116,8 @@ class KVCache(ModuleWithExactBuffers):
             A tensor like q, with zeros for padding.
         """
         self._check_query(q, scale)
-        return ops.refuse_gradients(self._attend(q, index, scale), q)
+        positions, rows = unpack_index(index, q.shape[0], q.shape[1], self.keys)
+        return ops.refuse_gradients(self._attend(q, positions, rows, scale), q)
 
     def check(self) -> None:
         """Raise IndexError if the GPU has met a bad index since the last check. Syncs."""
@@ -131,8 +132,13 @@ class KVCache(ModuleWithExactBuffers):
     def extra_repr(self) -> str:
         return f"{', '.join(map(str, self.keys.shape))}, dtype={self.keys.dtype}"
 
-    def _attend(self, q: Tensor, index: CacheIndex | Tensor, scale: float | None) -> Tensor:
-        positions, rows = unpack_index(index, q.shape[0], q.shape[1], self.keys)
+    def _write(self, k: Tensor, v: Tensor, positions: Tensor, rows: Tensor | None) -> None:
+        k, v = k.detach().to(self.keys.dtype), v.detach().to(self.keys.dtype)
+        ops.write(self.keys, self.values, self._fault, k, v, positions, rows, self.backend)
+
+    def _attend(
+        self, q: Tensor, positions: Tensor, rows: Tensor | None, scale: float | None
+    ) -> Tensor:
         query = q.detach().to(self.keys.dtype)
         out: Tensor = ops.attend(
             self.keys, self.values, self._fault, query, positions, rows, scale, self.backend
