@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -23,6 +26,16 @@ def assert_near(result, expected, dtype=None):
     result, expected = result.detach().double().cpu(), expected.detach().double().cpu()
     error, size = (result - expected).norm().item(), expected.norm().item()
     assert error <= tolerance * size, f"error {error:.3g} against a norm of {size:.3g}"
+
+
+def run_python(*arguments):
+    """What a new Python process prints, with Triton's interpreter off."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    process = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+    )
+    assert process.returncode == 0, process.stderr
+    return process.stdout
 
 
 def short_id(value):

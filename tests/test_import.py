@@ -1,6 +1,4 @@
-import os
-import subprocess
-import sys
+from tests.helpers import run_python
 
 USE_EVERY_BLOCK = """
 import torch, safeops
@@ -19,22 +17,14 @@ for call in (lambda: safeops.linear_attention(x, x, x, backend="triton"),
 """
 
 
-def run(program):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    process = subprocess.run(
-        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
-    )
-    assert process.returncode == 0, process.stderr
-    return process.stdout
-
-
 def test_import_loads_nothing_heavy_and_starts_no_cuda_context():
-    loaded = run(
+    loaded = run_python(
+        "-c",
         "import sys, torch\n"
         "before = set(sys.modules)\n"
         "import safeops\n"
         "assert not torch.cuda.is_initialized()\n"
-        "print(*set(sys.modules) - before)"
+        "print(*set(sys.modules) - before)",
     ).split()
     assert "safeops" in loaded
     assert not {"triton", "transformers", "matplotlib", "rich", "torch._dynamo"} & set(loaded)
@@ -42,10 +32,12 @@ def test_import_loads_nothing_heavy_and_starts_no_cuda_context():
 
 def test_it_works_without_triton_and_transformers():
     hide = "import sys; sys.modules.update(triton=None, transformers=None)"
-    errors = run(hide + USE_EVERY_BLOCK + PRINT_ERRORS)
+    errors = run_python("-c", hide + USE_EVERY_BLOCK + PRINT_ERRORS)
     assert "Triton is not installed" in errors
     assert "[hf] extra" in errors
 
 
 def test_the_triton_backend_never_falls_back():
-    assert "backend='triton' can't run this call" in run(USE_EVERY_BLOCK + PRINT_ERRORS)
+    assert "backend='triton' can't run this call" in run_python(
+        "-c", USE_EVERY_BLOCK + PRINT_ERRORS
+    )

@@ -45,9 +45,7 @@ def measure(case: Case, bandwidth: float, announce: Callable[[str], None]) -> Re
         exact = contender is case.ours or case.tolerance == 0
         try:
             found.append(_measure(case, contender, case.tolerance if exact else PEER_TOLERANCE))
-        except (
-            Exception
-        ) as error:  # one contender's failure, shown as such, keeps the others' times
+        except Exception as error:  # shown as a failure, so that the others' times aren't lost
             reason = str(error).strip().partition("\n")[0][:200]
             found.append(Measurement(contender.name, f"failed ({type(error).__name__}: {reason})"))
 

@@ -1,6 +1,5 @@
 """The rows of the contract suite. To put a new block under the six promises, add it to BLOCKS."""
 
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -65,7 +64,7 @@ def filled(module):
 
 def random_index(length):
     positions = torch.randint(60, (BATCH, 1)) + torch.arange(length)
-    positions[1, random.randint(0, length) :] = -1
+    positions[1, torch.randint(length + 1, ()) :] = -1
     return CacheIndex(positions.to(DEVICE), torch.randperm(ROWS)[:BATCH].to(DEVICE))
 
 

@@ -1,10 +1,8 @@
 """Every tile configuration that ships: a compiler can get one wrong and the others right."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ import torch
 from safeops import KVCache
 from safeops_kernels import hardware
 from tests.cache.test_kv_cache import assert_step, span
-from tests.helpers import DEVICE, KERNEL_DTYPES, needs_triton, short_id
+from tests.helpers import DEVICE, KERNEL_DTYPES, needs_triton, run_python, short_id
 from tests.linear.test_linear_attention import assert_matches_reference, make_inputs, with_state
 
 pytestmark = needs_triton
@@ -51,26 +49,26 @@ def test_linear_attention_with_partial_tiles(play_gpu, dtype):
 @every_size
 @every_dtype
 @pytest.mark.parametrize("multiprocessors", [1, 8], ids=["whole", "split"])
-def test_cache(play_gpu, size, dtype, multiprocessors):
+def test_cache(play_gpu, size, dtype, multiprocessors, monkeypatch):
+    from safeops_kernels import cache_attend
+
     play_gpu(multiprocessors)
-    cache = KVCache(1, 512, 1, size, dtype=dtype, device=DEVICE, backend="triton")
+    merge = mock.MagicMock(**{"__getitem__.side_effect": cache_attend._merge.__getitem__})
+    monkeypatch.setattr(cache_attend, "_merge", merge)
+    cache = KVCache(1, 512, 2, size, dtype=dtype, device=DEVICE, backend="triton")
     start = 400 if DEVICE == "cuda" else 130
     for buffer in (cache.keys, cache.values):
         buffer.normal_()[:, start:] = torch.nan
     assert_step(cache, [span(start, 9, left=1)], group=4)
     assert_step(cache, [[start + 9]], group=4)
+    assert merge.__getitem__.call_count == (0 if multiprocessors == 1 else 2)
 
 
 @pytest.mark.parametrize("capability", [89, 90, 100])
 def test_tiles_compile_and_fit_in_shared_memory(capability):
     """sm_89 has the least shared memory of the GPUs that use the small tiles."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_offline.py")
-    process = subprocess.run(
-        [sys.executable, script, str(capability)], env=environment, capture_output=True, text=True
-    )
-    assert process.returncode == 0, process.stderr
-    report = json.loads(process.stdout)
+    report = json.loads(run_python(script, str(capability)))
     assert {name for name, _ in report["used"]} == {
         *("_sweep", "_write", "_attend", "_merge", "_segment")
     }
