@@ -46,6 +46,13 @@ def check_scale(scale: float | None) -> None:
         raise ValueError(f"scale must be finite, got {scale}.")
 
 
+def check_eps(eps: float) -> None:
+    if isinstance(eps, bool) or not isinstance(eps, (int, float, Real, torch.SymFloat)):
+        raise TypeError(f"eps must be a float, got {type(eps).__name__}.")
+    if not 0 <= float(eps) <= sys.float_info.max:
+        raise ValueError(f"eps must be finite and at least 0, got {eps}.")
+
+
 def refuse_forward_mode(block: str) -> None:
     """torch would silently give a registered op a tangent of zero."""
     if in_forward_mode_ad():

@@ -19,13 +19,13 @@ def randn(*shape, dtype=torch.float32, device=DEVICE):
     return torch.randn(*shape, device=device).to(dtype)
 
 
-def assert_near(result, expected, dtype=None):
+def assert_near(result, expected, dtype=None, *, times=1, name="result"):
     """‖result − expected‖ / ‖expected‖ is within the documented tolerance for dtype."""
     assert result.shape == expected.shape
-    tolerance = TOLERANCE[dtype or result.dtype]
-    result, expected = result.detach().double().cpu(), expected.detach().double().cpu()
+    tolerance = times * TOLERANCE[dtype or result.dtype]
+    result, expected = result.detach().double(), expected.detach().double().to(result.device)
     error, size = (result - expected).norm().item(), expected.norm().item()
-    assert error <= tolerance * size, f"error {error:.3g} against a norm of {size:.3g}"
+    assert error <= tolerance * size, f"{name}: error {error:.3g} against a norm of {size:.3g}"
 
 
 def run_python(*arguments):
@@ -39,6 +39,8 @@ def run_python(*arguments):
 
 
 def short_id(value):
+    if isinstance(value, dict):
+        return ",".join(f"{name}={entry}" for name, entry in value.items()) or "plain"
     return str(value).removeprefix("torch.").replace(" ", "")
 
 

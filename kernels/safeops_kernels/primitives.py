@@ -1,11 +1,42 @@
 """Small device functions that the kernels share."""
 
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import cache
+
+import torch
 import triton
 import triton.language as tl
+
+from safeops_kernels.hardware import device_of
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Triton 3.9 warns unless this is stated, because 3.10 stops fusing multiply-adds by default.
 LAUNCH_OPTIONS = {"enable_fp_fusion": True}
+SMALLEST_DOT = tl.constexpr(16)  # no side of a matrix product may be shorter
+
+
+@cache
+def absent(dtype: torch.dtype) -> torch.Tensor:
+    """A null pointer. Unlike None, passing it in a tensor's place compiles no second kernel."""
+    return torch.empty(0, dtype=dtype, device="cpu")
+
+
+def launching_on(like: torch.Tensor, launch: Callable[..., None], *arguments: object) -> None:
+    """Call `launch` on a tensor's GPU, with the scratch memory that descriptors are built in."""
+
+    def call() -> None:
+        triton.set_allocator(lambda size, *_: like.new_empty(size, dtype=torch.int8))
+        launch(*arguments)
+
+    with device_of(like):
+        copy_context().run(call)  # in a copy, so that the user's own allocator stays set
+
+
+@triton.jit
+def given(pointer: tl.tensor) -> tl.tensor:
+    """Whether an argument is a tensor rather than `absent`."""
+    return pointer.to(tl.int64) != 0
 
 
 @triton.jit
@@ -31,6 +62,23 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         rounded = ((bits + 0x8000) >> 16 << 16).to(tl.float32, bitcast=True)
         x = tl.where(x == x, rounded, x)
     return x.to(dtype)
+
+
+@triton.jit
+def times(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """x · factor in x's dtype, which for 16 bits takes half the instructions and registers."""
+    factor = narrow(factor, x.dtype)
+    if INTERPRETED:
+        x = narrow(x.to(tl.float32) * factor.to(tl.float32), x.dtype)
+    else:
+        x *= factor
+    return x
+
+
+@triton.jit
+def first_column(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """A vector as a matrix whose other columns are zeros."""
+    return tl.where(tl.arange(0, WIDTH)[None, :] == 0, x[:, None], 0.0)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from safeops._backend import Backend, autocast_dtype, check_backend
 from safeops._checks import (
     FLOAT_DTYPES,
     check_device,
+    check_eps,
     check_scale,
     check_tensor,
     refuse_forward_mode,
@@ -22,19 +23,30 @@ def linear_attention(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
+    log_decay: Tensor | None = None,
+    normalize: bool = False,
+    eps: float = 1e-10,
+    qk_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
     head_first: bool = False,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | None]:
-    """Causal linear attention. Per head, `S ← S + k_t v_tᵀ` and `out_t = scale · Sᵀ q_t`.
+    """Causal linear attention: `S ← exp(log_decay_t) · S + k_t v_tᵀ`, `out_t = scale · Sᵀ q_t`.
 
     Args:
         q, k: `[batch, time, heads, key_dim]`, with any strides.
-        v: `[batch, time, heads, value_dim]`, in the same dtype.
+        v: `[batch, time, value_heads, value_dim]`, in the same dtype. value_heads is a multiple
+            of heads, and neighbouring value heads share a head of q and k.
         scale: Defaults to `key_dim ** -0.5`.
-        initial_state: `[batch, heads, key_dim, value_dim]` in float32 (float64 for float64
-            inputs). Defaults to zeros.
-        output_final_state: Also return the state after the last token.
-        head_first: q, k, v and out are `[batch, heads, time, dim]`.
+        initial_state: `[sequences, value_heads, key_dim, value_dim]` in float32 (float64 for
+            float64 inputs). Defaults to zeros.
+        output_final_state: Also return the state after each sequence's last token.
+        log_decay: `[value_heads]` or `[batch, time, value_heads]`, at most 0. `-inf` forgets all.
+        normalize: Divide by `scale · q_t·z + eps`, where z is the decayed sum of keys. The state
+            holds z as an extra last column.
+        qk_l2norm: First replace q and k by `x / sqrt(sum(x²) + 1e-6)`.
+        cu_seqlens: `[sequences + 1]`, the offsets of sequences packed into a batch of 1.
+        head_first: The time and head axes of q, k, v, log_decay and out are swapped.
         backend: "auto" picks Triton on CUDA within the kernels' limits, and PyTorch otherwise.
 
     Returns:
@@ -47,6 +59,7 @@ def linear_attention(
     """
     check_backend(backend)
     check_scale(scale)
+    check_eps(eps)
     refuse_forward_mode("linear_attention")
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, x, FLOAT_DTYPES)
@@ -59,11 +72,17 @@ def linear_attention(
             "Convert them with .to()."
         )
     _check_shapes(q, k, v, head_first)
+    if log_decay is not None:
+        _check_log_decay(log_decay, v, head_first)
+    if cu_seqlens is not None:
+        _check_cu_seqlens(cu_seqlens, q)
     if initial_state is not None:
-        _check_state(initial_state, q, v, head_first)
+        shape = ops.state_shape(q, v, head_first, normalize, cu_seqlens)
+        _check_state(initial_state, q, shape, normalize)
 
-    out, final_state = ops.forward(
-        q, k, v, initial_state, scale, output_final_state, head_first, backend
+    out, final_state, _ = ops.forward(
+        *(q, k, v, initial_state, scale, output_final_state, head_first, backend),
+        *(log_decay, normalize, eps, qk_l2norm, cu_seqlens),
     )
     return out, final_state if output_final_state else None
 
@@ -80,10 +99,16 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, head_first: bool) -> None:
         raise ValueError(
             f"k must be [{axes}, key_dim] = {list(q.shape)} like q, got {list(k.shape)}. {hint}"
         )
-    if v.ndim != 4 or v.shape[:3] != q.shape[:3]:
+    time, head = (2, 1) if head_first else (1, 2)
+    if (
+        v.ndim != 4
+        or (v.shape[0], v.shape[time]) != (q.shape[0], q.shape[time])
+        or (v.shape[head] % q.shape[head] if q.shape[head] else v.shape[head]) != 0
+        or v.shape[head] < q.shape[head]
+    ):
         raise ValueError(
-            f"v must be [{axes}, value_dim], starting {list(q.shape[:3])} like q, "
-            f"got {list(v.shape)}. {hint}"
+            f"v must be [{axes}, value_dim], starting {list(q.shape[:3])} like q or with a "
+            f"multiple of its heads, got {list(v.shape)}. {hint}"
         )
     if q.shape[3] == 0 or v.shape[3] == 0:
         raise ValueError(
@@ -91,12 +116,39 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, head_first: bool) -> None:
         )
 
 
-def _check_state(state: Tensor, q: Tensor, v: Tensor, head_first: bool) -> None:
+def _check_log_decay(log_decay: Tensor, v: Tensor, head_first: bool) -> None:
+    check_tensor("log_decay", log_decay, FLOAT_DTYPES)
+    check_device("log_decay", log_decay, "q", v.device)
+    heads = v.shape[1 if head_first else 2]
+    if log_decay.shape != ((heads,) if log_decay.ndim == 1 else v.shape[:3]):
+        axes = "batch, value_heads, time" if head_first else "batch, time, value_heads"
+        raise ValueError(
+            f"log_decay must be [value_heads] = [{heads}] or [{axes}] = {list(v.shape[:3])}, "
+            f"got {list(log_decay.shape)}. There is no decay for each key dimension."
+        )
+
+
+def _check_cu_seqlens(cu_seqlens: Tensor, q: Tensor) -> None:
+    check_tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64))
+    check_device("cu_seqlens", cu_seqlens, "q", q.device)
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
+        raise ValueError(
+            f"cu_seqlens must be [sequences + 1], got {list(cu_seqlens.shape)}. "
+            "For sequences of 3 and 5 tokens, pass [0, 3, 8]."
+        )
+    if q.shape[0] != 1:
+        raise ValueError(
+            f"With cu_seqlens the batch size must be 1, got {q.shape[0]}. "
+            "Join the sequences along the time axis."
+        )
+
+
+def _check_state(state: Tensor, q: Tensor, expected: tuple[int, ...], normalize: bool) -> None:
     check_tensor("initial_state", state, [ops.state_dtype(q)])
     check_device("initial_state", state, "q", q.device)
-    expected = ops.state_shape(q, v, head_first)
     if state.shape != expected:
+        axes = f"sequences, value_heads, key_dim, value_dim{' + 1' if normalize else ''}"
         raise ValueError(
-            f"initial_state must be [batch, heads, key_dim, value_dim] = {list(expected)}, "
-            f"got {list(state.shape)}. Pass the final state of the tokens before."
+            f"initial_state must be [{axes}] = {list(expected)}, got {list(state.shape)}. "
+            "Pass the final state of the tokens before, from a call with the same normalize."
         )

@@ -1,40 +1,213 @@
-"""The PyTorch path: the sweep of `safeops_kernels.linear`, one chunk of all heads at a time."""
+"""The PyTorch path: one chunk of all heads at a time.
+
+With decays from the chunk's start to each token (lead), between tokens (pairs), and from each
+token to its end (tail):
+
+    O = scale · (lead · Q S + (pairs · Q Kᵀ) V)          S ← total · S + (tail · K)ᵀ V
+
+To normalize, V has an extra column of ones, so that O's last column is the denominator.
+"""
+
+import math
+from collections.abc import Iterator
 
 import torch
+from einops import reduce
 from torch import Tensor
+from torch.nn.functional import pad
 
 from safeops._backend import without_autocast
+from safeops.linear.walks import Packed, Rows
+from safeops_kernels.linear.problem import L2NORM_EPS, Gradients, Outputs, Problem
 
-CHUNK = 64
+
+def _exp(x: Tensor) -> Tensor:
+    """Zero a little early: a CPU is many times slower on subnormal numbers."""
+    floor = 0.8 * math.log(torch.finfo(x.dtype).tiny)
+    return x.clamp(min=floor).exp_().masked_fill_(x < floor, 0)
 
 
-def sweep(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    first_state: Tensor | None,
-    last_state: Tensor | None,
-    *,
-    scale: float,
-    reverse: bool,
+def _inverse_norm(x: Tensor) -> Tensor:
+    return (x.square().sum(3, keepdim=True) + L2NORM_EPS).rsqrt()
+
+
+class _Chunk:
+    """One step's tokens, as [B, HV, C, ·] in the state's dtype. Its methods leave scale out."""
+
+    def __init__(self, problem: Problem, walk: Rows, step: int) -> None:
+        dtype = torch.promote_types(problem.v.dtype, torch.float32)
+        q, k, v = (walk.read(x, step).to(dtype).contiguous() for x in problem[:3])
+        self.given_q, self.given_k, self.l2norm = q, k, problem.qk_l2norm
+        if self.l2norm:
+            q, k = q * _inverse_norm(q), k * _inverse_norm(k)
+        self.group = v.shape[1] // q.shape[1]
+        if self.group > 1:
+            q, k = (x.repeat_interleave(self.group, dim=1) for x in (q, k))
+        self.q, self.k, self.v = q, k, pad(v, (0, 1), value=1) if problem.normalize else v
+
+        self.decays = problem.log_decay is not None
+        if problem.log_decay is not None:
+            g = walk.read(problem.log_decay[..., None], step).to(dtype)
+            # Each pair gets a sum of its own. A difference of running sums would lose small
+            # terms behind a huge one.
+            self.pairs = _exp(g.expand(-1, -1, -1, g.shape[2]).tril(-1).cumsum(2)).tril_()
+            self.lead, self.tail = _exp(g.cumsum(2)), self.pairs[:, :, -1:].mT
+            self.log_total = g.sum(2, keepdim=True)
+
+    def scores(self, left: Tensor, right: Tensor) -> Tensor:
+        scores = left @ right.mT
+        return (scores.mul_(self.pairs) if self.decays else scores).tril_()
+
+    def since_start(self, x: Tensor) -> Tensor:
+        return x * self.lead if self.decays else x
+
+    def until_end(self, x: Tensor) -> Tensor:
+        return x * self.tail if self.decays else x
+
+    def carry(self, state: Tensor, update: Tensor) -> Tensor:
+        """total · state + update, in update's memory."""
+        if not self.decays:
+            return update.add_(state)
+        # A factor just under 1 would round the same way in every chunk, and that adds up.
+        slow = self.log_total > -1
+        update.addcmul_(state, self.log_total.expm1() * slow)
+        return update.addcmul_(state, _exp(self.log_total.masked_fill(slow, 0)))
+
+    def advance(self, state: Tensor) -> Tensor:
+        return self.carry(state, self.until_end(self.k).mT @ self.v)
+
+    def gather(self, gradient: Tensor, x: Tensor) -> Tensor:
+        """The gradient of q or k as it was given, from that of each value head's copy."""
+        if self.group > 1:
+            gradient = reduce(gradient, "b (h group) c d -> b h c d", "sum", group=self.group)
+        if self.l2norm:
+            factor = _inverse_norm(x)
+            x = x * factor
+            gradient = factor * (gradient - x * (x * gradient).sum(3, keepdim=True))
+        return gradient
+
+
+def _start(problem: Problem, *results: Tensor | None) -> tuple[Rows, Tensor]:
+    """The walk, with token results ready for it to write, and a state of zeros."""
+    batch, length, heads, value_dim = problem.v.shape
+    walk = Rows(length) if problem.cu_seqlens is None else Packed(length, problem.cu_seqlens)
+    for result in results:
+        if result is not None:
+            walk.clear(result)
+    shape = batch, heads, problem.q.shape[3], value_dim + problem.normalize
+    return walk, problem.v.new_zeros(
+        shape, dtype=torch.promote_types(problem.v.dtype, torch.float32)
+    )
+
+
+def _states(
+    problem: Problem, walk: Rows, state: Tensor, steps: range, final: Tensor | None = None
+) -> Iterator[tuple[int, _Chunk, Tensor]]:
+    """Each step, with its chunk and the state before it."""
+    for step in steps:
+        chunk = _Chunk(problem, walk, step)
+        state = walk.enter(state, problem.initial_state, step, reverse=False)
+        yield step, chunk, state
+        state = chunk.advance(state)
+        walk.leave(state, final, step, reverse=False)
+
+
+def forward(problem: Problem, outputs: Outputs, eps: float) -> None:
+    out, final_state, denominator = outputs
+    denominator = None if denominator is None else denominator.mT[..., None]
+    walk, zeros = _start(problem, out, denominator)
+    with without_autocast(out.device):
+        for step, chunk, state in _states(problem, walk, zeros, range(walk.steps), final_state):
+            result = chunk.since_start(chunk.q @ state)
+            result = result.add_(chunk.scores(chunk.q, chunk.k) @ chunk.v).mul_(problem.scale)
+            if denominator is not None:
+                walk.write(denominator, step, divisor := result[..., -1:] + eps)
+                result = result[..., :-1] / divisor
+            walk.write(out, step, result)
+    walk.finish(*outputs)
+
+
+def _d_result(
+    problem: Problem, outputs: Outputs | None, d_out: Tensor, walk: Rows, step: int
+) -> Tensor:
+    """The gradient of a chunk's products, before they were scaled and divided."""
+    dtype = torch.promote_types(d_out.dtype, torch.float32)
+    gradient = walk.read(d_out, step).to(dtype) * problem.scale
+    if outputs is None or outputs.denominator is None:
+        return gradient
+    # Tokens beyond a packed sequence read as 0 / 0.
+    gradient = (gradient / walk.read(outputs.denominator.mT[..., None], step)).where(
+        gradient != 0, 0
+    )
+    return torch.cat([gradient, -(gradient * walk.read(outputs.out, step)).sum(3, True)], dim=3)
+
+
+def _d_log_decay(chunk: _Chunk, d_result: Tensor, state: Tensor, d_state: Tensor) -> Tensor:
+    """A token's decay scales every term that was written before it and is read at or after it."""
+    written = torch.cat(
+        [
+            (chunk.since_start(chunk.q @ state) * d_result).sum(3, keepdim=True),
+            (chunk.scores(chunk.q, chunk.k) * (d_result @ chunk.v.mT))[..., :-1],
+        ],
+        dim=3,
+    )
+    spanning = _exp(chunk.log_total) * (state * d_state).sum((2, 3), keepdim=True)
+    leaving = (chunk.until_end(chunk.k @ d_state) * chunk.v).sum(3, keepdim=True)
+    read_later = torch.cat([spanning, leaving[:, :, :-1]], dim=2).cumsum(2)
+    return written.cumsum(3).tril_().sum(2)[..., None] + read_later
+
+
+def backward(
+    problem: Problem,
+    outputs: Outputs | None,
+    d_out: Tensor,
+    d_final: Tensor | None,
+    gradients: Gradients,
 ) -> None:
-    """Fill `out` and `last_state`. Tokens are [B, H, T, ·], states [B, H, K, V]; any strides."""
-    batch, heads, length, key_dim = q.shape
-    dtype = torch.promote_types(q.dtype, torch.float32)
-    state = q.new_zeros(batch * heads, key_dim, v.shape[3], dtype=dtype)
-    if first_state is not None:
-        state.copy_(first_state.flatten(0, 1))
+    """`outputs` are the forward pass's, and are needed only with normalize.
 
-    starts = range(0, length, CHUNK)
-    with without_autocast(q.device):
-        for start in reversed(starts) if reverse else starts:
-            chunk = slice(start, start + CHUNK)
-            q_chunk, k_chunk, v_chunk = (x[:, :, chunk].to(dtype).flatten(0, 1) for x in (q, k, v))
-            scores = q_chunk @ k_chunk.mT
-            scores = scores.triu_() if reverse else scores.tril_()
-            result = (q_chunk @ state).baddbmm_(scores, v_chunk).mul_(scale)
-            out[:, :, chunk] = result.view(batch, heads, *result.shape[1:])
-            state.baddbmm_(k_chunk.mT, v_chunk)
-    if last_state is not None:
-        last_state.copy_(state.view(last_state.shape))
+    dq is found going forward in time, and the rest going backward. Only log_decay's gradient
+    needs the states on the way back: they are recomputed, from one kept every √steps steps.
+    """
+    dq, dk, dv, d_initial, d_log_decay = gradients
+    per_token = None
+    if d_log_decay is not None:
+        shape = (*problem.v.shape[:3], 1)
+        per_token = d_out.new_empty(shape, dtype=torch.promote_types(d_out.dtype, torch.float32))
+    walk, d_state = _start(problem, dq, dk, dv, per_token)
+    span, kept = math.isqrt(walk.steps), {}
+
+    def backward_in_time() -> Iterator[tuple[int, _Chunk, Tensor | None]]:
+        for start in reversed(range(0, walk.steps, span)):
+            steps = range(start, min(start + span, walk.steps))
+            if per_token is None:
+                yield from ((step, _Chunk(problem, walk, step), None) for step in reversed(steps))
+            else:
+                yield from reversed(list(_states(problem, walk, kept.pop(start), steps)))
+
+    with without_autocast(d_out.device):
+        for step, chunk, state in _states(problem, walk, d_state, range(walk.steps)):
+            if per_token is not None and step % span == 0:
+                kept[step] = state
+            d_result = _d_result(problem, outputs, d_out, walk, step)
+            result = chunk.since_start(d_result @ state.mT)
+            result += chunk.scores(d_result, chunk.v) @ chunk.k
+            walk.write(dq, step, chunk.gather(result, chunk.given_q))
+
+        for step, chunk, before in backward_in_time():
+            d_state = walk.enter(d_state, d_final, step, reverse=True)
+            d_result = _d_result(problem, outputs, d_out, walk, step)
+            result = chunk.until_end(chunk.v @ d_state.mT)
+            result += chunk.scores(d_result, chunk.v).mT @ chunk.q
+            walk.write(dk, step, chunk.gather(result, chunk.given_k))
+            result = chunk.until_end(chunk.k @ d_state)
+            result += chunk.scores(chunk.q, chunk.k).mT @ d_result
+            walk.write(dv, step, result[..., : dv.shape[3]])
+            if per_token is not None and before is not None:
+                walk.write(per_token, step, _d_log_decay(chunk, d_result, before, d_state))
+            d_state = chunk.carry(d_state, chunk.since_start(chunk.q).mT @ d_result)
+            walk.leave(d_state, d_initial, step, reverse=True)
+
+    if d_log_decay is not None and per_token is not None:
+        d_log_decay.copy_(per_token[..., 0].sum_to_size(d_log_decay.shape))
+    walk.finish(*gradients)

@@ -1,18 +1,10 @@
-"""The registered ops. Both are made of one primitive, a sweep over time.
+"""The registered ops: they allocate the results, and have a back end fill them.
 
-With S_t the state after token t, and G_t = dS_final / scale + Σ_{s ≥ t} q_s do_sᵀ:
-
-    out_t = scale · S_tᵀ q_t     sweep(q, k, v)     from S_0
-    dq_t  = scale · S_t do_t     sweep(do, v, k)    from S_0ᵀ
-    dk_t  = scale · G_t v_t      sweep(v, do, q)    backward in time, from dS_finalᵀ / scale
-    dv_t  = scale · G_tᵀ k_t     sweep(k, q, do)    backward in time, from dS_final / scale
-
-The last one ends in dS_0 / scale. So the backward pass stores nothing but the inputs, uses no
-atomics, and gives the same bits every time.
+An op can't return None, so a result that nobody wants is an empty tensor.
 """
 
 import warnings
-from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,40 +12,69 @@ from torch import Tensor
 
 from safeops._backend import use_triton
 from safeops.linear import chunked
+from safeops.linear.walks import check_offsets
 from safeops_kernels.limits import attention_obstacle
+from safeops_kernels.linear.problem import Gradients, Outputs, Problem
 
 MOST_PLAUSIBLE_HEADS = 256
-SMALLEST_DIVISOR = 2.0**-40
 
 
 def state_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
-def state_shape(q: Tensor, v: Tensor, head_first: bool) -> tuple[int, int, int, int]:
-    return q.shape[0], q.shape[1 if head_first else 2], q.shape[3], v.shape[3]
+def state_shape(
+    q: Tensor, v: Tensor, head_first: bool, normalize: bool, cu_seqlens: Tensor | None
+) -> tuple[int, int, int, int]:
+    count = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    return count, v.shape[1 if head_first else 2], q.shape[3], v.shape[3] + int(normalize)
 
 
-def _new_state(q: Tensor, v: Tensor, head_first: bool, wanted: bool) -> Tensor:
-    """An op can't return None, so a state that nobody wants is an empty tensor."""
-    return q.new_empty(state_shape(q, v, head_first) if wanted else 0, dtype=state_dtype(q))
+def _time_first(x: Tensor, head_first: bool) -> Tensor:
+    return x.transpose(1, 2) if head_first and x.ndim > 2 else x
 
 
-def _choose_sweep(q: Tensor, v: Tensor, head_first: bool, backend: str) -> Callable[..., None]:
-    obstacle = attention_obstacle(q.dtype, q.shape[2 if head_first else 1], q.shape[3], v.shape[3])
-    if use_triton(backend, q.device, obstacle) and q.numel() > 0:
-        from safeops_kernels.linear import sweep
-
-        return sweep
-    return chunked.sweep
+def _contiguous(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
 
 
-def _heads_first(head_first: bool, *tensors: Tensor) -> list[Tensor]:
-    return [x if head_first else x.transpose(1, 2) for x in tensors]
+def _pose(
+    tokens: tuple[Tensor, Tensor, Tensor],
+    initial_state: Tensor | None,
+    scale: float | None,
+    head_first: bool,
+    backend: str,
+    log_decay: Tensor | None,
+    normalize: bool,
+    qk_l2norm: bool,
+    cu_seqlens: Tensor | None,
+) -> tuple[Problem, ModuleType | None]:
+    """The problem and its back end, which is None if no sequence has a token."""
+    q, k, v = (_time_first(x, head_first) for x in tokens)
+    if log_decay is not None:
+        log_decay = _time_first(log_decay, head_first).expand(v.shape[:3])
+    if cu_seqlens is not None and cu_seqlens.is_cpu:
+        check_offsets(cu_seqlens, v.shape[1])
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    state = _contiguous(initial_state)
+    problem = Problem(q, k, v, state, log_decay, cu_seqlens, scale, normalize, qk_l2norm)
+
+    obstacle = attention_obstacle(q.dtype, q.shape[1], q.shape[3], v.shape[3])
+    on_triton = use_triton(backend, q.device, obstacle)
+    if v.numel() == 0 or (cu_seqlens is not None and cu_seqlens.shape[0] == 1):
+        return problem, None
+    if on_triton:
+        from safeops_kernels.linear import passes
+
+        return problem, passes
+    return problem, chunked
 
 
-def _transposed(state: Tensor | None) -> Tensor | None:
-    return None if state is None else state.mT
+def _pass_through(state: Tensor | None, target: Tensor | None, *others: Tensor) -> None:
+    for x in others:
+        x.zero_()
+    if target is not None and state is not None:
+        target.copy_(state)
 
 
 def _warn_of_swapped_axes(heads: int, length: int, head_first: bool) -> None:
@@ -66,6 +87,27 @@ def _warn_of_swapped_axes(heads: int, length: int, head_first: bool) -> None:
         )
 
 
+def _new_outputs(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    initial_state: Tensor | None,
+    scale: float | None,
+    output_final_state: bool,
+    head_first: bool,
+    backend: str,
+    log_decay: Tensor | None = None,
+    normalize: bool = False,
+    eps: float = 1e-10,
+    qk_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    shape = state_shape(q, v, head_first, normalize, cu_seqlens) if output_final_state else 0
+    scalars = _time_first(v, not head_first).shape[:3] if normalize else 0
+    dtype = state_dtype(q)
+    return v.new_empty(v.shape), v.new_empty(shape, dtype=dtype), v.new_empty(scalars, dtype=dtype)
+
+
 @torch.library.custom_op("safeops::linear_attention", mutates_args=())
 def forward(
     q: Tensor,
@@ -76,36 +118,63 @@ def forward(
     output_final_state: bool,
     head_first: bool,
     backend: str,
-) -> tuple[Tensor, Tensor]:
-    sweep = _choose_sweep(q, v, head_first, backend)
-    out, final_state = v.new_empty(v.shape), _new_state(q, v, head_first, output_final_state)
-    q, k, v, o = _heads_first(head_first, q, k, v, out)
-    _warn_of_swapped_axes(q.shape[1], q.shape[2], head_first)
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    last = final_state if output_final_state else None
-    sweep(q, k, v, o, initial_state, last, scale=scale, reverse=False)
-    return out, final_state
+    log_decay: Tensor | None = None,
+    normalize: bool = False,
+    eps: float = 1e-10,
+    qk_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """out, the final state, and normalize's denominators for the backward pass."""
+    options = log_decay, normalize, qk_l2norm, cu_seqlens
+    problem, path = _pose((q, k, v), initial_state, scale, head_first, backend, *options)
+    _warn_of_swapped_axes(problem.v.shape[2], problem.v.shape[1], head_first)
+    out, final_state, denominator = results = _new_outputs(
+        q,
+        k,
+        v,
+        None,
+        None,
+        output_final_state,
+        head_first,
+        backend,
+        None,
+        normalize,
+        cu_seqlens=cu_seqlens,
+    )
+    outputs = Outputs(
+        _time_first(out, head_first),
+        final_state if output_final_state else None,
+        denominator if normalize else None,
+    )
+    if path is None:
+        _pass_through(initial_state, outputs.final_state, *results)
+    else:
+        path.forward(problem, outputs, eps)
+    return results
 
 
-@forward.register_fake
-def _(
+forward.register_fake(_new_outputs)
+
+
+def _new_gradients(
+    d_out: Tensor,
+    d_final: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     initial_state: Tensor | None,
     scale: float | None,
-    output_final_state: bool,
     head_first: bool,
     backend: str,
-) -> tuple[Tensor, Tensor]:
-    return v.new_empty(v.shape), _new_state(q, v, head_first, output_final_state)
-
-
-def _new_gradients(
-    q: Tensor, k: Tensor, v: Tensor, initial_state: Tensor | None, head_first: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    d_initial = _new_state(q, v, head_first, initial_state is not None)
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), d_initial
+    log_decay: Tensor | None = None,
+    decay_needs_gradient: bool = False,
+    *_: object,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    dq, dk, dv, d_initial, d_log_decay = (
+        q.new_empty(0) if x is None else x.new_empty(x.shape)
+        for x in (q, k, v, initial_state, log_decay if decay_needs_gradient else None)
+    )
+    return dq, dk, dv, d_initial, d_log_decay
 
 
 @torch.library.custom_op("safeops::linear_attention_backward", mutates_args=())
@@ -119,51 +188,76 @@ def backward(
     scale: float | None,
     head_first: bool,
     backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    sweep = _choose_sweep(q, v, head_first, backend)
-    gradients = _new_gradients(q, k, v, initial_state, head_first)
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    if abs(scale) < SMALLEST_DIVISOR:
-        d_out, scale = d_out * scale, 1.0
-    q, k, v, do, dq, dk, dv = _heads_first(head_first, q, k, v, d_out, *gradients[:3])
-    g_first = None if d_final is None else d_final / scale
-    g_last = None if initial_state is None else gradients[3]
-
-    sweep(do, v, k, dq, _transposed(initial_state), None, scale=scale, reverse=False)
-    sweep(v, do, q, dk, _transposed(g_first), None, scale=scale, reverse=True)
-    sweep(k, q, do, dv, g_first, g_last, scale=scale, reverse=True)
-    if g_last is not None:
-        g_last *= scale
-    return gradients
-
-
-@backward.register_fake
-def _(
-    d_out: Tensor,
-    d_final: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    initial_state: Tensor | None,
-    scale: float | None,
-    head_first: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _new_gradients(q, k, v, initial_state, head_first)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, initial_state, scale, ctx.has_final_state, head_first, backend = inputs
-    ctx.save_for_backward(q, k, v, initial_state)
-    ctx.options = scale, head_first, backend
-
-
-def _differentiate(ctx: Any, d_out: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, initial_state = ctx.saved_tensors
-    dq, dk, dv, d_initial = backward(
-        d_out, d_final if ctx.has_final_state else None, q, k, v, initial_state, *ctx.options
+    log_decay: Tensor | None = None,
+    decay_needs_gradient: bool = False,
+    out: Tensor | None = None,
+    denominator: Tensor | None = None,
+    qk_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of q, k, v, initial_state and log_decay. Pass out only with normalize."""
+    options = log_decay, out is not None, qk_l2norm, cu_seqlens
+    problem, path = _pose((q, k, v), initial_state, scale, head_first, backend, *options)
+    results = _new_gradients(
+        d_out,
+        None,
+        q,
+        k,
+        v,
+        initial_state,
+        None,
+        head_first,
+        backend,
+        log_decay,
+        decay_needs_gradient,
     )
-    return dq, dk, dv, None if initial_state is None else d_initial, None, None, None, None
+    dq, dk, dv = (_time_first(x, head_first) for x in results[:3])
+    d_initial = None if initial_state is None else results[3]
+    d_log_decay = _time_first(results[4], head_first) if decay_needs_gradient else None
+    if path is None:
+        _pass_through(d_final, d_initial, *results)
+    else:
+        path.backward(
+            problem,
+            None
+            if out is None
+            else Outputs(_time_first(out, head_first), None, _contiguous(denominator)),
+            _time_first(d_out, head_first),
+            _contiguous(d_final),
+            Gradients(dq, dk, dv, d_initial, d_log_decay),
+        )
+    return results
+
+
+backward.register_fake(_new_gradients)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    q, k, v, initial_state, scale, ctx.has_final_state, head_first, backend = inputs[:8]
+    log_decay, normalize, _, ctx.qk_l2norm, cu_seqlens = inputs[8:]
+    quotient = (output[0], output[2]) if normalize else (None, None)
+    ctx.save_for_backward(q, k, v, initial_state, log_decay, cu_seqlens, *quotient)
+    ctx.options = scale, head_first, backend
+    ctx.decay_needs_gradient = log_decay is not None and log_decay.requires_grad
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(
+    ctx: Any, d_out: Tensor | None, d_final: Tensor | None, _: None
+) -> tuple[Tensor | None, ...]:
+    q, k, v, initial_state, log_decay, cu_seqlens, out, denominator = ctx.saved_tensors
+    dq, dk, dv, d_initial, d_log_decay = backward(
+        torch.zeros_like(v) if d_out is None else d_out,
+        d_final if ctx.has_final_state else None,
+        *(q, k, v, initial_state, *ctx.options),
+        *(log_decay, ctx.decay_needs_gradient, out, denominator, ctx.qk_l2norm, cu_seqlens),
+    )
+    gradients = [dq, dk, dv] + [None] * 10
+    gradients[3] = None if initial_state is None else d_initial
+    gradients[8] = d_log_decay if ctx.decay_needs_gradient else None
+    # The dispatcher drops trailing arguments that have their default values.
+    return tuple(gradients[: len(ctx.needs_input_grad)])
 
 
 forward.register_autograd(_differentiate, setup_context=_save)

@@ -15,20 +15,36 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from safeops.fsm import machine
-from safeops_kernels import cache_attend, cache_write, fsm, hardware, linear
+from safeops_kernels import cache_attend, cache_write, fsm, hardware
+from safeops_kernels.linear import passes, tiles
+from safeops_kernels.linear.problem import Gradients, Outputs, Problem
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 DTYPES = {2: torch.bfloat16, 4: torch.float32}
 
 
+def launch_linear(size, dtype, *, decay=None, normalize=False, packed=False, length=2**14):
+    """The forward and backward passes, with time cut if there is enough of it."""
+    x, state = torch.empty(1, length, 1, size, dtype=dtype), torch.empty(1, 1, size, size + normalize)
+    gates = None if decay is None else torch.empty(1, length, 1)
+    offsets = torch.tensor([0, length]) if packed else None
+    problem = Problem(x, x, x, state, gates, offsets, 1.0, normalize, qk_l2norm=packed)
+    outputs = Outputs(x, state, torch.empty(1, 1, length) if normalize else None)
+    passes.forward(problem, outputs, 0.0)
+    gradients = Gradients(x, x, x, state, {"token": gates, "head": torch.empty(1)}.get(decay))
+    passes.backward(problem, outputs if normalize else None, x, state, gradients)
+
+
 def launch_everything():
-    for size, block_k in linear.LARGE_TILES:
-        for dtype in [DTYPES[size]] + [torch.float16] * (size == 2):
-            x, state = (
-                torch.empty(2, 2, 80, block_k, dtype=dtype),
-                torch.empty(2, 2, block_k, block_k),
-            )
-            linear.sweep(x, x, x, x, state, state, scale=1.0, reverse=True)
+    for size, block_k in tiles.LARGE_TILES:
+        # The two that need the most shared memory: the lean tiles' and the laden ones'.
+        launch_linear(block_k, DTYPES[size], decay="head")
+        launch_linear(block_k, DTYPES[size], decay="token", normalize=True)
+        if size == 2:
+            launch_linear(block_k, torch.bfloat16)
+            launch_linear(block_k, torch.float16, decay="token")
+    launch_linear(64, torch.bfloat16, decay="token", normalize=True, packed=True)
+    launch_linear(256, torch.bfloat16, decay="token", normalize=True, length=1)
     fault, rows = torch.zeros(1, dtype=torch.int64), torch.arange(2)
     for size, block_d in cache_attend.LARGE_TILES:
         cache = torch.empty(2, 1024, 1, block_d, dtype=DTYPES[size])
@@ -55,7 +71,7 @@ def compile_for(capability, launch):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    gpu = hardware.Hardware(4, SHARED_MEMORY[capability], generation=capability // 10)
+    gpu = hardware.Hardware(32, SHARED_MEMORY[capability], generation=capability // 10)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(hardware, "describe", return_value=gpu),

@@ -1,0 +1,33 @@
+"""What a back end is given, and the tensors that it fills. Token tensors may have any strides."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+L2NORM_EPS = 1e-6
+
+
+class Problem(NamedTuple):
+    q: Tensor  # [B, T, H, K], like k
+    k: Tensor
+    v: Tensor  # [B, T, HV, V]
+    initial_state: Tensor | None  # [N, HV, K, V + normalize], contiguous like every state
+    log_decay: Tensor | None  # [B, T, HV]
+    cu_seqlens: Tensor | None  # [N + 1], not yet validated unless it is on the CPU
+    scale: float
+    normalize: bool
+    qk_l2norm: bool
+
+
+class Outputs(NamedTuple):
+    out: Tensor  # like v
+    final_state: Tensor | None
+    denominator: Tensor | None  # [B, HV, T] and contiguous, with normalize
+
+
+class Gradients(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    initial_state: Tensor | None
+    log_decay: Tensor | None  # [B, T, HV], or [HV] for the sum over all tokens

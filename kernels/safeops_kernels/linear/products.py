@@ -1,0 +1,61 @@
+"""A chunk's matrix products, with the care that each dtype needs.
+
+States and scores are float32, and must be narrowed to the inputs' dtype to be multiplied. In
+float16 they leave its range long before the output does, so they are first divided by a unit.
+
+Only loaded tiles are transposed: on Hopper, Triton up to 3.7.0 can miscompile a dot whose operand
+is another dot's transposed result.
+"""
+
+import triton
+import triton.language as tl
+
+from safeops_kernels.linear.decay import LOG2_E, Weights, split_decay
+from safeops_kernels.primitives import dot, narrow, times
+
+
+@triton.jit
+def _unit(largest: tl.tensor) -> tl.tensor:
+    """A power of two, so that it changes no rounding, which brings `largest` under 2¹⁵."""
+    bits = tl.maximum(largest * 2.0**-14, 2.0**-50).to(tl.int32, bitcast=True)
+    return (bits & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def read_state(q: tl.tensor, S: tl.tensor) -> tl.tensor:
+    """q S"""
+    if q.dtype == tl.float16:
+        unit = _unit(tl.max(tl.abs(S)))
+        o = dot(q, (S * (1 / unit)).to(tl.float16)) * unit
+    else:
+        o = dot(q, narrow(S, q.dtype))
+    return o
+
+
+@triton.jit
+def read_chunk(A: tl.tensor, v: tl.tensor, o: tl.tensor) -> tl.tensor:
+    """o + A v"""
+    if v.dtype == tl.float16:
+        unit = _unit(tl.max(tl.abs(A), 1))[:, None]
+        o = dot((A * (1 / unit)).to(tl.float16), v, o * (1 / unit)) * unit
+    else:
+        o = dot(narrow(A, v.dtype), v, o)
+    return o
+
+
+@triton.jit
+def write_chunk(S: tl.tensor, kT: tl.tensor, v: tl.tensor, weights: Weights | None) -> tl.tensor:
+    """S + kᵀ v, with each decayed to the chunk's end."""
+    if weights is None:
+        S = dot(kT, v, S)
+    elif v.dtype == tl.float32:
+        kept, lost = split_decay(weights.total / LOG2_E)
+        S = S * kept + dot(kT, v * tl.exp2(weights.write)[:, None], S * lost)
+    elif v.dtype == tl.float16:
+        # Going backward all the weights can be tiny, so their common factor stays in float32.
+        v = times(v, tl.exp2(weights.write - weights.largest_write)[:, None])
+        S *= tl.exp2(weights.total - weights.largest_write)
+        S = dot(kT, v, S) * tl.exp2(weights.largest_write)
+    else:
+        S = dot(kT, times(v, tl.exp2(weights.write)[:, None]), S * tl.exp2(weights.total))
+    return S

@@ -1,0 +1,99 @@
+"""The recurrence itself, token by token: a forward pass over a few tokens in one launch.
+
+    S ← a_t S + k_t v_tᵀ          o_t = scale · Sᵀ q_t
+
+Such a call does little but read and write the state. Every option is served here, on tensors as
+they come, because another launch or a copy would cost as much again.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from safeops_kernels.hardware import cdiv, next_power_of_2
+from safeops_kernels.linear.decay import split_decay
+from safeops_kernels.linear.problem import Outputs, Problem
+from safeops_kernels.linear.rows import inverse_norm
+from safeops_kernels.linear.states import load_key_sum, load_state, store_key_sum, store_state
+from safeops_kernels.primitives import LAUNCH_OPTIONS, absent, given, narrow
+
+MOST_TOKENS = 8
+_TILE = 4096  # elements of the state that one program holds
+_STRIDES = [f"{x}_{axis}" for x in "qkvo" for axis in "bthd"] + ["g_b", "g_t", "g_h"]
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["T", "H", "group", *_STRIDES], do_not_specialize_on_alignment=list("qkvog"))
+def _recur(
+    q: tl.tensor, q_b: tl.int64, q_t: tl.int64, q_h: tl.int64, q_d: tl.int64,
+    k: tl.tensor, k_b: tl.int64, k_t: tl.int64, k_h: tl.int64, k_d: tl.int64,
+    v: tl.tensor, v_b: tl.int64, v_t: tl.int64, v_h: tl.int64, v_d: tl.int64,
+    o: tl.tensor, o_b: tl.int64, o_t: tl.int64, o_h: tl.int64, o_d: tl.int64,
+    g: tl.tensor, g_b: tl.int64, g_t: tl.int64, g_h: tl.int64,
+    initial: tl.tensor, final: tl.tensor, denominators: tl.tensor,
+    scale: tl.float32, eps: tl.float32, T: tl.tensor, H: tl.tensor, group: tl.tensor,
+    SHAPE: tl.constexpr, L2NORM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+) -> None:
+    # fmt: on
+    blocks: tl.constexpr = (SHAPE[1] + BLOCK_V - 1) // BLOCK_V
+    head, column = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK_V
+    b, h = head // H, head % H
+    i, j = tl.arange(0, BLOCK_K), column + tl.arange(0, BLOCK_V)
+    q += b * q_b + h // group * q_h + i.to(tl.int64) * q_d
+    k += b * k_b + h // group * k_h + i.to(tl.int64) * k_d
+    v += b * v_b + h * v_h + j.to(tl.int64) * v_d
+    o += b * o_b + h * o_h + j.to(tl.int64) * o_d
+    initial += tl.where(given(initial), head, 0) * SHAPE[0] * SHAPE[2]
+    final += tl.where(given(final), head, 0) * SHAPE[0] * SHAPE[2]
+
+    S = load_state(initial, i, j, SHAPE, False)
+    if denominators is not None:
+        z = load_key_sum(initial, i, SHAPE)
+    for n in range(T):
+        t = tl.cast(n, tl.int64)
+        query = tl.load(q + t * q_t, i < SHAPE[0], 0.0).to(tl.float32)
+        key = tl.load(k + t * k_t, i < SHAPE[0], 0.0).to(tl.float32)
+        value = tl.load(v + t * v_t, j < SHAPE[1], 0.0).to(tl.float32)
+        if L2NORM:
+            query, key = query * inverse_norm(query, 0), key * inverse_norm(key, 0)
+        kept, lost = 1.0, 0.0
+        if g is not None:
+            kept, lost = split_decay(tl.load(g + b * g_b + t * g_t + h * g_h).to(tl.float32))
+        S = S * kept + (S * lost + key[:, None] * value[None, :])
+        out = scale * tl.sum(query[:, None] * S, 0)
+        if denominators is not None:
+            z = z * kept + (z * lost + key)
+            denominator = scale * tl.sum(query * z) + eps
+            tl.store(denominators + head * T + t, denominator, column == 0)
+            out /= denominator
+        tl.store(o + t * o_t, narrow(out, o.dtype.element_ty), j < SHAPE[1])
+
+    store_state(final, i, j, SHAPE, False, S)
+    if denominators is not None:  # noqa: SIM102  (Triton decides this one as it compiles)
+        if column == 0:
+            store_key_sum(final, i, SHAPE, z)
+
+
+def forward(problem: Problem, outputs: Outputs, eps: float) -> None:
+    q, k, v, initial_state, log_decay = problem[:5]
+    batch, length, heads, value_dim = v.shape
+    key_dim = q.shape[3]
+    block_k = max(16, next_power_of_2(key_dim))
+    block_v = min(_TILE // block_k, max(16, next_power_of_2(value_dim)))
+    _recur[(batch * heads * cdiv(value_dim, block_v),)](
+        *(argument for x in (q, k, v, outputs.out) for argument in (x, *x.stride())),
+        log_decay,
+        *((0, 0, 0) if log_decay is None else log_decay.stride()),
+        *(absent(torch.float32) if x is None else x for x in (initial_state, outputs.final_state)),
+        outputs.denominator,
+        problem.scale,
+        eps,
+        length,
+        heads,
+        heads // q.shape[2],
+        SHAPE=(key_dim, value_dim, value_dim + problem.normalize),
+        L2NORM=problem.qk_l2norm,
+        BLOCK_K=block_k,
+        BLOCK_V=block_v,
+        **LAUNCH_OPTIONS,
+    )

@@ -1,0 +1,101 @@
+"""How the PyTorch path steps through time: a chunk of every row, or of one packed sequence."""
+
+import torch
+from torch import Tensor
+
+CHUNK = 64
+
+
+def check_offsets(cu_seqlens: Tensor, length: int) -> None:
+    """For offsets on the CPU, where reading them costs no sync."""
+    if cu_seqlens[0] != 0:
+        fault = f"it starts at {cu_seqlens[0].item()}"
+    elif len(falls := (cu_seqlens[1:] < cu_seqlens[:-1]).nonzero()):
+        place = int(falls[0])
+        fault = f"entries {place} and {place + 1} are {cu_seqlens[place : place + 2].tolist()}"
+    elif int(cu_seqlens[-1]) > length:
+        fault = f"it ends at {cu_seqlens[-1].item()}"
+    else:
+        return
+    raise ValueError(
+        f"cu_seqlens must start at 0, never fall, and end at or before time = {length}, but "
+        f"{fault}. For sequences of 3 and 5 tokens, pass [0, 3, 8]."
+    )
+
+
+class Rows:
+    """Token tensors are [B, T, H, D], chunks [B, H, C, D] and states [B, H, K, V]."""
+
+    def __init__(self, length: int) -> None:
+        self.steps = max(1, -(-length // CHUNK))
+
+    def clear(self, x: Tensor) -> None:
+        """Prepare a tensor for `write`."""
+
+    def read(self, x: Tensor, step: int) -> Tensor:
+        return x[:, step * CHUNK : (step + 1) * CHUNK].transpose(1, 2)
+
+    def write(self, x: Tensor, step: int, chunk: Tensor) -> None:
+        self.read(x, step).copy_(chunk)
+
+    def enter(self, state: Tensor, given: Tensor | None, step: int, *, reverse: bool) -> Tensor:
+        """The state that a step starts from: a given one at a sequence's edge."""
+        at_edge = step == (self.steps - 1 if reverse else 0)
+        return given if at_edge and given is not None else state
+
+    def leave(self, state: Tensor, wanted: Tensor | None, step: int, *, reverse: bool) -> None:
+        if wanted is not None and step == (0 if reverse else self.steps - 1):
+            wanted.copy_(state)
+
+    def finish(self, *results: Tensor | None) -> None:
+        """Called with all that a pass has written."""
+
+
+class Packed(Rows):
+    """Each sequence takes one step or more. The host knows only a bound on their number, so
+    the last sequence is followed by steps with no tokens."""
+
+    def __init__(self, length: int, cu_seqlens: Tensor) -> None:
+        count, offsets = len(cu_seqlens) - 1, cu_seqlens.long()
+        self.bad = (offsets[0] != 0) | (offsets[1:] < offsets[:-1]).any() | (offsets[-1] > length)
+        offsets = offsets.masked_fill(self.bad, 0)
+        chunk = min(CHUNK, -(-length // count))
+        self.steps = length // chunk + count
+
+        taken = ((offsets.diff() + chunk - 1) // chunk).clamp(min=1)
+        first_steps = taken.cumsum(0) - taken
+        step = torch.arange(self.steps, device=offsets.device)
+        self.sequence = torch.searchsorted(first_steps, step, right=True) - 1
+        self.opens = step == first_steps[self.sequence]
+        self.closes = self.opens.roll(-1)
+        start = offsets[self.sequence] + (step - first_steps[self.sequence]) * chunk
+        tokens = start[:, None] + torch.arange(chunk, device=offsets.device)
+        self.beyond = tokens >= offsets[self.sequence + 1, None]
+        self.tokens = tokens.clamp(max=length - 1)
+
+    def clear(self, x: Tensor) -> None:
+        x.zero_()
+
+    def read(self, x: Tensor, step: int) -> Tensor:
+        chunk = x.index_select(1, self.tokens[step]).transpose(1, 2)
+        return chunk.masked_fill_(self.beyond[step, :, None], 0)
+
+    def write(self, x: Tensor, step: int, chunk: Tensor) -> None:
+        chunk = chunk.masked_fill(self.beyond[step, :, None], 0)
+        # Adding zeros leaves other sequences' tokens as they are, in any order.
+        x.index_add_(1, self.tokens[step], chunk.transpose(1, 2).to(x.dtype))
+
+    def enter(self, state: Tensor, given: Tensor | None, step: int, *, reverse: bool) -> Tensor:
+        at_edge = (self.closes if reverse else self.opens)[step]
+        if given is None:
+            return state.masked_fill(at_edge, 0)
+        return given.index_select(0, self.sequence[step, None]).where(at_edge, state)
+
+    def leave(self, state: Tensor, wanted: Tensor | None, step: int, *, reverse: bool) -> None:
+        if wanted is not None:
+            wanted.index_copy_(0, self.sequence[step, None], state)
+
+    def finish(self, *results: Tensor | None) -> None:
+        for result in results:
+            if result is not None:
+                result.masked_fill_(self.bad, torch.nan)

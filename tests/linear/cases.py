@@ -1,0 +1,87 @@
+"""Random calls of linear_attention, and their comparison with float64."""
+
+from functools import partial
+
+import torch
+
+from safeops import linear_attention
+from safeops.linear import reference
+from tests.helpers import DEVICE, assert_near, randn
+
+DIFFERENTIABLE = ("q", "k", "v", "initial_state", "log_decay")
+
+
+def make_call(
+    shape, dtype=torch.float32, *, decay=None, group=1, offsets=None, state=True, **options
+):
+    """Keyword arguments for shape = (batch, time, heads, key_dim, value_dim).
+
+    decay is None, "head" or "token". With normalize, q, k and z are positive, as feature maps
+    make them: a denominator near zero would magnify any rounding without bound.
+    """
+    batch, length, heads, key_dim, value_dim = shape
+    normalize, wide = options.get("normalize", False), torch.promote_types(dtype, torch.float32)
+    q, k = (randn(batch, length, heads, key_dim, dtype=dtype) for _ in range(2))
+    call = {"q": q.abs(), "k": k.abs()} if normalize else {"q": q, "k": k}
+    call["v"] = randn(batch, length, heads * group, value_dim, dtype=dtype)
+    if state:
+        count = batch if offsets is None else len(offsets) - 1
+        initial = randn(count, heads * group, key_dim, value_dim + normalize, dtype=wide)
+        initial[..., value_dim:].abs_()
+        call["initial_state"] = initial
+    if decay is not None:
+        sizes = (batch, length, heads * group) if decay == "token" else (heads * group,)
+        call["log_decay"] = -randn(*sizes, dtype=wide).abs() / 32
+    if offsets is not None:
+        call["cu_seqlens"] = torch.tensor(offsets, device=DEVICE)
+    return call | options
+
+
+def on(backend, **options):
+    return partial(linear_attention, **{"output_final_state": True, "backend": backend} | options)
+
+
+def differentiate(function, call, seeds=None, *, wide=False):
+    """Out, the final state and each input's gradient by name; and the seeds that gave them."""
+    leaves = {
+        name: (x.double() if wide else x).detach().requires_grad_()
+        for name, x in call.items()
+        if name in DIFFERENTIABLE
+    }
+    results = dict(zip(("out", "final_state"), function(**call | leaves), strict=True))
+    if seeds is None:
+        seeds = {name: torch.randn_like(x) for name, x in results.items() if x is not None}
+    used = [name for name in seeds if results[name].requires_grad]
+    gradients = torch.autograd.grad(
+        [results[name] for name in used],
+        list(leaves.values()),
+        [seeds[name].to(results[name].dtype) for name in used],
+        materialize_grads=True,
+    )
+    results = {name: results[name].detach() for name in seeds}
+    return results | dict(zip(leaves, gradients, strict=True)), seeds
+
+
+def assert_matches(function, call, exact=reference.linear_attention):
+    """Out, the final state, and the gradients that both send to every input."""
+    results, seeds = differentiate(function, call)
+    expected, _ = differentiate(exact, call, seeds, wide=True)
+    dtype = call["v"].dtype
+    assert results["out"].dtype == dtype
+    for name, result in results.items():
+        assert_near(result, expected[name], dtype, times=1 + (name == "log_decay"), name=name)
+    return results
+
+
+def assert_matches_when_long(function, call):
+    """Against the PyTorch path in float64, which other tests hold to the reference."""
+    return assert_matches(function, call, exact=on("torch"))
+
+
+def cut_every(monkeypatch, tokens, span=None):
+    """Make the kernels cut time, and leave marks, where a test can afford to reach."""
+    from safeops_kernels.linear import passes, tiles
+
+    monkeypatch.setattr(tiles, "schedule", lambda _, chosen, *__: tiles.Schedule(chosen, tokens))
+    if span is not None:
+        monkeypatch.setattr(passes, "SPAN", span)
