@@ -25,7 +25,10 @@ DTYPES = {2: torch.bfloat16, 4: torch.float32}
 
 def launch_linear(size, dtype, *, decay=None, normalize=False, packed=False, length=2**14):
     """The forward and backward passes, with time cut if there is enough of it."""
-    x, state = torch.empty(1, length, 1, size, dtype=dtype), torch.empty(1, 1, size, size + normalize)
+    x, state = (
+        torch.empty(1, length, 1, size, dtype=dtype),
+        torch.empty(1, 1, size, size + normalize),
+    )
     gates = None if decay is None else torch.empty(1, length, 1)
     offsets = torch.tensor([0, length]) if packed else None
     problem = Problem(x, x, x, state, gates, offsets, 1.0, normalize, qk_l2norm=packed)

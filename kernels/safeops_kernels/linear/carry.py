@@ -14,7 +14,7 @@ from torch import Tensor
 
 from safeops_kernels.hardware import cdiv
 from safeops_kernels.linear.decay import load_weights
-from safeops_kernels.linear.products import write_chunk
+from safeops_kernels.linear.products import weigh, write_chunk
 from safeops_kernels.linear.segments import CUT_SIZES, Cuts, locate, piece_of
 from safeops_kernels.linear.states import (
     load_key_sum,
@@ -111,13 +111,14 @@ def _summarise(
                 v = load_chunk(v_window, t, column)
                 weights = None
                 if decays is not None:
-                    weights = load_weights(decays + piece.scalars, t, piece.length, reverse, C)
+                    weights = load_weights(decays, piece, t, reverse, C)
                     total += weights.total
                 if NORMALIZE:
                     live = t + c < piece.length
                     e = tl.load(extra + piece.scalars + t + c, live & given(extra), 1.0)
-                    Z = write_chunk(Z, kT, narrow(first_column(e, SMALLEST_DOT), v.dtype), weights)
-                S = write_chunk(S, kT, v, weights)
+                    e = narrow(first_column(e, SMALLEST_DOT), v.dtype)
+                    Z = write_chunk(Z, kT, weigh(e, weights), weights)
+                S = write_chunk(S, kT, weigh(v, weights), weights)
 
             state = state_of(carried, segment, cut, SIZE)
             store_state(state, i, j, SHAPE, False, S)

@@ -2,7 +2,7 @@
 
 The decay from token j to token i is 2^(g_i − g_j), where g is a running sum of log₂ decays. A
 difference of sums loses what a huge term has pushed out of them. So terms are first clamped to
-where they forget everything anyway, sums restart every 64 tokens, and for float32 inputs they
+where they forget everything anyway, sums restart with each block, and for float32 inputs they
 are float64.
 """
 
@@ -14,12 +14,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.linear.segments import CUT_SIZES, Cuts, locate, piece_of
+from safeops_kernels.linear.segments import (
+    BLOCK,
+    CUT_SIZES,
+    Cuts,
+    Piece,
+    count_blocks,
+    locate,
+    piece_of,
+)
 from safeops_kernels.primitives import LAUNCH_OPTIONS
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 FORGETS_ALL = tl.constexpr(-110.0)  # exp of it is 0 in float32
-RESTART = tl.constexpr(64)  # a multiple of every chunk size
 
 
 class Weights(NamedTuple):
@@ -34,14 +41,13 @@ class Weights(NamedTuple):
 
 @triton.jit
 def load_weights(
-    sums: tl.tensor, t: tl.tensor, length: tl.tensor, reverse: tl.tensor, C: tl.constexpr
+    sums: tl.tensor, piece: Piece, t: tl.tensor, reverse: tl.tensor, C: tl.constexpr
 ) -> Weights:
-    """For the chunk at t of a piece, whose last sum stands in for the tokens past its end."""
-    g = tl.load(sums + tl.minimum(t + tl.arange(0, C), length - 1))
-    first = tl.load(sums + t)
-    total = tl.load(sums + tl.minimum(t + C, length) - 1)
-    if C < RESTART:
-        before = tl.load(sums + t - 1, t % RESTART != 0, 0.0)
+    """For a piece's chunk at t. Whole blocks need no masks, which would cost a tenth of a step."""
+    sums += piece.blocks + t
+    g, first, total = tl.load(sums + tl.arange(0, C)), tl.load(sums), tl.load(sums + C - 1)
+    if C < BLOCK:
+        before = tl.load(sums - 1, t % BLOCK != 0, 0.0)
         g, first, total = g - before, first - before, total - before
     g *= tl.where(reverse, -1.0, 1.0)
     read = tl.exp2((g + tl.where(reverse, total, 0.0)).to(tl.float32))
@@ -85,25 +91,25 @@ def _sum_decays(
 ) -> None:
     segment = locate(plan, T, L, H, tl.program_id(0))
     log_decay += segment.b.to(tl.int64) * batch_stride + segment.h.to(tl.int64) * head_stride
-    tile = tl.arange(0, ROWS)[:, None] * RESTART + tl.arange(0, RESTART)[None, :]
+    tile = tl.arange(0, ROWS)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     for sequence in range(segment.first, segment.last + 1):
         piece = piece_of(segment, sequence)
-        for start in range(0, piece.length, ROWS * RESTART):
+        for start in range(0, piece.length, ROWS * BLOCK):
             t = start + tile
             inside = t < piece.length
             x = tl.load(log_decay + (piece.start + t).to(tl.int64) * time_stride, inside, 0.0)
             x = x.to(sums.dtype.element_ty)
             x = tl.where(x < FORGETS_ALL, FORGETS_ALL, x) * LOG2_E  # keeps a NaN
-            tl.store(sums + piece.scalars + t, tl.cumsum(x, 1), inside)
+            tl.store(sums + piece.blocks + t, tl.cumsum(x, 1), t // BLOCK * BLOCK < piece.length)
 
 
 def sum_decays(cuts: Cuts, log_decay: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """g, as [B, H, T], for inputs of this dtype."""
+    """g, in blocks, for inputs of this dtype."""
     if log_decay is None:
         return None
-    batch, length, heads = log_decay.shape
+    batch, _, heads = log_decay.shape
     wide = torch.float64 if dtype == torch.float32 else torch.float32
-    sums = log_decay.new_empty(batch, heads, length, dtype=wide)
+    sums = log_decay.new_empty(batch, heads, count_blocks(cuts), BLOCK.value, dtype=wide)
     _sum_decays[(batch * cuts.per_row * heads,)](
         *cuts, log_decay, *log_decay.stride(), sums, ROWS=64, num_warps=8, **LAUNCH_OPTIONS
     )

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from safeops_kernels.hardware import cdiv
 from safeops_kernels.linear.decay import FORGETS_ALL, between_tokens, load_weights
-from safeops_kernels.linear.products import read_state, write_chunk
+from safeops_kernels.linear.products import read_state, weigh, write_chunk
 from safeops_kernels.linear.segments import CUT_SIZES, Cuts, Piece, Segment, locate, piece_of
 from safeops_kernels.linear.states import load_state, state_at_edge
 from safeops_kernels.linear.sweep import Direction, mark_of
@@ -86,7 +86,7 @@ def _for_each_token(
     b, h, c = segment.b.to(tl.int64), segment.h.to(tl.int64), tl.arange(0, SPAN)
     log_decay += b * source_batch_stride + h * source_head_stride
     gradient += b * target_batch_stride + h * target_head_stride
-    for sequence in range(segment.first, segment.last + 1):
+    for sequence in tl.range(segment.first, segment.last + 1, disable_licm=True):
         piece = piece_of(segment, sequence)
         before = _anchor(states, d_states, segment, piece, tl.zeros([], tl.int32), SPAN, SIZE)
         for start in range(0, piece.length, SPAN):
@@ -172,7 +172,7 @@ def _for_each_head(
     # A term that has decayed n times has n times itself as its derivative. D counts in units of
     # C, so that v times a count stays in float16's range.
     total = 0.0
-    for sequence in range(segment.first, segment.last + 1):
+    for sequence in tl.range(segment.first, segment.last + 1, disable_licm=True):
         piece = piece_of(segment, sequence)
         q_window = window(head_of(qs, b, h // group, SHAPE[0]), piece, C, BLOCK_K, TMA)
         k_window = window(head_of(ks, b, h // group, SHAPE[0]), piece, C, BLOCK_K, TMA)
@@ -186,16 +186,16 @@ def _for_each_head(
             t = tl.cast(n, tl.int32) * C
             q, k = load_chunk(q_window, t, 0), load_chunk(k_window, t, 0)
             v, do = load_chunk(v_window, t, column), load_chunk(do_window, t, column)
-            weights = load_weights(decays + piece.scalars, t, piece.length, False, C)
+            weights = load_weights(decays, piece, t, False, C)
             count = tl.minimum(C, piece.length - t)
 
             A = dot(q, tl.trans(k)) * between_tokens(weights, distance > 0) * distance
             rows += tl.sum(A * dot(do, tl.trans(v)), 1)
             o = read_state(q, D) * C + read_state(q, S) * (c + 1)[:, None]
             rows += tl.sum(o * do.to(tl.float32), 1) * weights.read
-            aged = times(v, ((count - 1 - c) / C)[:, None])
+            aged = weigh(times(v, ((count - 1 - c) / C)[:, None]), weights)
             D = write_chunk(D + S * (count / C), tl.trans(k), aged, weights)
-            S = write_chunk(S, tl.trans(k), v, weights)
+            S = write_chunk(S, tl.trans(k), weigh(v, weights), weights)
         state = state_at_edge(d_states.entering, d_states.carried, segment, piece, True, SIZE)
         total += tl.sum(rows) + tl.sum(D * load_state(state, i, j, SHAPE, False)) * C
     tl.store(parts + tl.program_id(0), total)

@@ -44,18 +44,26 @@ def read_chunk(A: tl.tensor, v: tl.tensor, o: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def weigh(v: tl.tensor, weights: Weights | None) -> tl.tensor:
+    """v decayed to the chunk's end, for `write_chunk`."""
+    if weights is not None:
+        # Going backward all the weights can be tiny, so in float16 their common factor is left out.
+        exponents = weights.write - (weights.largest_write if v.dtype == tl.float16 else 0.0)
+        v = times(v, tl.exp2(exponents)[:, None])
+    return v
+
+
+@triton.jit
 def write_chunk(S: tl.tensor, kT: tl.tensor, v: tl.tensor, weights: Weights | None) -> tl.tensor:
-    """S + kᵀ v, with each decayed to the chunk's end."""
+    """S decayed to the chunk's end, plus kᵀ v."""
     if weights is None:
         S = dot(kT, v, S)
     elif v.dtype == tl.float32:
         kept, lost = split_decay(weights.total / LOG2_E)
-        S = S * kept + dot(kT, v * tl.exp2(weights.write)[:, None], S * lost)
+        S = S * kept + dot(kT, v, S * lost)
     elif v.dtype == tl.float16:
-        # Going backward all the weights can be tiny, so their common factor stays in float32.
-        v = times(v, tl.exp2(weights.write - weights.largest_write)[:, None])
         S *= tl.exp2(weights.total - weights.largest_write)
         S = dot(kT, v, S) * tl.exp2(weights.largest_write)
     else:
-        S = dot(kT, times(v, tl.exp2(weights.write)[:, None]), S * tl.exp2(weights.total))
+        S = dot(kT, v, S * tl.exp2(weights.total))
     return S

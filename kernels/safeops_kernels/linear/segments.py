@@ -20,10 +20,14 @@ from torch import Tensor
 from safeops_kernels.hardware import cdiv
 from safeops_kernels.primitives import LAUNCH_OPTIONS, absent, given, offsets
 
-# A plan is int32: these two, then each segment's range of sequences, then the offsets.
+# A plan is int32: these three, then each segment's range of sequences, then the offsets.
 _COVERED = tl.constexpr(0)  # the last offset
 _BAD = tl.constexpr(1)  # whether the offsets are invalid, in which case there are no pieces
-_RANGES = tl.constexpr(2)
+_BLOCKS = tl.constexpr(2)  # `count_blocks`
+_RANGES = tl.constexpr(3)
+
+# A multiple of every chunk size. Unless sequences are packed, segments are whole blocks.
+BLOCK = tl.constexpr(64)
 
 
 class Cuts(NamedTuple):
@@ -52,6 +56,7 @@ class Segment(NamedTuple):
     first: tl.tensor  # and its sequences first..last
     last: tl.tensor
     cut: tl.tensor  # which of the batch's cuts it ends at
+    first_block: tl.tensor
     bounds: tl.tensor  # points to the sequences' offsets, or nowhere
 
 
@@ -62,6 +67,7 @@ class Piece(NamedTuple):
     opens: tl.tensor  # whether its sequence starts here, rather than in an earlier segment
     closes: tl.tensor
     scalars: tl.tensor  # its first token's place in a contiguous [B, H, T] tensor
+    blocks: tl.tensor  # the same, where each piece is padded to whole blocks
 
 
 @triton.jit
@@ -72,12 +78,14 @@ def locate(plan: tl.tensor, T: tl.tensor, L: tl.tensor, H: tl.tensor, task: tl.t
     b = index // per_row
     start = index % per_row * L
     first, last, bounds = b, b, plan
+    first_block = (b.to(tl.int64) * H + task % H) * tl.cdiv(T, BLOCK)
     if given(plan):
         first = tl.load(plan + _RANGES + 2 * index)
         last = tl.load(plan + _RANGES + 2 * index + 1)
         bounds = plan + _RANGES + 2 * per_row
+        first_block = (task % H).to(tl.int64) * tl.load(plan + _BLOCKS) + index
     stop = start + tl.minimum(L, T - start)
-    return Segment(b, task % H, H, T, start, stop, first, last, index - b, bounds)
+    return Segment(b, task % H, H, T, start, stop, first, last, index - b, first_block, bounds)
 
 
 @triton.jit
@@ -89,7 +97,9 @@ def piece_of(segment: Segment, sequence: tl.tensor) -> Piece:
     start = tl.maximum(begin, segment.start)
     length = tl.minimum(end, segment.stop) - start
     scalars = (segment.b.to(tl.int64) * segment.H + segment.h) * segment.T + start
-    return Piece(sequence, start, length, begin >= segment.start, end <= segment.stop, scalars)
+    blocks = (segment.first_block + start // BLOCK + tl.where(packed, sequence, 0)) * BLOCK
+    opens, closes = begin >= segment.start, end <= segment.stop
+    return Piece(sequence, start, length, opens, closes, scalars, blocks)
 
 
 @triton.jit(do_not_specialize=["T", "L", "N", "stride"])
@@ -100,15 +110,15 @@ def _plan(
     cu_seqlens: tl.tensor,
     stride: tl.tensor,
     N: tl.tensor,
-    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     segment, per_row = tl.program_id(0), tl.num_programs(0)
     start = segment.to(tl.int64) * L
     # Empty sequences at the very end belong to the last segment.
     stop = tl.where(segment == per_row - 1, T + 1, start + L)
     before, begun, faults = 0, 0, 0
-    for block in range(0, N, BLOCK):
-        n = block + tl.arange(0, BLOCK)
+    for done in range(0, N, TILE):
+        n = done + tl.arange(0, TILE)
         real = n < N
         begin = tl.load(cu_seqlens + n.to(tl.int64) * stride, real, 0)
         end = tl.load(cu_seqlens + (n + 1).to(tl.int64) * stride, real, 0)
@@ -122,7 +132,14 @@ def _plan(
     if segment == 0:
         tl.store(plan + _RANGES + 2 * per_row, 0)
         tl.store(plan + _COVERED, tl.load(cu_seqlens + N.to(tl.int64) * stride).to(tl.int32))
+        tl.store(plan + _BLOCKS, tl.cdiv(T, BLOCK) + per_row + N)
         tl.store(plan + _BAD, (faults > 0).to(tl.int32))
+
+
+def count_blocks(cuts: Cuts) -> int:
+    """Blocks enough for one head of one row. Each packed piece may waste one."""
+    spare = max(0, cuts.plan.shape[0] - _RANGES.value - cuts.per_row - 1)
+    return cdiv(cuts.length, BLOCK.value) + spare
 
 
 def cut(v: Tensor, cu_seqlens: Tensor | None, segment_length: int) -> Cuts:
@@ -138,7 +155,7 @@ def cut(v: Tensor, cu_seqlens: Tensor | None, segment_length: int) -> Cuts:
         cu_seqlens,
         cu_seqlens.stride(0),
         count,
-        BLOCK=1024,
+        TILE=1024,
         **LAUNCH_OPTIONS,
     )
     return Cuts(plan, length, segment_length, heads)
@@ -154,16 +171,16 @@ def _fill(
     row_stride: tl.tensor,
     head_stride: tl.tensor,
     rows_are_tokens: tl.tensor,
-    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     bad = tl.load(plan + _BAD) != 0
     first = tl.where(bad, 0, tl.where(rows_are_tokens != 0, tl.load(plan + _COVERED), rows))
-    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
     if tl.minimum(tl.max(row), rows - 1) >= first:
-        value = tl.full([BLOCK, BLOCK], 0, tl.float32) + tl.where(bad, float("nan"), 0.0)
+        value = tl.full([TILE, TILE], 0, tl.float32) + tl.where(bad, float("nan"), 0.0)
         for h in range(H):
-            for column in range(0, D, BLOCK):
-                d = column + tl.arange(0, BLOCK)
+            for column in range(0, D, TILE):
+                d = column + tl.arange(0, TILE)
                 inside = ((row >= first) & (row < rows))[:, None] & (d < D)[None, :]
                 head = x + tl.cast(h, tl.int64) * head_stride
                 tl.store(head + offsets(row, row_stride, d, 1), value, inside)
@@ -174,7 +191,7 @@ def fill_uncovered(cuts: Cuts, x: Tensor, *, rows_are_tokens: bool) -> None:
 
     That is zeros for the tokens past the last offset, and NaN everywhere if the offsets are bad.
     """
-    block = 64
-    _fill[(cdiv(x.shape[0], block),)](
-        cuts.plan, x, *x.shape, *x.stride()[:2], int(rows_are_tokens), BLOCK=block, **LAUNCH_OPTIONS
+    tile = 64
+    _fill[(cdiv(x.shape[0], tile),)](
+        cuts.plan, x, *x.shape, *x.stride()[:2], int(rows_are_tokens), TILE=tile, **LAUNCH_OPTIONS
     )

@@ -23,7 +23,7 @@ import triton
 import triton.language as tl
 
 from safeops_kernels.linear.decay import between_tokens, load_weights
-from safeops_kernels.linear.products import read_chunk, read_state, write_chunk
+from safeops_kernels.linear.products import read_chunk, read_state, weigh, write_chunk
 from safeops_kernels.linear.segments import CUT_SIZES, Piece, Segment, locate, piece_of
 from safeops_kernels.linear.states import (
     load_key_sum,
@@ -71,7 +71,7 @@ def forward(
     initial: tl.tensor,
     carried: tl.tensor,
     final: tl.tensor,
-    decays: tl.tensor,  # [B, H, T] from `sum_decays`, or None
+    decays: tl.tensor,  # from `sum_decays`, or None
     denominators: tl.tensor,  # [B, H, T] to fill, or None not to normalize
     scale: tl.float32,
     eps: tl.float32,
@@ -92,7 +92,7 @@ def forward(
     c, i, j = tl.arange(0, C), tl.arange(0, BLOCK_K), column + tl.arange(0, BLOCK_V)
     visible = c[:, None] >= c[None, :]
 
-    for sequence in range(segment.first, segment.last + 1):
+    for sequence in tl.range(segment.first, segment.last + 1, disable_licm=True):
         piece = piece_of(segment, sequence)
         q_window = window(head_of(qs, b, h // group, SHAPE[0]), piece, C, BLOCK_K, TMA)
         k_window = window(head_of(ks, b, h // group, SHAPE[0]), piece, C, BLOCK_K, TMA)
@@ -103,31 +103,36 @@ def forward(
         if denominators is not None:
             Z = first_column(load_key_sum(state, i, SHAPE), SMALLEST_DOT)
 
-        for n in tl.range(tl.cdiv(piece.length, C), num_stages=STAGES):
-            t = tl.cast(n, tl.int32) * C
-            q, k = load_chunk(q_window, t, 0), load_chunk(k_window, t, 0)
-            v = load_chunk(v_window, t, column)
-            weights = None
-            if decays is not None:
-                weights = load_weights(decays + piece.scalars, t, piece.length, False, C)
-
-            A = _scores(q, k, None, weights, visible)
-            factor = scale
-            if denominators is not None:
-                live = t + c < piece.length
-                denominator = tl.sum(read_state(q, Z), 1)
+        # If the loop could be skipped, ptxas would wait for each matrix instruction in turn.
+        if piece.length > 0:
+            for n in tl.range(tl.cdiv(piece.length, C), num_stages=STAGES):
+                t = tl.cast(n, tl.int32) * C
+                q, k = load_chunk(q_window, t, 0), load_chunk(k_window, t, 0)
+                v = load_chunk(v_window, t, column)
+                weights = None
                 if decays is not None:
-                    denominator *= weights.read
-                denominator = scale * (denominator + tl.sum(A, 1)) + eps
-                ones = narrow(first_column(live.to(tl.float32), SMALLEST_DOT), k.dtype)
-                Z = write_chunk(Z, tl.trans(k), ones, weights)
-                tl.store(denominators + piece.scalars + t + c, denominator, live & (column == 0))
-                factor = (scale / tl.where(live, denominator, 1.0))[:, None]
-            o = read_state(q, S)
-            if decays is not None:
-                o *= weights.read[:, None]
-            store_chunk(o_window, t, column, narrow(read_chunk(A, v, o) * factor, v.dtype))
-            S = write_chunk(S, tl.trans(k), v, weights)
+                    weights = load_weights(decays, piece, t, False, C)
+                written = weigh(v, weights)  # early, so that v doesn't sit in registers
+
+                A = _scores(q, k, None, weights, visible)
+                factor = scale
+                if denominators is not None:
+                    live = t + c < piece.length
+                    denominator = tl.sum(read_state(q, Z), 1)
+                    if decays is not None:
+                        denominator *= weights.read
+                    denominator = scale * (denominator + tl.sum(A, 1)) + eps
+                    ones = narrow(first_column(live.to(tl.float32), SMALLEST_DOT), k.dtype)
+                    Z = write_chunk(Z, tl.trans(k), weigh(ones, weights), weights)
+                    tl.store(
+                        denominators + piece.scalars + t + c, denominator, live & (column == 0)
+                    )
+                    factor = (scale / tl.where(live, denominator, 1.0))[:, None]
+                o = read_state(q, S)
+                if decays is not None:
+                    o *= weights.read[:, None]
+                store_chunk(o_window, t, column, narrow(read_chunk(A, v, o) * factor, v.dtype))
+                S = write_chunk(S, tl.trans(k), written, weights)
 
         if piece.closes:
             state = state_of(final, segment, piece.sequence, SIZE)
@@ -160,12 +165,13 @@ def _gradient_chunk(
     ahead = c * tl.where(role == DQ, 1, -1)
     weights = None
     if decays is not None:
-        weights = load_weights(decays + piece.scalars, t, piece.length, role != DQ, C)
+        weights = load_weights(decays, piece, t, role != DQ, C)
+    written = weigh(v, weights)
     extra = None
     if d_denominators is not None:
         # For dq and dk the extra columns are q's and k's, so Z is a row of the state, repeated
         # C times. For dv they would give the gradient of the ones.
-        e = tl.load(d_denominators + piece.scalars + tl.minimum(t + c, piece.length - 1))
+        e = tl.load(d_denominators + piece.scalars + t + c, c < piece.length - t, 0.0)
         q_extra = tl.where(role == DQ, e, tl.where(role == DK, 1.0, 0.0))[:, None]
         k_extra = tl.where(role == DK, e, 1.0)[None, :]
         extra = q_extra * k_extra
@@ -190,8 +196,8 @@ def _gradient_chunk(
         A = tl.where(own, A, 0.0)
     store_chunk(windows[3], t, column, narrow(read_chunk(A, v, o) * scale, v.dtype))
     if d_denominators is not None:
-        Z = write_chunk(Z, tl.broadcast_to(narrow(k_extra, v.dtype), C, C), v, weights)
-    return write_chunk(S, tl.trans(k), v, weights), Z
+        Z = write_chunk(Z, tl.broadcast_to(narrow(k_extra, v.dtype), C, C), written, weights)
+    return write_chunk(S, tl.trans(k), written, weights), Z
 
 
 @triton.jit
@@ -266,7 +272,7 @@ def backward(
     else:
         heads, direction = (k, q, do, head_of(dvs, b, h, SHAPE[1]), v), d_states
 
-    for sequence in range(segment.first, segment.last + 1):
+    for sequence in tl.range(segment.first, segment.last + 1, disable_licm=True):
         piece = piece_of(segment, sequence)
         windows = (
             window(heads[0], piece, C, BLOCK_K, TMA),
@@ -283,7 +289,7 @@ def backward(
             Z = tl.broadcast_to(load_key_sum(state, j, SHAPE)[None, :], C, BLOCK_V)
 
         spans = 1 if dots is None else tl.cdiv(piece.length, SPAN)
-        for step in range(spans):
+        for step in tl.range(spans, disable_licm=True):
             start, stop = 0, piece.length
             if dots is not None:
                 start = tl.where(reverse, spans - 1 - step, step) * SPAN

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from safeops_kernels.hardware import Hardware, cdiv, next_power_of_2
+from safeops_kernels.linear.segments import BLOCK
 from safeops_kernels.primitives import LAUNCH_OPTIONS
 
 NARROWEST_BLOCK_V = 32  # narrower ones only read q and k more often
@@ -116,4 +117,5 @@ def schedule(
     count = min(sorted({1, *filling, *(2**n for n in range(most.bit_length()))}), key=time)
     if count == 1:
         return Schedule(narrow, length)
-    return Schedule(tiles, cdiv(length, count) if packed else cdiv(chunks, count) * tiles.chunk)
+    unit = 1 if packed else BLOCK.value
+    return Schedule(tiles, cdiv(length, count * unit) * unit)
