@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -41,6 +42,59 @@ def register_namedtuple(cls: type[NamedTuple], serialized_name: str) -> None:
     """Let torch.export.save name this type."""
     _pytree._register_namedtuple(cls, serialized_type_name=serialized_name)
     torch.serialization.add_safe_globals([cls])
+
+
+_library = torch.library.Library("safeops", "FRAGMENT")
+_DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
+
+
+def define_op(
+    name: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    save: Callable[..., None],
+    differentiate: Callable[..., tuple[Tensor | None, ...]],
+) -> Callable[..., Any]:
+    """`torch.library.custom_op` and its registrations, for an op that mutates nothing.
+
+    For an op with many arguments, torch's wrappers take longer than launching its kernels.
+    `save(ctx, inputs, outputs)` gets all arguments, and `differentiate` returns one for each.
+    """
+    schema = torch.library.infer_schema(run, mutates_args=())
+    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    op: Callable[..., Any] = getattr(torch.ops.safeops, name).default
+    defaults = [parameter.default for parameter in inspect.signature(run).parameters.values()]
+    untraced = torch._disable_dynamo(run)
+
+    def below_autograd(keys: Any, *arguments: Any) -> Any:
+        keys &= torch._C._after_autograd_keyset
+        with torch._C._AutoDispatchBelowAutograd():
+            if keys.highestPriorityTypeId() in _DEVICE_KEYS:  # no mode or subclass is listening
+                return untraced(*arguments)
+            return op.redispatch(keys, *arguments)  # type: ignore[attr-defined]
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        *inputs, keys = arguments
+        outputs = below_autograd(keys, *inputs)
+        save(ctx, inputs, outputs)
+        return outputs
+
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *differentiate(ctx, *gradients), None
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"safeops_{name}", (torch.autograd.Function,), methods)
+
+    def with_autograd(keys: Any, *arguments: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            # The dispatcher drops trailing arguments that have their default values.
+            return function.apply(*arguments, *defaults[len(arguments) :], keys)
+        return below_autograd(keys, *arguments)
+
+    _library.impl(name, untraced, "CompositeExplicitAutograd")
+    _library.impl(name, with_autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(f"safeops::{name}", fake, lib=_library)
+    return op
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

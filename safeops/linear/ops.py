@@ -4,13 +4,16 @@ An op can't return None, so a result that nobody wants is an empty tensor.
 """
 
 import warnings
+from functools import cache
+from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from safeops._backend import use_triton
+from safeops._compat import define_op
 from safeops.linear import chunked
 from safeops.linear.walks import check_offsets
 from safeops_kernels.limits import attention_obstacle
@@ -38,6 +41,15 @@ def _contiguous(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
+def _new_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+@cache
+def _kernels() -> ModuleType:
+    return import_module("safeops_kernels.linear.passes")
+
+
 def _pose(
     tokens: tuple[Tensor, Tensor, Tensor],
     initial_state: Tensor | None,
@@ -50,7 +62,7 @@ def _pose(
     cu_seqlens: Tensor | None,
 ) -> tuple[Problem, ModuleType | None]:
     """The problem and its back end, which is None if no sequence has a token."""
-    q, k, v = (_time_first(x, head_first) for x in tokens)
+    q, k, v = (x.transpose(1, 2) for x in tokens) if head_first else tokens
     if log_decay is not None:
         log_decay = _time_first(log_decay, head_first).expand(v.shape[:3])
     if cu_seqlens is not None and cu_seqlens.is_cpu:
@@ -63,11 +75,7 @@ def _pose(
     on_triton = use_triton(backend, q.device, obstacle)
     if v.numel() == 0 or (cu_seqlens is not None and cu_seqlens.shape[0] == 1):
         return problem, None
-    if on_triton:
-        from safeops_kernels.linear import passes
-
-        return problem, passes
-    return problem, chunked
+    return problem, _kernels() if on_triton else chunked
 
 
 def _pass_through(state: Tensor | None, target: Tensor | None, *others: Tensor) -> None:
@@ -105,11 +113,10 @@ def _new_outputs(
     shape = state_shape(q, v, head_first, normalize, cu_seqlens) if output_final_state else 0
     scalars = _time_first(v, not head_first).shape[:3] if normalize else 0
     dtype = state_dtype(q)
-    return v.new_empty(v.shape), v.new_empty(shape, dtype=dtype), v.new_empty(scalars, dtype=dtype)
+    return _new_like(v), v.new_empty(shape, dtype=dtype), v.new_empty(scalars, dtype=dtype)
 
 
-@torch.library.custom_op("safeops::linear_attention", mutates_args=())
-def forward(
+def _forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -153,9 +160,6 @@ def forward(
     return results
 
 
-forward.register_fake(_new_outputs)
-
-
 def _new_gradients(
     d_out: Tensor,
     d_final: Tensor | None,
@@ -171,14 +175,13 @@ def _new_gradients(
     *_: object,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     dq, dk, dv, d_initial, d_log_decay = (
-        q.new_empty(0) if x is None else x.new_empty(x.shape)
+        q.new_empty(0) if x is None else _new_like(x)
         for x in (q, k, v, initial_state, log_decay if decay_needs_gradient else None)
     )
     return dq, dk, dv, d_initial, d_log_decay
 
 
-@torch.library.custom_op("safeops::linear_attention_backward", mutates_args=())
-def backward(
+def _backward(
     d_out: Tensor,
     d_final: Tensor | None,
     q: Tensor,
@@ -229,10 +232,7 @@ def backward(
     return results
 
 
-backward.register_fake(_new_gradients)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: list[Any], output: tuple[Tensor, Tensor, Tensor]) -> None:
     q, k, v, initial_state, scale, ctx.has_final_state, head_first, backend = inputs[:8]
     log_decay, normalize, _, ctx.qk_l2norm, cu_seqlens = inputs[8:]
     quotient = (output[0], output[2]) if normalize else (None, None)
@@ -253,11 +253,16 @@ def _differentiate(
         *(q, k, v, initial_state, *ctx.options),
         *(log_decay, ctx.decay_needs_gradient, out, denominator, ctx.qk_l2norm, cu_seqlens),
     )
-    gradients = [dq, dk, dv] + [None] * 10
-    gradients[3] = None if initial_state is None else d_initial
-    gradients[8] = d_log_decay if ctx.decay_needs_gradient else None
-    # The dispatcher drops trailing arguments that have their default values.
-    return tuple(gradients[: len(ctx.needs_input_grad)])
+    d_initial = None if initial_state is None else d_initial
+    d_log_decay = d_log_decay if ctx.decay_needs_gradient else None
+    return dq, dk, dv, d_initial, *[None] * 4, d_log_decay, *[None] * 4
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
+def _refuse(*_: object) -> NoReturn:
+    raise NotImplementedError("linear_attention has no second derivative.")
+
+
+forward = define_op("linear_attention", _forward, _new_outputs, _save, _differentiate)
+backward = define_op(
+    "linear_attention_backward", _backward, _new_gradients, lambda *_: None, _refuse
+)

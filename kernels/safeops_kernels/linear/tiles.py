@@ -13,7 +13,7 @@ from safeops_kernels.primitives import LAUNCH_OPTIONS
 NARROWEST_BLOCK_V = 32  # narrower ones only read q and k more often
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # `choices` makes each once, so identity is a quick hash
 class Tiles:
     chunk: int
     block_v: int
