@@ -64,7 +64,7 @@ def define_op(
     _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     op: Callable[..., Any] = getattr(torch.ops.safeops, name).default
     defaults = [parameter.default for parameter in inspect.signature(run).parameters.values()]
-    untraced = torch._disable_dynamo(run)
+    untraced = torch._compile._disable_dynamo(run)
 
     def below_autograd(keys: Any, *arguments: Any) -> Any:
         keys &= torch._C._after_autograd_keyset

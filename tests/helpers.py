@@ -28,6 +28,12 @@ def assert_near(result, expected, dtype=None, *, times=1, name="result"):
     assert error <= tolerance * size, f"{name}: error {error:.3g} against a norm of {size:.3g}"
 
 
+def require_memory(gigabytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
+        pytest.skip(f"needs {gigabytes} GiB of free GPU memory")
+
+
 def run_python(*arguments):
     """What a new Python process prints, with Triton's interpreter off."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -9,22 +9,25 @@ from types import ModuleType
 
 import torch
 
-from safeops_bench import cache, fsm, linear
+from safeops_bench import cache, fsm, linear, linear_suite
 
 FLOATS = ("bfloat16", "float16", "float32")
 BLOCKS = {
     "linear": (linear, FLOATS, "linear_attention, forward and backward"),
     "cache": (cache, FLOATS, "KVCache, one decode step's attention"),
     "fsm": (fsm, ("int64", "int32"), "segment_fsm"),
+    "linear-suite": (linear_suite, FLOATS, "linear_attention at many shapes, with its options"),
 }
+DEFAULT_BLOCKS = ("linear", "cache", "fsm")
 
 
 @dataclass
 class Job:
     name: str
-    module: ModuleType  # has cases(shape, dtype, device)
+    module: ModuleType  # has cases(shape, dtype, device, **options)
     shape: dict[str, int]
     dtype: torch.dtype
+    options: dict[str, str]
 
 
 @dataclass
@@ -81,7 +84,7 @@ def _build_parser() -> ArgumentParser:
         description="Check each block, then time it beside what you would otherwise use.",
         parents=[common],
     )
-    commands = parser.add_subparsers(dest="block", title="blocks (default: all)")
+    commands = parser.add_subparsers(dest="block", title="blocks (default: the first three)")
     for name, (module, dtypes, summary) in BLOCKS.items():
         command = commands.add_parser(name, help=summary, description=summary, parents=[common])
         for size, on_gpu in module.GPU_SHAPE.items():
@@ -91,6 +94,8 @@ def _build_parser() -> ArgumentParser:
             )
         default = "bfloat16 on CUDA, float32 elsewhere" if dtypes is FLOATS else dtypes[0]
         command.add_argument("--dtype", choices=dtypes, help=f"default: {default}")
+        if module is linear:
+            command.add_argument("--variant", choices=linear.VARIANTS, help="default: plain")
     return parser
 
 
@@ -102,9 +107,9 @@ def _make_job(name: str, options: Namespace, device: torch.device) -> Job:
     if module is cache:
         cache.check_shape(shape)
     default_dtype = "float32" if dtypes is FLOATS and not on_cuda else dtypes[0]
-    return Job(
-        name, module, shape, getattr(torch, getattr(options, "dtype", None) or default_dtype)
-    )
+    dtype = getattr(torch, getattr(options, "dtype", None) or default_dtype)
+    variant = getattr(options, "variant", None)
+    return Job(name, module, shape, dtype, {"variant": variant} if variant else {})
 
 
 def parse(argv: list[str]) -> Plan:
@@ -114,7 +119,7 @@ def parse(argv: list[str]) -> Plan:
     if options.json and options.plot and options.json.resolve() == options.plot.resolve():
         parser.error("--json and --plot must name different files")
     try:
-        names = [options.block] if options.block else list(BLOCKS)
+        names = [options.block] if options.block else list(DEFAULT_BLOCKS)
         jobs = [_make_job(name, options, options.device) for name in names]
     except ValueError as error:
         parser.error(str(error))

@@ -46,7 +46,7 @@ class Case:
                 return [out] if isinstance(out, Tensor) else list(out)
             leaves = [x.detach().requires_grad_() for x in self.inputs]
             out = function(*leaves)
-            return [out.detach(), *torch.autograd.grad(out, leaves, self.d_out)]
+            return [out.detach(), *torch.autograd.grad(out, leaves, self.d_out, allow_unused=True)]
 
         return call
 

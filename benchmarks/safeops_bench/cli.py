@@ -40,7 +40,7 @@ def _run(plan: arguments.Plan, command: str, announce: Callable[[str], None]) ->
 
         announce_step(f"{job.name}: float64 reference")
         torch.manual_seed(0)
-        for case in job.module.cases(job.shape, job.dtype, plan.device):
+        for case in job.module.cases(job.shape, job.dtype, plan.device, **job.options):
             run.results.append(measure(case, run.copy_bytes_per_s, announce_step))
     return run
 

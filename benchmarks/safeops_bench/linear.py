@@ -1,25 +1,29 @@
 """linear_attention beside fla, or off CUDA beside what plain PyTorch offers."""
 
+import random
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import logsigmoid, scaled_dot_product_attention
 
 from safeops import linear_attention
-from safeops.linear import reference
 from safeops_bench.case import Case, Contender, for_reference
 
 GPU_SHAPE = {"batch": 8, "length": 4096, "heads": 16, "dim": 128}
 CPU_SHAPE = {"batch": 1, "length": 2048, "heads": 8, "dim": 64}
-REFERENCE_PIECE = 64
+VARIANTS = ("plain", "decay", "normalize", "packed")
+PACKED_LENGTHS = (64, 8192)
 MAX_SCORES = 2**29  # elements that the quadratic form may allocate
 
 
-def _ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return linear_attention(q, k, v)[0]
+def _ours(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, **options: Any) -> Tensor:
+    return linear_attention(q, k, v, log_decay=g, **options)[0]
 
 
 def _quadratic(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -28,22 +32,38 @@ def _quadratic(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return out.transpose(1, 2)
 
 
-def _softmax(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _softmax(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 
 
-def _fla(name: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        operator = getattr(import_module("fla.ops.linear_attn"), f"{name}_linear_attn")
-        out: Tensor = operator(q, k, v, normalize=False)[0]
+def _fla(name: str) -> Callable[..., Tensor]:
+    """fla's linear_attn operators are these with no gate."""
+
+    def call(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None) -> Tensor:
+        operator = getattr(import_module("fla.ops.simple_gla"), f"{name}_simple_gla")
+        out: Tensor = operator(q, k, v, g)[0]
         return out
 
     return call
 
 
-def _peers(q: Tensor) -> list[Contender]:
-    if q.is_cuda and find_spec("fla") is not None:
+def _with_fla_gates_allowed(cases: Iterator[Case]) -> Iterator[Case]:
+    """On Hopper with Triton before 3.7.1, fla refuses its gated backward pass, which may be
+    miscompiled. Its result is checked here like any other."""
+    module = import_module("fla.ops.common.chunk_o")
+    with mock.patch.object(module, "TRITON_ABOVE_3_7_1", True, create=True):
+        yield from cases
+
+
+def _has_fla(device: torch.device) -> bool:
+    return device.type == "cuda" and find_spec("fla") is not None
+
+
+def _peers(q: Tensor, variant: str) -> list[Contender]:
+    if variant in ("normalize", "packed"):
+        return [Contender("safeops, plain", _ours, same_result=False)]
+    if _has_fla(q.device):
         return [Contender(f"fla {name}", _fla(name)) for name in ("chunk", "fused_chunk")]
     batch, length, heads, _ = q.shape
     quadratic = Contender("masked matmul", _quadratic)
@@ -51,48 +71,62 @@ def _peers(q: Tensor) -> list[Contender]:
         quadratic = Contender(quadratic.name, unavailable="too large")
     return [
         Contender("fla", unavailable="not installed" if find_spec("fla") is None else "needs CUDA"),
-        quadratic,
+        *[quadratic] * (variant == "plain"),
         Contender("softmax SDPA", _softmax, same_result=False),
     ]
 
 
-def _expected(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor) -> list[Tensor]:
-    """The reference's out, dq, dk and dv.
-
-    Autograd would keep a state for every token. So a first pass keeps one for every piece, and
-    the pieces are then differentiated one at a time, last first.
-    """
-    split = (for_reference(x).split(REFERENCE_PIECE, dim=1) for x in (q, k, v, d_out))
-    pieces = list(zip(*split, strict=True))
-    states = [pieces[0][0].new_zeros(q.shape[0], *q.shape[2:], v.shape[3], dtype=torch.float64)]
-    for q, k, v, _ in pieces[:-1]:
-        states.append(reference.linear_attention(q, k, v, states[-1])[1])
-
-    d_state, results = torch.zeros_like(states[0]), []
-    for q, k, v, d_out in reversed(pieces):
-        q, k, v, state = leaves = [x.double().requires_grad_() for x in (q, k, v, states.pop())]
-        out, final = reference.linear_attention(q, k, v, state)
-        *gradients, d_state = torch.autograd.grad((out, final), leaves, (d_out.double(), d_state))
-        results.append((out.detach(), *gradients))
-    return [torch.cat(parts, dim=1) for parts in zip(*reversed(results), strict=True)]
+def _mixed_offsets(length: int, device: torch.device) -> Tensor:
+    rng, offsets = random.Random(0), [0]
+    while offsets[-1] < length:
+        offsets.append(min(length, offsets[-1] + rng.randint(*PACKED_LENGTHS)))
+    return torch.tensor(offsets, device=device)
 
 
-def cases(shape: dict[str, int], dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
+def _expected(inputs: list[Tensor], d_out: Tensor, options: dict[str, Any]) -> list[Tensor]:
+    """Out and the gradients, from the PyTorch path in float64."""
+    leaves = [for_reference(x).detach().double().requires_grad_() for x in inputs]
+    options = {
+        name: for_reference(x) if isinstance(x, Tensor) else x for name, x in options.items()
+    }
+    g = leaves[3] if len(leaves) > 3 else None
+    out, _ = linear_attention(*leaves[:3], log_decay=g, backend="torch", **options)
+    return [out.detach(), *torch.autograd.grad(out, leaves, for_reference(d_out).double())]
+
+
+def _cases(
+    shape: dict[str, int], dtype: torch.dtype, device: torch.device, variant: str, compiled: bool
+) -> Iterator[Case]:
+    options: dict[str, Any] = {}
+    if variant == "packed":
+        shape = shape | {"batch": 1, "length": shape["batch"] * shape["length"]}
+        options["cu_seqlens"] = _mixed_offsets(shape["length"], device)
     q, k, v, d_out = (torch.randn(*shape.values(), dtype=dtype, device=device) for _ in range(4))
-    expected = _expected(q, k, v, d_out)
-    ours, peers, inputs = Contender("safeops", _ours, compiled=True), _peers(q), (q, k, v)
-    yield Case(
-        "linear_attention", "forward", shape, inputs, expected[:1], 4 * q.nbytes, ours, peers
-    )
-    # The backward pass reads q, k, v and d_out, and writes three gradients.
-    yield Case(
-        "linear_attention",
-        "forward + backward",
-        shape,
-        inputs,
-        expected,
-        (4 + 7) * q.nbytes,
-        ours,
-        peers,
-        d_out,
-    )
+    inputs = [q, k, v]
+    if variant == "decay":
+        inputs.append(logsigmoid(torch.randn(q.shape[:3], device=device)) / 16)
+    if variant == "normalize":
+        options["normalize"] = True
+        q.abs_()  # as after a feature map
+        k.abs_()
+
+    expected = _expected(inputs, d_out, options)
+    ours = Contender("safeops", partial(_ours, **options), compiled=compiled)
+    peers, label = _peers(q, variant), "" if variant == "plain" else f", {variant}"
+    read = sum(x.nbytes for x in inputs)
+    case = partial(Case, "linear_attention", shape=shape, inputs=inputs, ours=ours, peers=peers)
+    yield case(f"forward{label}", expected=expected[:1], bytes_moved=read + q.nbytes)
+    # The backward pass reads the inputs and d_out, and writes the inputs' gradients.
+    moved = 3 * read + 2 * q.nbytes
+    yield case(f"forward + backward{label}", expected=expected, bytes_moved=moved, d_out=d_out)
+
+
+def cases(
+    shape: dict[str, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    variant: str = "plain",
+    compiled: bool = True,
+) -> Iterator[Case]:
+    found = _cases(shape, dtype, device, variant, compiled)
+    return _with_fla_gates_allowed(found) if variant == "decay" and _has_fla(device) else found

@@ -33,6 +33,8 @@ def _measure(case: Case, contender: Contender, tolerance: float) -> Measurement:
     results.clear()
 
     found.wall = timing.wall(call, device)
+    if device.type == "cuda":
+        found.peak_bytes = timing.peak_bytes(call, device)
     if device.type == "cuda" and contender.capturable:
         found.replay = timing.replay(call, device)
     return found

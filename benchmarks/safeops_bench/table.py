@@ -42,16 +42,19 @@ def render(run: Run) -> Group:
     for title in [*["replay\nms"] * replayed, "wall\nms", "ratio", "band-\nwidth", "compile\ns"]:
         table.add_column(title, justify="right", no_wrap=True)
 
+    shapes = {f"{result.block}: {describe_shape(result)}": None for result in run.results}
+    one_shape_each = len(shapes) == len({result.block for result in run.results})
     for result in run.results:
+        title = result.block if one_shape_each else str(list(result.shape.values()))
         ours = _cells(result.ours, result.bandwidth_share, replayed)
-        table.add_row(*map(Text, [result.block, *ours]), style="bold")
+        table.add_row(*map(Text, [title, *ours]), style="bold")
         for place, peer in enumerate(result.peers):
-            label = result.task if place == 0 else ""
+            label = result.task.replace(", ", ",\n") if place == 0 else ""
             table.add_row(*map(Text, [label, *_cells(peer, None, replayed)]))
         table.add_section()
 
     notes = [
-        *{f"{result.block}: {describe_shape(result)}": None for result in run.results},
+        *shapes,
         "Times are medians, taken after a check against the float64 reference.",
         "ratio: the peer's time over ours" + (", by replay if it has one." if replayed else "."),
         "bandwidth: the bytes that must move, as a share of the copy's rate.",

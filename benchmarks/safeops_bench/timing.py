@@ -62,6 +62,13 @@ def replay(call: Callable[[], object], device: torch.device) -> Timing:
     return _summarise([start.elapsed_time(end) for start, end in events])
 
 
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
 def copy_bandwidth(device: torch.device) -> float:
     """Bytes read plus bytes written per second, by a plain copy."""
     source = torch.rand(COPY_BYTES.get(device.type, DEFAULT_COPY_BYTES) // 4, device=device)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextvars import copy_context
-from functools import cache
 
 import torch
 import triton
@@ -16,10 +15,12 @@ LAUNCH_OPTIONS = {"enable_fp_fusion": True}
 SMALLEST_DOT = tl.constexpr(16)  # no side of a matrix product may be shorter
 
 
-@cache
-def absent(dtype: torch.dtype) -> torch.Tensor:
-    """A null pointer. Unlike None, passing it in a tensor's place compiles no second kernel."""
-    return torch.empty(0, dtype=dtype, device="cpu")
+# An empty tensor is a null pointer. Unlike None, it compiles no second kernel.
+ABSENT = torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def or_absent(x: torch.Tensor | None) -> torch.Tensor:
+    return ABSENT if x is None else x
 
 
 def launching_on(like: torch.Tensor, launch: Callable[..., None], *arguments: object) -> None:
@@ -35,8 +36,14 @@ def launching_on(like: torch.Tensor, launch: Callable[..., None], *arguments: ob
 
 @triton.jit
 def given(pointer: tl.tensor) -> tl.tensor:
-    """Whether an argument is a tensor rather than `absent`."""
+    """Whether an argument is a tensor rather than `ABSENT`."""
     return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def only_if(flag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """flag & mask, to which the interpreter gives the wrong dtype when flag is a scalar."""
+    return tl.where(flag, mask, False) if INTERPRETED else flag & mask
 
 
 @triton.jit

@@ -175,7 +175,8 @@ def backward(
         shape = (*problem.v.shape[:3], 1)
         per_token = d_out.new_empty(shape, dtype=torch.promote_types(d_out.dtype, torch.float32))
     walk, d_state = _start(problem, dq, dk, dv, per_token)
-    span, kept = math.isqrt(walk.steps), {}
+    span = math.isqrt(walk.steps)
+    kept: dict[int, Tensor] = {}
 
     def backward_in_time() -> Iterator[tuple[int, _Chunk, Tensor | None]]:
         for start in reversed(range(0, walk.steps, span)):

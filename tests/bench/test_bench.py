@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from safeops_bench import cache, fsm, linear, timing
+from safeops_bench import cache, fsm, linear, linear_suite, timing
 from safeops_bench.cli import main
 
 CPU = ["--device", "cpu"]
@@ -55,6 +55,26 @@ def test_a_subcommand_takes_shape_and_dtype(tmp_path):
     assert result["shape"] == cache.CPU_SHAPE | {"batch": 1, "heads": 6, "kv_heads": 3}
 
 
+def test_the_linear_suite_checks_every_variant(monkeypatch, tmp_path, capsys):
+    jobs = [((2, 70 + n, 2, 8), variant) for n, variant in enumerate(linear.VARIANTS)]
+    monkeypatch.setattr(linear_suite, "CPU_JOBS", jobs)
+    monkeypatch.setattr(linear, "PACKED_LENGTHS", (5, 50))
+    saved = tmp_path / "run.json"
+    assert main(["linear-suite", *CPU, "--json", str(saved)]) == 0
+    results = json.loads(saved.read_text())["results"]
+    assert [result["task"] for result in results[::2]] == [
+        *("forward", "forward, decay", "forward, normalize", "forward, packed")
+    ]
+    assert all(0 < result["ours"]["error"] < 1e-5 for result in results)
+    assert all(result["peers"][-1]["ratio"] > 0 for result in results)
+    assert "[1, 146, 2, 8]" in capsys.readouterr().out
+
+
+def test_one_linear_variant(capsys):
+    assert main(["linear", *CPU, "--variant", "packed"]) == 0
+    assert "safeops, plain*" in capsys.readouterr().out
+
+
 @pytest.mark.cuda
 def test_a_gpu_is_timed_by_replay(tmp_path):
     saved = tmp_path / "run.json"
@@ -62,6 +82,7 @@ def test_a_gpu_is_timed_by_replay(tmp_path):
     (result,) = json.loads(saved.read_text())["results"]
     ours, peer = (found["replay"]["median_ms"] for found in (result["ours"], result["peers"][0]))
     assert result["peers"][0]["ratio"] == pytest.approx(peer / ours)
+    assert result["ours"]["peak_bytes"] >= 2 * 32 * 128 * 2  # the output
 
 
 @pytest.mark.parametrize("factor", [1.001, torch.nan])

@@ -40,6 +40,28 @@ def linear_inputs(length):
     return *(randn(BATCH, length, 1, size) for size in (16, 16, 32)), randn(BATCH, 1, 16, 32)
 
 
+class LinearWithOptions(Linear):
+    def forward(self, q, k, v, state, log_decay, cu_seqlens):
+        options = {"log_decay": log_decay, "cu_seqlens": cu_seqlens, "backend": self.backend}
+        return linear_attention(
+            q,
+            k,
+            v,
+            initial_state=state,
+            output_final_state=True,
+            normalize=True,
+            qk_l2norm=True,
+            **options,
+        )
+
+
+def linear_option_inputs(length):
+    q, k = (randn(1, length, 1, 16).abs() for _ in range(2))
+    offsets = torch.randint(length + 1, (4,)).sort().values * (torch.arange(4) > 0)
+    state, log_decay = randn(3, 2, 16, 9).abs(), -randn(1, length, 2).abs() / 8
+    return q, k, randn(1, length, 2, 8), state, log_decay, offsets.to(DEVICE)
+
+
 class Segmenter(nn.Module):
     def __init__(self, backend):
         super().__init__()
@@ -93,6 +115,9 @@ for name in ("torch", "triton"):
     BLOCKS |= {
         f"linear_attention-{name}": Block(
             partial(Linear, name), linear_inputs, differentiable=True
+        ),
+        f"linear_attention-options-{name}": Block(
+            partial(LinearWithOptions, name), linear_option_inputs, differentiable=True
         ),
         f"KVCache-{name}": Block(partial(build_cache, name), cache_inputs, has_cache=True),
         f"segment_fsm-{name}": Block(partial(Segmenter, name), segmenter_inputs),

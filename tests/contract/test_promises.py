@@ -39,9 +39,9 @@ def run(block, function, inputs):
     if not block.differentiable:
         with torch.no_grad():
             return function(*inputs)
-    inputs = [x.detach().requires_grad_() for x in inputs]
-    outputs = function(*inputs)
-    return outputs, torch.autograd.grad(sum(x.square().sum() for x in outputs), inputs)
+    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    outputs, leaves = function(*inputs), [x for x in inputs if x.requires_grad]
+    return outputs, torch.autograd.grad(sum(x.square().sum() for x in outputs), leaves)
 
 
 @every_block
@@ -230,7 +230,9 @@ def test_6_opcheck(block, layout):
         differentiable = block.differentiable and "backward" not in op.name()
         arguments = tree_map_only(
             torch.Tensor,
-            lambda x, on=differentiable: layout(x.detach()).requires_grad_(on),
+            lambda x, on=differentiable: layout(x.detach()).requires_grad_(
+                on and x.is_floating_point()
+            ),
             arguments,
         )
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}

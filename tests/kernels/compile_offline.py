@@ -23,8 +23,8 @@ SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024,
 DTYPES = {2: torch.bfloat16, 4: torch.float32}
 
 
-def launch_linear(size, dtype, *, decay=None, normalize=False, packed=False, length=2**14):
-    """The forward and backward passes, with time cut if there is enough of it."""
+def launch_linear(size, dtype, *, decay=None, normalize=False, packed=False, length=400):
+    """The forward and backward passes, with the widest tiles and time cut every 128 tokens."""
     x, state = (
         torch.empty(1, length, 1, size, dtype=dtype),
         torch.empty(1, 1, size, size + normalize),
@@ -40,12 +40,10 @@ def launch_linear(size, dtype, *, decay=None, normalize=False, packed=False, len
 
 def launch_everything():
     for size, block_k in tiles.LARGE_TILES:
-        # The two that need the most shared memory: the lean tiles' and the laden ones'.
-        launch_linear(block_k, DTYPES[size], decay="head")
+        # The options that need the most shared memory with each of the row's tiles.
+        launch_linear(block_k, DTYPES[size], decay="head", length=80)
         launch_linear(block_k, DTYPES[size], decay="token", normalize=True)
-        if size == 2:
-            launch_linear(block_k, torch.bfloat16)
-            launch_linear(block_k, torch.float16, decay="token")
+    launch_linear(128, torch.float16, decay="token", length=80)
     launch_linear(64, torch.bfloat16, decay="token", normalize=True, packed=True)
     launch_linear(256, torch.bfloat16, decay="token", normalize=True, length=1)
     fault, rows = torch.zeros(1, dtype=torch.int64), torch.arange(2)
@@ -74,10 +72,11 @@ def compile_for(capability, launch):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    gpu = hardware.Hardware(32, SHARED_MEMORY[capability], generation=capability // 10)
+    gpu = hardware.Hardware(4, SHARED_MEMORY[capability], generation=capability // 10)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(hardware, "describe", return_value=gpu),
+        mock.patch.object(tiles, "schedule", lambda _, chosen, *__: tiles.Schedule(chosen, 128)),
     ):
         launch()
     return kernels

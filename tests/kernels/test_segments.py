@@ -8,8 +8,7 @@ import torch
 from safeops import linear_attention
 from safeops_kernels.hardware import Hardware
 from tests.helpers import KERNEL_DTYPES, needs_triton, short_id
-from tests.linear.cases import assert_matches, cut_every, make_call, on
-from tests.linear.test_options import EVERYTHING
+from tests.linear.cases import EVERYTHING, assert_matches, cut_every, make_call, on
 
 pytestmark = needs_triton
 HOPPER = Hardware(132, 227 * 1024, 9)

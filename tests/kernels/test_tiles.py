@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from safeops import KVCache
+from safeops.linear import reference
 from safeops_kernels import hardware
 from tests.cache.test_kv_cache import assert_step, span
-from tests.helpers import DEVICE, KERNEL_DTYPES, needs_triton, run_python, short_id
-from tests.linear.test_linear_attention import assert_matches_reference, make_inputs, with_state
+from tests.helpers import DEVICE, KERNEL_DTYPES, assert_near, needs_triton, run_python, short_id
+from tests.linear.cases import EVERYTHING, assert_matches_when_long, cut_every, make_call, on
 
 pytestmark = needs_triton
 every_size = pytest.mark.parametrize("size", [64, 128, 256])
@@ -31,19 +32,57 @@ def play_gpu(request, monkeypatch):
     )
 
 
+LINEAR_VARIANTS = [
+    {"decay": decay, "normalize": normalize}
+    for normalize in (False, True)
+    for decay in (None, "head", "token")
+]
+
+
 @every_size
 @every_dtype
-def test_linear_attention(play_gpu, size, dtype):
-    length = 333 if DEVICE == "cuda" else 66  # on a GPU, more chunks than pipeline stages
-    for multiprocessors in (1, 2, 64) if DEVICE == "cuda" else (1,):  # each width of the state
-        play_gpu(multiprocessors)
-        assert_matches_reference(with_state("triton"), make_inputs(1, length, 1, size, size, dtype))
+@pytest.mark.parametrize("options", LINEAR_VARIANTS, ids=short_id)
+@pytest.mark.cuda
+def test_linear_attention(play_gpu, size, dtype, options, monkeypatch):
+    """Each width of the state, with cuts, marks, and more chunks than pipeline stages."""
+    from safeops_kernels.linear import tiles
 
-
-@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
-def test_linear_attention_with_partial_tiles(play_gpu, dtype):
     play_gpu(1)
-    assert_matches_reference(with_state("triton"), make_inputs(2, 67, 2, 80, 20, dtype))
+    call = make_call((1, 700, 1, size, size), dtype, offsets=[0, 30, 30, 690], **options)
+    widest = tiles.choices(hardware.describe(DEVICE), dtype, size, size).lean.block_v
+    for width in {widest, min(widest, 64), min(widest, 32)}:
+        cut_every(monkeypatch, 333, span=128, block_v=width)
+        assert_matches_when_long(on("triton"), call)
+
+
+@every_size
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.bfloat16, {}), (torch.float32, {"decay": "token", "normalize": True})],
+    ids=short_id,
+)
+def test_linear_attention_uncut(play_gpu, size, dtype, options):
+    play_gpu(1)
+    length = 333 if DEVICE == "cuda" else 66 if dtype == torch.bfloat16 else 18
+    assert_matches_when_long(on("triton"), make_call((1, length, 1, size, size), dtype, **options))
+
+
+@every_dtype
+@pytest.mark.parametrize("options", [{}, {"decay": "token", "normalize": True}], ids=short_id)
+def test_linear_attention_with_partial_tiles(play_gpu, dtype, options):
+    play_gpu(1)
+    assert_matches_when_long(on("triton"), make_call((2, 67, 1, 80, 20), dtype, **options))
+
+
+@every_size
+@every_dtype
+@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
+def test_linear_attention_on_a_few_tokens(size, dtype, options):
+    call = make_call((1, 3, 1, size, 40), dtype, **options)
+    for result, wanted in zip(
+        on("triton")(**call), reference.linear_attention(**call), strict=True
+    ):
+        assert_near(result, wanted)
 
 
 @every_size
@@ -64,12 +103,14 @@ def test_cache(play_gpu, size, dtype, multiprocessors, monkeypatch):
     assert merge.__getitem__.call_count == (0 if multiprocessors == 1 else 2)
 
 
-@pytest.mark.parametrize("capability", [89, 90, 100])
+@pytest.mark.parametrize("capability", [80, 89, 90, 100])
 def test_tiles_compile_and_fit_in_shared_memory(capability):
     """sm_89 has the least shared memory of the GPUs that use the small tiles."""
     script = Path(__file__).with_name("compile_offline.py")
     report = json.loads(run_python(script, str(capability)))
     assert {name for name, _ in report["used"]} == {
-        *("_sweep", "_write", "_attend", "_merge", "_segment")
+        *("forward", "backward", "_recur", "_summarise", "_chain", "_sum_decays", "_plan", "_fill"),
+        *("_for_each_token", "_for_each_head", "_l2norm", "_gather_gradient", "_undivide"),
+        *("_write", "_attend", "_merge", "_segment"),
     }
     assert [(name, used) for name, used in report["used"] if used > report["limit"]] == []

@@ -9,6 +9,7 @@ from safeops.linear import reference
 from tests.helpers import DEVICE, assert_near, randn
 
 DIFFERENTIABLE = ("q", "k", "v", "initial_state", "log_decay")
+EVERYTHING = {"decay": "token", "normalize": True, "qk_l2norm": True, "group": 2}
 
 
 def make_call(
@@ -68,6 +69,8 @@ def assert_matches(function, call, exact=reference.linear_attention):
     expected, _ = differentiate(exact, call, seeds, wide=True)
     dtype = call["v"].dtype
     assert results["out"].dtype == dtype
+    if "final_state" in results:
+        assert results["final_state"].dtype == torch.promote_types(dtype, torch.float32)
     for name, result in results.items():
         assert_near(result, expected[name], dtype, times=1 + (name == "log_decay"), name=name)
     return results
@@ -78,10 +81,13 @@ def assert_matches_when_long(function, call):
     return assert_matches(function, call, exact=on("torch"))
 
 
-def cut_every(monkeypatch, tokens, span=None):
+def cut_every(monkeypatch, tokens, span=None, block_v=256):
     """Make the kernels cut time, and leave marks, where a test can afford to reach."""
-    from safeops_kernels.linear import passes, tiles
+    from safeops_kernels.linear import gradients, tiles
 
-    monkeypatch.setattr(tiles, "schedule", lambda _, chosen, *__: tiles.Schedule(chosen, tokens))
+    def schedule(_, chosen, *__):
+        return tiles.Schedule(chosen._replace(block_v=min(block_v, chosen.block_v)), tokens)
+
+    monkeypatch.setattr(tiles, "schedule", schedule)
     if span is not None:
-        monkeypatch.setattr(passes, "SPAN", span)
+        monkeypatch.setattr(gradients, "SPAN", span)

@@ -1,6 +1,6 @@
-import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,15 +9,13 @@ import torch
 from safeops import linear_attention
 from safeops.linear import reference
 from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, assert_near, randn, short_id
+from tests.linear.cases import assert_matches, make_call
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def make_inputs(batch, length, heads, key_dim, value_dim, dtype=torch.float32):
-    q, k = (randn(batch, length, heads, key_dim, dtype=dtype) for _ in range(2))
-    v = randn(batch, length, heads, value_dim, dtype=dtype)
-    state = randn(batch, heads, key_dim, value_dim, dtype=torch.promote_types(dtype, torch.float32))
-    return q, k, v, state
+    return tuple(make_call((batch, length, heads, key_dim, value_dim), dtype).values())
 
 
 def with_state(backend, **options):
@@ -27,18 +25,9 @@ def with_state(backend, **options):
 
 
 def assert_matches_reference(function, inputs, scale=None):
-    """Out, the final state, and the gradients that both send to every input."""
-    ours = [x.detach().requires_grad_() for x in inputs]
-    theirs = [x.detach().double().requires_grad_() for x in inputs]
-    results, expected = function(*ours), reference.linear_attention(*theirs, scale=scale)
-    assert [x.dtype for x in results] == [inputs[2].dtype, inputs[3].dtype]
-    seeds = [torch.randn_like(x) for x in results]
-    results += torch.autograd.grad(results, ours, seeds)
-    expected += torch.autograd.grad(
-        expected, theirs, [x.double() for x in seeds], materialize_grads=True
-    )
-    for result, wanted in zip(results, expected, strict=True):
-        assert_near(result, wanted, inputs[0].dtype)
+    call = dict(zip(("q", "k", "v", "initial_state"), inputs, strict=True))
+    exact = partial(reference.linear_attention, scale=scale)
+    assert_matches(lambda **call: function(*call.values()), call, exact)
 
 
 @pytest.mark.parametrize(
@@ -63,18 +52,6 @@ def test_compiled_with_transposed_inputs(backend, dtype, size):
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v))
     compiled = torch.compile(with_state(backend), fullgraph=True)
     assert_matches_reference(compiled, (q, k, v, state.mT.contiguous().mT))
-
-
-def test_random_shapes_and_layouts(backend):
-    rng = random.Random(0)
-
-    def shuffled(x):
-        order = rng.sample(range(4), 4)
-        return x.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
-
-    for _ in range(4):
-        sizes = [rng.randint(1, most) for most in (2, 100, 3, 48, 48)]
-        assert_matches_reference(with_state(backend), [shuffled(x) for x in make_inputs(*sizes)])
 
 
 @pytest.mark.parametrize("scale", [1.0, -0.3, 0.0, 1e-20, 2, np.float32(0.5)])
@@ -110,7 +87,7 @@ def test_broadcast_inputs(backend, axis):
 
 def test_from_a_new_thread(backend):
     """A new thread has no CUDA context until something gives it one."""
-    inputs = make_inputs(1, 5, 2, 16, 16)
+    inputs = make_inputs(1, 20, 2, 16, 16)
     expected = [with_state(backend)(*inputs) for _ in range(2)].pop()  # also warms the allocator
     with ThreadPoolExecutor(1) as pool:
         assert all(map(torch.equal, pool.submit(with_state(backend), *inputs).result(), expected))
@@ -120,6 +97,13 @@ def test_forward_mode_is_refused(backend):
     q, k, v, state = make_inputs(1, 3, 1, 16, 16)
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
         torch.func.jvp(lambda q: with_state(backend)(q, k, v, state), (q,), (q,))
+
+
+def test_a_second_derivative_is_refused(backend):
+    q, k, v, state = (x.requires_grad_() for x in make_inputs(1, 3, 1, 16, 16))
+    (dq,) = torch.autograd.grad(with_state(backend)(q, k, v, state)[0].sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        dq.sum().backward()
 
 
 def test_no_state_and_a_broadcast_gradient(backend):
@@ -139,17 +123,6 @@ def test_gradient_from_the_final_state_alone(backend):
     assert not q.grad.any()
     assert_near(k.grad, v.sum(-1, keepdim=True).expand_as(k))
     assert_near(state.grad, torch.ones_like(state))
-
-
-def test_chunks_chained_through_the_state(backend):
-    def chained(q, k, v, state):
-        outs = []
-        for chunk in zip(*(x.split([1, 2, 0, 1, 5], dim=1) for x in (q, k, v)), strict=True):
-            out, state = with_state(backend)(*chunk, state)
-            outs.append(out)
-        return torch.cat(outs, dim=1), state
-
-    assert_matches_reference(chained, make_inputs(1, 9, 2, 16, 16))
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,10 @@ import torch
 from safeops import linear_attention
 from safeops.linear import reference
 from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, assert_near, randn, short_id
-from tests.linear.cases import assert_matches, differentiate, make_call, on
+from tests.linear.cases import EVERYTHING, assert_matches, differentiate, make_call, on
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
-EVERYTHING = {"decay": "token", "normalize": True, "qk_l2norm": True, "group": 2}
 OPTIONS = [
     {"decay": "head"},
     {"decay": "token"},

@@ -4,8 +4,7 @@ import torch
 from safeops import linear_attention
 from safeops.linear import ops
 from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, short_id
-from tests.linear.cases import assert_matches, differentiate, make_call, on
-from tests.linear.test_options import EVERYTHING
+from tests.linear.cases import EVERYTHING, assert_matches, differentiate, make_call, on
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 BAD_OFFSETS = [[1, 4, 8], [0, 5, 3, 8], [0, 4, 9], [0, -1, 8], [0, 2**32 + 4, 8], [0, 4, 2**32 + 8]]

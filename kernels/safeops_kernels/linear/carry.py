@@ -28,10 +28,10 @@ from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, window
 from safeops_kernels.primitives import (
     LAUNCH_OPTIONS,
     SMALLEST_DOT,
-    absent,
     first_column,
     given,
     narrow,
+    only_if,
 )
 
 _UNLINKED = tl.constexpr(-1.0)  # in place of a decay: this cut owes nothing to the one before
@@ -115,7 +115,7 @@ def _summarise(
                     total += weights.total
                 if NORMALIZE:
                     live = t + c < piece.length
-                    e = tl.load(extra + piece.scalars + t + c, live & given(extra), 1.0)
+                    e = tl.load(extra + piece.scalars + t + c, only_if(given(extra), live), 1.0)
                     e = narrow(first_column(e, SMALLEST_DOT), v.dtype)
                     Z = write_chunk(Z, kT, weigh(e, weights), weights)
                 S = write_chunk(S, kT, weigh(v, weights), weights)
@@ -165,8 +165,6 @@ def carry(
     keys = sources[0].k.data
     batch, heads, directions = keys.shape[0], cuts.heads, len(sources)
     count = batch * (cuts.per_row - 1)
-    if count == 0:
-        return [absent(torch.float32)] * directions
     size, block = shape[0] * shape[2], 1024
     # Each direction starts at an aligned address, so that no count is a new compilation.
     count += -count % 4 if size % 4 else 0

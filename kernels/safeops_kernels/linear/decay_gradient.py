@@ -15,6 +15,7 @@ from torch import Tensor
 
 from safeops_kernels.hardware import cdiv
 from safeops_kernels.linear.decay import FORGETS_ALL, between_tokens, load_weights
+from safeops_kernels.linear.problem import Problem
 from safeops_kernels.linear.products import read_state, weigh, write_chunk
 from safeops_kernels.linear.segments import CUT_SIZES, Cuts, Piece, Segment, locate, piece_of
 from safeops_kernels.linear.states import load_state, state_at_edge
@@ -112,16 +113,17 @@ def _for_each_token(
 
 
 def for_each_token(
+    problem: Problem,
     cuts: Cuts,
-    log_decay: Tensor,
-    gradient: Tensor,
     dots: Tensor,
     directions: tuple[Direction, Direction],
-    shape: tuple[int, int, int],
     span: int,
-    scale: float,
+    gradient: Tensor | None,
 ) -> None:
     """dots is [blocks of columns, (q · dq, k · dk), (the sum, its error's scale), B, H, T]."""
+    log_decay, (key_dim, _, columns) = problem.log_decay, problem.state_shape
+    assert log_decay is not None
+    assert gradient is not None
     _for_each_token[(log_decay.shape[0] * cuts.per_row * cuts.heads,)](
         *cuts,
         log_decay,
@@ -131,10 +133,10 @@ def for_each_token(
         dots,
         dots.stride(2),
         *directions,
-        scale,
+        problem.scale,
         BLOCKS=dots.shape[0],
         SPAN=span,
-        SIZE=shape[0] * shape[2],
+        SIZE=key_dim * columns,
         num_warps=8,
         **LAUNCH_OPTIONS,
     )
@@ -202,17 +204,18 @@ def _for_each_head(
 
 
 def for_each_head(
+    problem: Problem,
     cuts: Cuts,
     tokens: tuple[Tokens, Tokens, Tokens, Tokens],
     directions: tuple[Direction, Direction],
-    decays: Tensor,
-    shape: tuple[int, int, int],
+    decays: Tensor | None,
     tiles: Tiles,
 ) -> Tensor:
-    """[H], divided by scale. tokens is (q, k, v, do), with any extra column made a real one."""
-    batch, _, key_heads, _ = tokens[0].data.shape
-    blocks = cdiv(shape[2], tiles.block_v)
-    parts = decays.new_empty(batch * cuts.per_row, cuts.heads, blocks, dtype=torch.float32)
+    """[H]. tokens is (q, k, v, do), with normalize's extra column made a real one."""
+    batch, _, key_heads, key_dim = problem.q.shape
+    columns = problem.state_shape[2]
+    sizes = batch * cuts.per_row, cuts.heads, cdiv(columns, tiles.block_v)
+    parts = problem.q.new_empty(sizes, dtype=torch.float32)
     _for_each_head[(parts.numel(),)](
         *cuts,
         *tokens,
@@ -220,7 +223,7 @@ def for_each_head(
         decays,
         parts,
         cuts.heads // key_heads,
-        SHAPE=(shape[0], shape[2], shape[2]),
+        SHAPE=(key_dim, columns, columns),
         **tiles.arguments,
     )
-    return parts.sum((0, 2))
+    return parts.sum((0, 2)) * problem.scale

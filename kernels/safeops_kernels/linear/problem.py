@@ -18,6 +18,17 @@ class Problem(NamedTuple):
     normalize: bool
     qk_l2norm: bool
 
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        """K, V, and the columns of a state."""
+        value_dim = self.v.shape[3]
+        return self.q.shape[3], value_dim, value_dim + self.normalize
+
+    @property
+    def packed(self) -> int:
+        """The number of packed sequences, or 0."""
+        return 0 if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
 
 class Outputs(NamedTuple):
     out: Tensor  # like v

@@ -6,7 +6,6 @@ Such a call does little but read and write the state. Every option is served her
 they come, because another launch or a copy would cost as much again.
 """
 
-import torch
 import triton
 import triton.language as tl
 
@@ -15,7 +14,7 @@ from safeops_kernels.linear.decay import split_decay
 from safeops_kernels.linear.problem import Outputs, Problem
 from safeops_kernels.linear.rows import inverse_norm
 from safeops_kernels.linear.states import load_key_sum, load_state, store_key_sum, store_state
-from safeops_kernels.primitives import LAUNCH_OPTIONS, absent, given, narrow
+from safeops_kernels.primitives import LAUNCH_OPTIONS, given, narrow, or_absent
 
 MOST_TOKENS = 8
 _TILE = 4096  # elements of the state that one program holds
@@ -23,7 +22,7 @@ _STRIDES = [f"{x}_{axis}" for x in "qkvo" for axis in "bthd"] + ["g_b", "g_t", "
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["T", "H", "group", *_STRIDES], do_not_specialize_on_alignment=list("qkvog"))
+@triton.jit(do_not_specialize=["T", "H", "group", *"qkvog", *_STRIDES])
 def _recur(
     q: tl.tensor, q_b: tl.int64, q_t: tl.int64, q_h: tl.int64, q_d: tl.int64,
     k: tl.tensor, k_b: tl.int64, k_t: tl.int64, k_h: tl.int64, k_d: tl.int64,
@@ -84,14 +83,15 @@ def forward(problem: Problem, outputs: Outputs, eps: float) -> None:
         *(argument for x in (q, k, v, outputs.out) for argument in (x, *x.stride())),
         log_decay,
         *((0, 0, 0) if log_decay is None else log_decay.stride()),
-        *(absent(torch.float32) if x is None else x for x in (initial_state, outputs.final_state)),
+        or_absent(initial_state),
+        or_absent(outputs.final_state),
         outputs.denominator,
         problem.scale,
         eps,
         length,
         heads,
         heads // q.shape[2],
-        SHAPE=(key_dim, value_dim, value_dim + problem.normalize),
+        SHAPE=problem.state_shape,
         L2NORM=problem.qk_l2norm,
         BLOCK_K=block_k,
         BLOCK_V=block_v,

@@ -18,13 +18,14 @@ import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels.hardware import cdiv
-from safeops_kernels.primitives import LAUNCH_OPTIONS, absent, given, offsets
+from safeops_kernels.primitives import ABSENT, LAUNCH_OPTIONS, given, offsets, only_if
 
 # A plan is int32: these three, then each segment's range of sequences, then the offsets.
 _COVERED = tl.constexpr(0)  # the last offset
 _BAD = tl.constexpr(1)  # whether the offsets are invalid, in which case there are no pieces
 _BLOCKS = tl.constexpr(2)  # `count_blocks`
 _RANGES = tl.constexpr(3)
+_NO_PLAN = ABSENT.int()
 
 # A multiple of every chunk size. Unless sequences are packed, segments are whole blocks.
 BLOCK = tl.constexpr(64)
@@ -125,7 +126,9 @@ def _plan(
         before += tl.sum((real & (begin < start) & (end <= start)).to(tl.int32))
         begun += tl.sum((real & (begin < stop)).to(tl.int32))
         faults += tl.sum(((end < begin) | (end > T) | (n == 0) & (begin != 0)).to(tl.int32))
-        tl.store(plan + _RANGES + 2 * per_row + n + 1, end.to(tl.int32), real & (segment == 0))
+        tl.store(
+            plan + _RANGES + 2 * per_row + n + 1, end.to(tl.int32), only_if(segment == 0, real)
+        )
 
     tl.store(plan + _RANGES + 2 * segment, before)
     tl.store(plan + _RANGES + 2 * segment + 1, tl.where(faults > 0, before, begun) - 1)
@@ -133,7 +136,7 @@ def _plan(
         tl.store(plan + _RANGES + 2 * per_row, 0)
         tl.store(plan + _COVERED, tl.load(cu_seqlens + N.to(tl.int64) * stride).to(tl.int32))
         tl.store(plan + _BLOCKS, tl.cdiv(T, BLOCK) + per_row + N)
-        tl.store(plan + _BAD, (faults > 0).to(tl.int32))
+        tl.store(plan + _BAD, tl.minimum(faults, 1))
 
 
 def count_blocks(cuts: Cuts) -> int:
@@ -145,7 +148,7 @@ def count_blocks(cuts: Cuts) -> int:
 def cut(v: Tensor, cu_seqlens: Tensor | None, segment_length: int) -> Cuts:
     _, length, heads, _ = v.shape
     if cu_seqlens is None:
-        return Cuts(absent(torch.int32), length, segment_length, heads)
+        return Cuts(_NO_PLAN, length, segment_length, heads)
     per_row, count = cdiv(length, segment_length), cu_seqlens.shape[0] - 1
     plan = v.new_empty(_RANGES.value + 2 * per_row + count + 1, dtype=torch.int32)
     _plan[(per_row,)](
@@ -164,7 +167,7 @@ def cut(v: Tensor, cu_seqlens: Tensor | None, segment_length: int) -> Cuts:
 @triton.jit(do_not_specialize=["rows", "H", "D", "row_stride", "head_stride", "rows_are_tokens"])
 def _fill(
     plan: tl.tensor,
-    x: tl.tensor,  # [rows, H, D]
+    x: tl.tensor,  # [rows, H, D], with D contiguous
     rows: tl.tensor,
     H: tl.tensor,
     D: tl.tensor,
@@ -186,12 +189,18 @@ def _fill(
                 tl.store(head + offsets(row, row_stride, d, 1), value, inside)
 
 
-def fill_uncovered(cuts: Cuts, x: Tensor, *, rows_are_tokens: bool) -> None:
-    """Write what no piece does in a [rows, H, D] tensor, whose last axis is contiguous.
-
-    That is zeros for the tokens past the last offset, and NaN everywhere if the offsets are bad.
-    """
+def _launch_fill(cuts: Cuts, x: Tensor, rows_are_tokens: int) -> None:
     tile = 64
     _fill[(cdiv(x.shape[0], tile),)](
-        cuts.plan, x, *x.shape, *x.stride()[:2], int(rows_are_tokens), TILE=tile, **LAUNCH_OPTIONS
+        cuts.plan, x, *x.shape, *x.stride()[:2], rows_are_tokens, TILE=tile, **LAUNCH_OPTIONS
     )
+
+
+def fill_tokens(cuts: Cuts, x: Tensor) -> None:
+    """Write what no piece does in [T, H, D]: zeros past the last offset, or NaN if any is bad."""
+    _launch_fill(cuts, x, rows_are_tokens=1)
+
+
+def fill_if_bad(cuts: Cuts, x: Tensor) -> None:
+    """Fill [N, H, D] with NaN if the offsets are bad."""
+    _launch_fill(cuts, x, rows_are_tokens=0)

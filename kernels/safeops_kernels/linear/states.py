@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from safeops_kernels.linear.segments import Piece, Segment
-from safeops_kernels.primitives import given
+from safeops_kernels.primitives import given, only_if
 
 
 @triton.jit
@@ -75,9 +75,9 @@ def store_state(
 @triton.jit
 def load_key_sum(state: tl.tensor, key: tl.tensor, shape: tl.constexpr) -> tl.tensor:
     """Entries of z, the state's extra column."""
-    return tl.load(state + key * shape[2] + shape[1], given(state) & (key < shape[0]), 0.0)
+    return tl.load(state + key * shape[2] + shape[1], only_if(given(state), key < shape[0]), 0.0)
 
 
 @triton.jit
 def store_key_sum(state: tl.tensor, key: tl.tensor, shape: tl.constexpr, z: tl.tensor) -> None:
-    tl.store(state + key * shape[2] + shape[1], z, given(state) & (key < shape[0]))
+    tl.store(state + key * shape[2] + shape[1], z, only_if(given(state), key < shape[0]))

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from safeops_kernels.linear.decay import between_tokens, load_weights
+from safeops_kernels.linear.decay import Weights, between_tokens, load_weights
 from safeops_kernels.linear.products import read_chunk, read_state, weigh, write_chunk
 from safeops_kernels.linear.segments import CUT_SIZES, Piece, Segment, locate, piece_of
 from safeops_kernels.linear.states import (
@@ -34,7 +34,7 @@ from safeops_kernels.linear.states import (
     store_state,
 )
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, store_chunk, window
-from safeops_kernels.primitives import SMALLEST_DOT, dot, first_column, narrow
+from safeops_kernels.primitives import SMALLEST_DOT, dot, first_column, narrow, only_if
 
 DQ, DK, DV = (tl.constexpr(role) for role in range(3))
 
@@ -50,12 +50,22 @@ class Direction(NamedTuple):
 
 @triton.jit
 def _scores(
-    q: tl.tensor, k: tl.tensor, extra: tl.tensor, weights: tl.tuple, visible: tl.tensor
+    q: tl.tensor, k: tl.tensor, extra: tl.tensor, weights: Weights | None, visible: tl.tensor
 ) -> tl.tensor:
     A = dot(q, tl.trans(k))
     if extra is not None:
         A += extra
     return tl.where(visible, A, 0.0) if weights is None else A * between_tokens(weights, visible)
+
+
+@triton.jit
+def _output(
+    q: tl.tensor, S: tl.tensor, A: tl.tensor, v: tl.tensor, weights: Weights | None
+) -> tl.tensor:
+    o = read_state(q, S)
+    if weights is not None:
+        o *= weights.read[:, None]
+    return read_chunk(A, v, o)
 
 
 @triton.jit(do_not_specialize=[*CUT_SIZES, "group"])
@@ -102,6 +112,8 @@ def forward(
         S = load_state(state, i, j, SHAPE, False)
         if denominators is not None:
             Z = first_column(load_key_sum(state, i, SHAPE), SMALLEST_DOT)
+            ones = first_column(tl.full([C], 1, tl.float32), SMALLEST_DOT)
+            ones = narrow(ones, vs.data.dtype.element_ty)
 
         # If the loop could be skipped, ptxas would wait for each matrix instruction in turn.
         if piece.length > 0:
@@ -118,20 +130,14 @@ def forward(
                 factor = scale
                 if denominators is not None:
                     live = t + c < piece.length
-                    denominator = tl.sum(read_state(q, Z), 1)
-                    if decays is not None:
-                        denominator *= weights.read
-                    denominator = scale * (denominator + tl.sum(A, 1)) + eps
-                    ones = narrow(first_column(live.to(tl.float32), SMALLEST_DOT), k.dtype)
-                    Z = write_chunk(Z, tl.trans(k), weigh(ones, weights), weights)
-                    tl.store(
-                        denominators + piece.scalars + t + c, denominator, live & (column == 0)
-                    )
+                    denominator = scale * tl.sum(_output(q, Z, A, ones, weights), 1) + eps
+                    place = denominators + piece.scalars + t + c
+                    tl.store(place, denominator, only_if(column == 0, live))
                     factor = (scale / tl.where(live, denominator, 1.0))[:, None]
-                o = read_state(q, S)
-                if decays is not None:
-                    o *= weights.read[:, None]
-                store_chunk(o_window, t, column, narrow(read_chunk(A, v, o) * factor, v.dtype))
+                o = _output(q, S, A, v, weights) * factor
+                store_chunk(o_window, t, column, narrow(o, v.dtype))
+                if denominators is not None:
+                    Z = write_chunk(Z, tl.trans(k), weigh(ones, weights), weights)
                 S = write_chunk(S, tl.trans(k), written, weights)
 
         if piece.closes:
@@ -180,17 +186,19 @@ def _gradient_chunk(
     o = read_state(q, S)
     if d_denominators is not None:
         o += q_extra * Z
-    if decays is not None:
-        o *= weights.read[:, None]
+    read = 1.0
+    if weights is not None:
+        read = weights.read
+        o *= read[:, None]
     if dots is not None:
         # A token's product with itself doesn't depend on the decay. Left in, it would cancel
         # between dq and dk, and take a small gradient's digits with it.
         own = c[:, None] == c[None, :]
         o = read_chunk(tl.where(own, 0.0, A), v, o)
-        wanted = (t + c < piece.length) & (role != DV)
+        wanted = only_if(role != DV, t + c < piece.length)
         terms = o * x.to(tl.float32)
         # In 16 bits, rounding within a chunk is the same for dq and dk, and cancels.
-        doubt = tl.sum(tl.abs(terms), 1) * (1.0 if v.dtype == tl.float32 else weights.read + 1e-4)
+        doubt = tl.sum(tl.abs(terms), 1) * (1.0 if v.dtype == tl.float32 else read + 1e-4)
         tl.store(dots[0] + piece.scalars + t + c, tl.sum(terms, 1), wanted)
         tl.store(dots[1] + piece.scalars + t + c, doubt, wanted)
         A = tl.where(own, A, 0.0)
@@ -274,7 +282,7 @@ def backward(
 
     for sequence in tl.range(segment.first, segment.last + 1, disable_licm=True):
         piece = piece_of(segment, sequence)
-        windows = (
+        windows: tl.tuple = (
             window(heads[0], piece, C, BLOCK_K, TMA),
             window(heads[1], piece, C, BLOCK_K, TMA),
             window(heads[2], piece, C, BLOCK_V, TMA),

@@ -1,7 +1,6 @@
 """Tile sizes from a fixed table, and where to cut time. Nothing is tuned at run time."""
 
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -13,16 +12,15 @@ from safeops_kernels.primitives import LAUNCH_OPTIONS
 NARROWEST_BLOCK_V = 32  # narrower ones only read q and k more often
 
 
-@dataclass(frozen=True, eq=False)  # `choices` makes each once, so identity is a quick hash
-class Tiles:
+class Tiles(NamedTuple):
     chunk: int
     block_v: int
     stages: int
     residents: int  # programs that fit on one multiprocessor
-    block_k: int = 0
-    tma: bool = False
+    block_k: int
+    tma: bool
 
-    @cached_property
+    @property
     def arguments(self) -> dict[str, object]:
         return {
             "C": self.chunk,
@@ -37,26 +35,27 @@ class Tiles:
 
 class Choices(NamedTuple):
     lean: Tiles  # for a sweep that holds just the state
-    laden: Tiles  # for one that holds more: a second state, or terms of the decay's gradient
+    laden: Tiles  # for one that also normalizes, or finds terms of the decay's gradient
+    paired: Tiles  # for one that holds two states
     summing: Tiles  # for `carry`
 
 
-# By (bytes per element, BLOCK_K).
+# By (bytes per element, BLOCK_K). Each entry is (chunk, block_v, stages, residents).
 LARGE_TILES = {
-    (2, 64): Choices(Tiles(64, 64, 3, 2), Tiles(64, 64, 3, 2), Tiles(64, 64, 4, 3)),
-    (2, 128): Choices(Tiles(64, 128, 3, 1), Tiles(64, 64, 2, 2), Tiles(64, 64, 4, 2)),
-    (2, 256): Choices(Tiles(64, 64, 2, 1), Tiles(64, 32, 2, 1), Tiles(64, 64, 3, 1)),
-    (4, 64): Choices(Tiles(32, 32, 2, 2), Tiles(32, 32, 2, 2), Tiles(32, 32, 2, 2)),
-    (4, 128): Choices(Tiles(16, 32, 2, 2), Tiles(16, 32, 2, 2), Tiles(16, 32, 2, 2)),
-    (4, 256): Choices(Tiles(16, 32, 2, 1), Tiles(16, 16, 2, 2), Tiles(16, 32, 2, 2)),
+    (2, 64): [(64, 64, 3, 2), (64, 64, 3, 2), (64, 64, 3, 2), (64, 64, 4, 3)],
+    (2, 128): [(64, 128, 3, 1), (64, 64, 2, 2), (64, 32, 2, 2), (64, 64, 4, 2)],
+    (2, 256): [(64, 64, 2, 1), (64, 64, 2, 1), (64, 32, 2, 1), (64, 64, 3, 1)],
+    (4, 64): [(32, 32, 2, 2)] * 4,
+    (4, 128): [(16, 32, 2, 2)] * 4,
+    (4, 256): [(16, 32, 2, 1), (16, 16, 2, 2), (16, 16, 2, 2), (16, 32, 2, 2)],
 }
 SMALL_TILES = {
-    (2, 64): Choices(Tiles(64, 64, 2, 1), Tiles(32, 64, 2, 2), Tiles(64, 64, 3, 2)),
-    (2, 128): Choices(Tiles(32, 64, 3, 1), Tiles(32, 64, 2, 1), Tiles(32, 64, 3, 2)),
-    (2, 256): Choices(Tiles(32, 32, 2, 1), Tiles(32, 32, 2, 1), Tiles(32, 32, 3, 1)),
-    (4, 64): Choices(Tiles(32, 32, 2, 2), Tiles(32, 32, 2, 2), Tiles(32, 32, 2, 2)),
-    (4, 128): Choices(Tiles(16, 32, 2, 1), Tiles(16, 32, 2, 1), Tiles(16, 32, 2, 2)),
-    (4, 256): Choices(Tiles(16, 16, 1, 1), Tiles(16, 16, 1, 1), Tiles(16, 16, 2, 1)),
+    (2, 64): [(64, 64, 2, 1), (32, 64, 2, 2), (32, 64, 2, 2), (64, 64, 3, 2)],
+    (2, 128): [(32, 64, 3, 1), (32, 64, 2, 1), (32, 32, 2, 1), (32, 64, 3, 2)],
+    (2, 256): [(32, 32, 2, 1)] * 4,
+    (4, 64): [(32, 32, 2, 2)] * 4,
+    (4, 128): [(16, 32, 2, 1)] * 4,
+    (4, 256): [(16, 16, 1, 1)] * 4,
 }
 
 
@@ -68,10 +67,24 @@ def choices(gpu: Hardware, dtype: torch.dtype, key_dim: int, value_dim: int) -> 
     row = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[dtype.itemsize, block_k]
     return Choices(
         *(
-            replace(x, block_v=min(x.block_v, widest), block_k=block_k, tma=gpu.uses_tma)
-            for x in row
+            Tiles(chunk, min(width, widest), stages, residents, block_k, gpu.uses_tma)
+            for chunk, width, stages, residents in row
         )
     )
+
+
+def for_sweep(choices: Choices, dtype: torch.dtype, *, decays: bool, laden: bool) -> Tiles:
+    # Keeping float16 in range takes the registers that decay needs.
+    return choices.laden if laden or (decays and dtype == torch.float16) else choices.lean
+
+
+def narrowed(gpu: Hardware, tiles: Tiles, sweeps: int, value_dim: int) -> Tiles:
+    """With the state's columns shared among more programs, while multiprocessors stand idle."""
+    while (half := tiles.block_v // 2) >= NARROWEST_BLOCK_V and (
+        sweeps * cdiv(value_dim, half) <= gpu.multiprocessors
+    ):
+        tiles = tiles._replace(block_v=half)
+    return tiles
 
 
 class Schedule(NamedTuple):
@@ -95,11 +108,7 @@ def schedule(
 
     `sweeps` counts rows, heads and roles. `packed` is the number of packed sequences, or 0.
     """
-    narrow = tiles
-    while (half := narrow.block_v // 2) >= NARROWEST_BLOCK_V and (
-        sweeps * cdiv(value_dim, half) <= gpu.multiprocessors
-    ):
-        narrow = replace(narrow, block_v=half)
+    narrow = narrowed(gpu, tiles, sweeps, value_dim)
     programs = sweeps * cdiv(value_dim, tiles.block_v)
     slots = gpu.multiprocessors * tiles.residents
     chunks, pieces = cdiv(length, tiles.chunk), max(packed, 1)

@@ -6,7 +6,7 @@ own descriptors, because only they know where a packed sequence ends. Other GPUs
 pointers: before Hopper, Triton's stand-in for descriptors doesn't vectorise.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -22,7 +22,7 @@ _ALIGNMENT = tl.constexpr(ALIGNMENT)
 class Tokens(NamedTuple):
     """A tensor as a kernel takes it. With this one layout, a new T is never a new compilation."""
 
-    data: Tensor  # zero-padded to an aligned width
+    data: Any  # zero-padded to an aligned width: a tensor, which a kernel sees as a pointer
     batch_stride: int
     time_stride: int
     head_stride: int
@@ -32,7 +32,11 @@ class Tokens(NamedTuple):
 def head_of(x: Tokens, b: tl.tensor, h: tl.tensor, D: tl.constexpr) -> tl.tuple:
     """One head's [T, D] matrix, as (pointer, time stride, padded width)."""
     start = x.data + b.to(tl.int64) * x.batch_stride + h.to(tl.int64) * x.head_stride
-    return start, x.time_stride.to(tl.int64), tl.cdiv(tl.cast(D, tl.int32), _ALIGNMENT) * _ALIGNMENT
+    return (
+        start,
+        tl.cast(x.time_stride, tl.int64),
+        tl.cdiv(tl.cast(D, tl.int32), _ALIGNMENT) * _ALIGNMENT,
+    )
 
 
 @triton.jit

@@ -1,0 +1,31 @@
+"""linear_attention at the shapes and in the variants that docs/benchmarks.md reports."""
+
+from collections.abc import Iterator
+
+import torch
+
+from safeops_bench import linear
+from safeops_bench.case import Case
+
+GPU_SHAPE: dict[str, int] = {}  # the suite takes no shape options
+CPU_SHAPE = GPU_SHAPE
+
+# As [batch, length, heads, dim].
+WIDE, LONG = (8, 4096, 16, 128), (1, 32768, 16, 128)
+NARROW, SMALL = (16, 2048, 16, 64), (2, 1024, 16, 128)
+BETWEEN = [(4, 4096, 16, 128), (3, 6000, 16, 128), (4, 8192, 16, 64)]
+GPU_JOBS = [
+    *((sizes, variant) for variant in ("plain", "decay") for sizes in (WIDE, LONG, NARROW, SMALL)),
+    *((sizes, "plain") for sizes in BETWEEN),
+    (WIDE, "normalize"),
+    (NARROW, "normalize"),
+    (LONG, "packed"),
+]
+CPU_JOBS = [((1, 8192, 8, 64), variant) for variant in linear.VARIANTS]
+
+
+def cases(_: dict[str, int], dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
+    for sizes, variant in GPU_JOBS if device.type == "cuda" else CPU_JOBS:
+        shape = dict(zip(linear.GPU_SHAPE, sizes, strict=True))
+        # Uncompiled like the peers, so that wall times compare.
+        yield from linear.cases(shape, dtype, device, variant, compiled=False)

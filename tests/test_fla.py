@@ -1,0 +1,130 @@
+"""safeops.fla against fla's own signatures and its plain-PyTorch definitions."""
+
+import inspect
+from importlib import import_module
+
+import pytest
+import torch
+
+from safeops import fla
+from safeops.linear import reference
+from tests.helpers import DEVICE, assert_near, randn
+from tests.linear.cases import assert_matches, make_call
+
+LINEAR = [fla.chunk_linear_attn, fla.fused_chunk_linear_attn, fla.fused_recurrent_linear_attn]
+GATED = [fla.chunk_simple_gla, fla.fused_chunk_simple_gla, fla.fused_recurrent_simple_gla]
+SHAPE = (1, 70, 2, 16, 8)
+
+
+def original(module, name):
+    pytest.importorskip("fla")
+    return getattr(import_module(f"fla.ops.{module}"), name)
+
+
+@pytest.mark.parametrize("name", fla.__all__)
+def test_arguments_and_defaults_are_flas(name):
+    def positional(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(x.name, x.default) for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD]
+
+    family = name.removeprefix("fused_").partition("_")[2]
+    theirs = positional(original(family, name))
+    assert positional(getattr(fla, name))[: len(theirs)] == theirs
+
+
+def test_results_are_flas():
+    q, k, v, state, g = make_call((2, 64, 3, 16, 8), decay="token").values()
+    expected = original("simple_gla.naive", "naive_recurrent_simple_gla")(
+        q, k, v, g, initial_state=state
+    )
+    results = fla.chunk_simple_gla(q, k, v, g, initial_state=state, output_final_state=True)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_near(result, wanted)
+    expected = original("retention.naive", "naive_retention")(
+        *(x.transpose(1, 2) for x in (q, k, v))
+    )
+    assert_near(fla.chunk_retention(q, k, v, chunk_size=32)[0], expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize("function", LINEAR)
+@pytest.mark.parametrize("offsets", [None, [0, 3, 3, 70]])
+def test_the_normalized_state_is_a_pair(function, offsets):
+    def paired(initial_state, **call):
+        pair = initial_state[..., :-1], initial_state[:, None, :, :, -1]
+        out, (products, keys) = function(**call, initial_state=pair, output_final_state=True)
+        assert (products.shape, keys.shape) == (pair[0].shape, pair[1].shape)
+        return out, torch.cat([products, keys[:, 0, :, :, None]], dim=3)
+
+    assert_matches(paired, make_call(SHAPE, normalize=True, offsets=offsets))
+
+
+@pytest.mark.parametrize("function", LINEAR)
+def test_only_the_chunked_forms_normalize_by_default(function):
+    q, k, v, _ = make_call(SHAPE, normalize=True, state=False).values()
+    normalize = function is not fla.fused_recurrent_linear_attn
+    out, state = function(q, k, v)
+    assert_near(out, reference.linear_attention(q, k, v, normalize=normalize)[0])
+    if normalize:
+        assert state[0] is None
+        assert_near(state[1], k.sum(1, keepdim=True))
+    else:
+        assert state is None
+
+
+@pytest.mark.parametrize("missing", [0, 1])
+def test_half_a_pair_is_filled_with_zeros(missing):
+    q, k, v, state, _ = make_call(SHAPE, normalize=True).values()
+    pair = [state[..., :-1], state[:, None, :, :, -1]]
+    pair[missing].zero_()
+    given = pair[0] if missing else (None, pair[1])
+    expected, _ = reference.linear_attention(q, k, v, state, normalize=True)
+    assert_near(fla.chunk_linear_attn(q, k, v, initial_state=given)[0], expected)
+
+
+@pytest.mark.parametrize("function", GATED)
+@pytest.mark.parametrize(("decay", "name"), [("token", "g"), ("head", "g_gamma")])
+def test_gates_compile_to_one_graph(function, decay, name):
+    def renamed(log_decay, **call):
+        return function(**call, **{name: log_decay}, output_final_state=True)
+
+    compiled = torch.compile(renamed, fullgraph=True, backend="aot_eager")
+    assert_matches(compiled, make_call(SHAPE, decay=decay, offsets=[0, 30, 70], scale=0.5))
+
+
+def test_normalize_and_retention_compile_to_one_graph():
+    def both(q, k, v):
+        _, pair = fla.chunk_linear_attn(q, k, v, output_final_state=True)
+        return fla.chunk_linear_attn(q, k, v, None, pair)[0] + fla.chunk_retention(q, k, v)[0]
+
+    q, k, v, _ = make_call(SHAPE, normalize=True, state=False).values()
+    assert_near(torch.compile(both, fullgraph=True)(q, k, v), both(q, k, v))
+
+
+@pytest.mark.parametrize("function", [fla.chunk_simple_gla, fla.fused_recurrent_simple_gla])
+def test_a_transposed_state_in_another_dtype(function):
+    q, k, v, state = (x.bfloat16() for x in make_call(SHAPE).values())
+    out, final = function(
+        q, k, v, initial_state=state.mT, output_final_state=True, state_v_first=True
+    )
+    expected = reference.linear_attention(q, k, v, state)
+    assert final.dtype == torch.float32
+    assert_near(out, expected[0])
+    assert_near(final, expected[1].mT)
+
+
+@pytest.mark.parametrize(
+    ("function", "change", "error", "message"),
+    [
+        (fla.fused_recurrent_linear_attn, {"reverse": True}, NotImplementedError, "reverse"),
+        (fla.fused_recurrent_simple_gla, {"reverse": True}, NotImplementedError, "reverse"),
+        (fla.fused_recurrent_simple_gla, {"out": randn(1)}, NotImplementedError, "out="),
+        (fla.chunk_simple_gla, {"g": randn(1), "g_gamma": randn(2)}, ValueError, "not both"),
+        (fla.chunk_simple_gla, {"head_first": True}, TypeError, "head_first"),
+        (fla.chunk_retention, {"q": torch.ones(3, device=DEVICE)}, ValueError, "q must be"),
+        (fla.chunk_linear_attn, {"initial_state": (None, randn(1, 2, 16))}, ValueError, "a pair"),
+        (fla.fused_recurrent_linear_attn, {"initial_state": (None, None)}, TypeError, "one tensor"),
+    ],
+)
+def test_what_isnt_served_raises(function, change, error, message):
+    with pytest.raises(error, match=message):
+        function(**make_call(SHAPE, state=False) | change)
