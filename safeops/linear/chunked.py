@@ -116,6 +116,7 @@ def forward(problem: Problem, outputs: Outputs, eps: float) -> None:
     out, final_state, denominator = outputs
     denominator = None if denominator is None else denominator.mT[..., None]
     walk, zeros = _start(problem, out, denominator)
+    walk.pass_through(problem.initial_state, final_state)
     with without_autocast(out.device):
         for step, chunk, state in _states(problem, walk, zeros, range(walk.steps), final_state):
             result = chunk.since_start(chunk.q @ state)
@@ -175,6 +176,7 @@ def backward(
         shape = (*problem.v.shape[:3], 1)
         per_token = d_out.new_empty(shape, dtype=torch.promote_types(d_out.dtype, torch.float32))
     walk, d_state = _start(problem, dq, dk, dv, per_token)
+    walk.pass_through(d_final, d_initial)
     span = math.isqrt(walk.steps)
     kept: dict[int, Tensor] = {}
 

@@ -32,6 +32,9 @@ class Rows:
     def clear(self, x: Tensor) -> None:
         """Prepare a tensor for `write`."""
 
+    def pass_through(self, given: Tensor | None, wanted: Tensor | None) -> None:
+        """Prepare states for `leave`, which an empty sequence may never reach."""
+
     def read(self, x: Tensor, step: int) -> Tensor:
         return x[:, step * CHUNK : (step + 1) * CHUNK].transpose(1, 2)
 
@@ -52,17 +55,23 @@ class Rows:
 
 
 class Packed(Rows):
-    """Each sequence takes one step or more. The host knows only a bound on their number, so
-    the last sequence is followed by steps with no tokens."""
+    """Each sequence takes a step for each of its chunks.
+
+    Off the CPU only a bound on their number is known, so steps with no tokens follow the last.
+    """
 
     def __init__(self, length: int, cu_seqlens: Tensor) -> None:
         count, offsets = len(cu_seqlens) - 1, cu_seqlens.long()
         self.bad = (offsets[0] != 0) | (offsets[1:] < offsets[:-1]).any() | (offsets[-1] > length)
         offsets = offsets.masked_fill(self.bad, 0)
-        chunk = min(CHUNK, -(-length // count))
-        self.steps = length // chunk + count
+        lengths = offsets.diff()
+        chunk = CHUNK if offsets.is_cpu else min(CHUNK, -(-length // count))
+        taken = (lengths + chunk - 1) // chunk
+        if offsets.is_cpu:
+            chunk, self.steps = max(1, min(chunk, int(lengths.max()))), max(1, int(taken.sum()))
+        else:
+            self.steps = length // chunk + min(count, length)
 
-        taken = ((offsets.diff() + chunk - 1) // chunk).clamp(min=1)
         first_steps = taken.cumsum(0) - taken
         step = torch.arange(self.steps, device=offsets.device)
         self.sequence = torch.searchsorted(first_steps, step, right=True) - 1
@@ -75,6 +84,10 @@ class Packed(Rows):
 
     def clear(self, x: Tensor) -> None:
         x.zero_()
+
+    def pass_through(self, given: Tensor | None, wanted: Tensor | None) -> None:
+        if wanted is not None:
+            wanted[:] = 0 if given is None else given
 
     def read(self, x: Tensor, step: int) -> Tensor:
         chunk = x.index_select(1, self.tokens[step]).transpose(1, 2)

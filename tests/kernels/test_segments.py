@@ -12,7 +12,13 @@ from tests.linear.cases import EVERYTHING, assert_matches, cut_every, make_call,
 
 pytestmark = needs_triton
 HOPPER = Hardware(132, 227 * 1024, 9)
-OPTIONS = [{}, {"decay": "token"}, {"decay": "head"}, EVERYTHING, EVERYTHING | {"decay": "head"}]
+OPTIONS = [
+    {},
+    {"decay": "token"},
+    {"decay": "head", "group": 3},
+    EVERYTHING,
+    EVERYTHING | {"decay": "head"},
+]
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=short_id)

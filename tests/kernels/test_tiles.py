@@ -48,7 +48,7 @@ def test_linear_attention(play_gpu, size, dtype, options, monkeypatch):
     from safeops_kernels.linear import tiles
 
     play_gpu(1)
-    call = make_call((1, 700, 1, size, size), dtype, offsets=[0, 30, 30, 690], **options)
+    call = make_call((1, 700, 4, size, size), dtype, offsets=[0, 30, 30, 690], **options)
     widest = tiles.choices(hardware.describe(DEVICE), dtype, size, size).lean.block_v
     for width in {widest, min(widest, 64), min(widest, 32)}:
         cut_every(monkeypatch, 333, span=128, block_v=width)

@@ -18,7 +18,8 @@ def make_call(
     """Keyword arguments for shape = (batch, time, heads, key_dim, value_dim).
 
     decay is None, "head" or "token". With normalize, q, k and z are positive, as feature maps
-    make them: a denominator near zero would magnify any rounding without bound.
+    make them: a denominator near zero would magnify any rounding without bound. And
+    one head's decay has one number as its gradient, which may cancel by chance: use several.
     """
     batch, length, heads, key_dim, value_dim = shape
     normalize, wide = options.get("normalize", False), torch.promote_types(dtype, torch.float32)

@@ -103,7 +103,7 @@ def test_each_rate_of_decay_over_many_tokens(dtype, decay, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"decay": "head"}, EVERYTHING], ids=short_id)
 @pytest.mark.parametrize("packed", [False, True])
 def test_every_run_gives_the_same_bits(options, packed):
-    offsets = mixed_offsets(20, 500) if packed else None
+    offsets = mixed_offsets(15, 400) if packed else None
     call = make_call((1, 6000, 4, 128, 128), torch.bfloat16, offsets=offsets, **options)
     assert_matches_when_long(on("triton"), call)
     first, seeds = differentiate(on("triton"), call)

@@ -91,8 +91,9 @@ def test_random_shapes_strides_and_options(backend, seed):
 @every_backend
 @every_dtype
 @pytest.mark.parametrize("decay", ["head", "token"])
-def test_a_strong_decay_keeps_even_its_tiny_gradient_accurate(backend, dtype, decay):
-    call = make_call((1, 65, 2, 16, 16), dtype, decay=decay)
+@pytest.mark.parametrize("length", [65, 70])
+def test_a_strong_decay_keeps_even_its_tiny_gradient_accurate(backend, dtype, decay, length):
+    call = make_call((1, length, 2, 16, 16), dtype, decay=decay)
     call["log_decay"].fill_(-20)
     assert_matches(on(backend), call)
 

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels.hardware import cdiv
-from safeops_kernels.linear.decay import FORGETS_ALL, between_tokens, load_weights
+from safeops_kernels.linear.decay import FORGETS_ALL, Weights, between_tokens, load_weights
 from safeops_kernels.linear.problem import Problem
 from safeops_kernels.linear.products import read_state, weigh, write_chunk
 from safeops_kernels.linear.segments import CUT_SIZES, Cuts, Piece, Segment, locate, piece_of
@@ -22,7 +22,7 @@ from safeops_kernels.linear.states import load_state, state_at_edge
 from safeops_kernels.linear.sweep import Direction, mark_of
 from safeops_kernels.linear.tiles import Tiles
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, window
-from safeops_kernels.primitives import LAUNCH_OPTIONS, dot, given, times
+from safeops_kernels.primitives import LAUNCH_OPTIONS, dot, given
 
 _STRIDES = [
     f"{x}_{axis}_stride" for x in ("source", "target") for axis in ("batch", "time", "head")
@@ -195,8 +195,12 @@ def _for_each_head(
             rows += tl.sum(A * dot(do, tl.trans(v)), 1)
             o = read_state(q, D) * C + read_state(q, S) * (c + 1)[:, None]
             rows += tl.sum(o * do.to(tl.float32), 1) * weights.read
-            aged = weigh(times(v, ((count - 1 - c) / C)[:, None]), weights)
-            D = write_chunk(D + S * (count / C), tl.trans(k), aged, weights)
+            # The last token hasn't decayed yet, so the largest weight here is one token's decay.
+            age = count - 1 - c
+            aging = tl.where(age > 0, tl.log2(tl.maximum(age, 1) / C), float("-inf"))
+            step = weights.total / count
+            aged = Weights(weights.g, weights.read, weights.write + aging, weights.total, step)
+            D = write_chunk(D + S * (count / C), tl.trans(k), weigh(v, aged), aged)
             S = write_chunk(S, tl.trans(k), weigh(v, weights), weights)
         state = state_at_edge(d_states.entering, d_states.carried, segment, piece, True, SIZE)
         total += tl.sum(rows) + tl.sum(D * load_state(state, i, j, SHAPE, False)) * C

@@ -226,7 +226,7 @@ def mark_of(
     return state_of(marks, segment, segment.b * ((segment.T - 1) // SPAN) + t // SPAN - 1, SIZE)
 
 
-@triton.jit(do_not_specialize=[*CUT_SIZES, "group", "first_role", "roles", "blocks"])
+@triton.jit(do_not_specialize=[*CUT_SIZES, "dots_stride", "group", "first_role", "roles", "blocks"])
 def backward(
     plan: tl.tensor,
     T: tl.tensor,
