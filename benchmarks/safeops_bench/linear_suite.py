@@ -13,7 +13,7 @@ CPU_SHAPE = GPU_SHAPE
 # As [batch, length, heads, dim].
 WIDE, LONG = (8, 4096, 16, 128), (1, 32768, 16, 128)
 NARROW, SMALL = (16, 2048, 16, 64), (2, 1024, 16, 128)
-BETWEEN = [(4, 4096, 16, 128), (3, 6000, 16, 128), (4, 8192, 16, 64)]
+BETWEEN = [(4, 4096, 16, 128), (3, 6000, 16, 128), (8, 4096, 16, 64), (2, 16384, 16, 64)]
 GPU_JOBS = [
     *((sizes, variant) for variant in ("plain", "decay") for sizes in (WIDE, LONG, NARROW, SMALL)),
     *((sizes, "plain") for sizes in BETWEEN),

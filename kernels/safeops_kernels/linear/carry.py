@@ -98,7 +98,7 @@ def _summarise(
             v_window = window(values, piece, C, BLOCK_V, TMA)
             begins = tl.where(reverse, piece.closes, piece.opens)
             state = state_of(entering, segment, piece.sequence, SIZE)
-            state = tl.where(begins, state.to(tl.int64), 0).to(state.dtype)
+            state = tl.where(begins, state.to(tl.int64), 0).to(state.dtype)  # or else absent
             S = load_state(state, i, j, SHAPE, False)
             if NORMALIZE:
                 Z = first_column(load_key_sum(state, i, SHAPE), SMALLEST_DOT)

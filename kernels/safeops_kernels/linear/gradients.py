@@ -37,9 +37,7 @@ def _plan(problem: Problem, gpu: hardware.Hardware, laden: bool) -> tuple[list[L
     widest = tiles.for_sweep(transposed, dtype, decays=decays, laden=laden)
     upright = tiles.choices(gpu, dtype, key_dim, value_dim)
     own = tiles.for_sweep(upright, dtype, decays=decays, laden=False)
-    room = (
-        3 * batch * heads * cdiv(key_dim, widest.block_v) <= gpu.multiprocessors * widest.residents
-    )
+    room = 3 * batch * heads <= gpu.multiprocessors
     roles = 3 if key_dim == value_dim and (own == widest or room) else 2
 
     chosen, step = tiles.schedule(

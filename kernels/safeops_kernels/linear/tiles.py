@@ -16,7 +16,6 @@ class Tiles(NamedTuple):
     chunk: int
     block_v: int
     stages: int
-    residents: int  # programs that fit on one multiprocessor
     block_k: int
     tma: bool
 
@@ -40,22 +39,22 @@ class Choices(NamedTuple):
     summing: Tiles  # for `carry`
 
 
-# By (bytes per element, BLOCK_K). Each entry is (chunk, block_v, stages, residents).
+# By (bytes per element, BLOCK_K). Each entry is (chunk, block_v, stages).
 LARGE_TILES = {
-    (2, 64): [(64, 64, 3, 2), (64, 64, 3, 2), (64, 64, 3, 2), (64, 64, 4, 3)],
-    (2, 128): [(64, 128, 3, 1), (64, 64, 2, 2), (64, 32, 2, 2), (64, 64, 4, 2)],
-    (2, 256): [(64, 64, 2, 1), (64, 64, 2, 1), (64, 32, 2, 1), (64, 64, 3, 1)],
-    (4, 64): [(32, 32, 2, 2)] * 4,
-    (4, 128): [(16, 32, 2, 2)] * 4,
-    (4, 256): [(16, 32, 2, 1), (16, 16, 2, 2), (16, 16, 2, 2), (16, 32, 2, 2)],
+    (2, 64): [(64, 64, 3), (64, 64, 3), (64, 64, 3), (64, 64, 4)],
+    (2, 128): [(64, 128, 3), (64, 64, 2), (64, 32, 2), (64, 64, 4)],
+    (2, 256): [(64, 64, 2), (64, 64, 2), (64, 32, 2), (64, 64, 3)],
+    (4, 64): [(32, 32, 2)] * 4,
+    (4, 128): [(16, 32, 2)] * 4,
+    (4, 256): [(16, 32, 2), (16, 16, 2), (16, 16, 2), (16, 32, 2)],
 }
 SMALL_TILES = {
-    (2, 64): [(64, 64, 2, 1), (32, 64, 2, 2), (32, 64, 2, 2), (64, 64, 3, 2)],
-    (2, 128): [(32, 64, 3, 1), (32, 64, 2, 1), (32, 32, 2, 1), (32, 64, 3, 2)],
-    (2, 256): [(32, 32, 2, 1)] * 4,
-    (4, 64): [(32, 32, 2, 2)] * 4,
-    (4, 128): [(16, 32, 2, 1)] * 4,
-    (4, 256): [(16, 16, 1, 1)] * 4,
+    (2, 64): [(64, 64, 2), (32, 64, 2), (32, 64, 2), (64, 64, 3)],
+    (2, 128): [(32, 64, 3), (32, 64, 2), (32, 32, 2), (32, 64, 3)],
+    (2, 256): [(32, 32, 2)] * 4,
+    (4, 64): [(32, 32, 2)] * 4,
+    (4, 128): [(16, 32, 2)] * 4,
+    (4, 256): [(16, 16, 1)] * 4,
 }
 
 
@@ -67,8 +66,8 @@ def choices(gpu: Hardware, dtype: torch.dtype, key_dim: int, value_dim: int) -> 
     row = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[dtype.itemsize, block_k]
     return Choices(
         *(
-            Tiles(chunk, min(width, widest), stages, residents, block_k, gpu.uses_tma)
-            for chunk, width, stages, residents in row
+            Tiles(chunk, min(width, widest), stages, block_k, gpu.uses_tma)
+            for chunk, width, stages in row
         )
     )
 
@@ -98,6 +97,7 @@ _CARRY_LAUNCHES = 8
 _CARRY_CHUNK = 0.45  # summing a chunk, rather than sweeping it
 _CHAIN_STEP = 0.2
 _SHARED_WORK = 0.55  # the part of a chunk that a narrower state doesn't shorten
+_CUT_MARGIN = 1.1  # cutting also takes memory and host time, so it must win clearly
 
 
 @lru_cache(maxsize=4096)
@@ -110,7 +110,9 @@ def schedule(
     """
     narrow = narrowed(gpu, tiles, sweeps, value_dim)
     programs = sweeps * cdiv(value_dim, tiles.block_v)
-    slots = gpu.multiprocessors * tiles.residents
+    # With three stages, one program keeps its multiprocessor busy. With two it waits for each
+    # load, and a second program runs meanwhile if it fits.
+    slots = gpu.multiprocessors * (2 if tiles.stages < 3 and tiles.block_k < 256 else 1)
     chunks, pieces = cdiv(length, tiles.chunk), max(packed, 1)
 
     def time(count: int) -> float:
@@ -119,7 +121,8 @@ def schedule(
         if count == 1:
             return sweeping * (_SHARED_WORK + (1 - _SHARED_WORK) * narrow.block_v / tiles.block_v)
         summed = chunks / max(count, pieces) * max(1, programs * (count - 1) / slots)
-        return sweeping + _CARRY_LAUNCHES + _CARRY_CHUNK * summed + _CHAIN_STEP * count
+        carrying = _CARRY_LAUNCHES + _CARRY_CHUNK * summed + _CHAIN_STEP * count
+        return (sweeping + carrying) * _CUT_MARGIN
 
     most = min(max(chunks, pieces), cdiv(4 * slots, programs))
     filling = {max(1, min(most, waves * slots // programs)) for waves in range(1, 5)}
