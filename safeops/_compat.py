@@ -64,13 +64,12 @@ def define_op(
     _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     op: Callable[..., Any] = getattr(torch.ops.safeops, name).default
     defaults = [parameter.default for parameter in inspect.signature(run).parameters.values()]
-    untraced = torch._compile._disable_dynamo(run)
 
     def below_autograd(keys: Any, *arguments: Any) -> Any:
         keys &= torch._C._after_autograd_keyset
         with torch._C._AutoDispatchBelowAutograd():
             if keys.highestPriorityTypeId() in _DEVICE_KEYS:  # no mode or subclass is listening
-                return untraced(*arguments)
+                return run(*arguments)
             return op.redispatch(keys, *arguments)  # type: ignore[attr-defined]
 
     def forward(ctx: Any, *arguments: Any) -> Any:
@@ -87,12 +86,17 @@ def define_op(
 
     def with_autograd(keys: Any, *arguments: Any) -> Any:
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            if torch._C._are_functorch_transforms_active():
+                raise NotImplementedError(
+                    f"torch.func can't differentiate {name}. Use torch.autograd.grad or backward."
+                )
             # The dispatcher drops trailing arguments that have their default values.
             return function.apply(*arguments, *defaults[len(arguments) :], keys)
         return below_autograd(keys, *arguments)
 
-    _library.impl(name, untraced, "CompositeExplicitAutograd")
-    _library.impl(name, with_autograd, "Autograd", with_keyset=True)
+    untraced = torch._compile._disable_dynamo
+    _library.impl(name, untraced(run), "CompositeExplicitAutograd")
+    _library.impl(name, untraced(with_autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(f"safeops::{name}", fake, lib=_library)
     return op
 

@@ -25,38 +25,40 @@ __all__ = [
 State = Tensor | tuple[Tensor | None, Tensor | None] | None
 
 
-def _widened(name: str, state: Tensor | None, q: Tensor) -> Tensor | None:
-    """fla takes a state in any dtype."""
-    if state is None:
-        return None
-    check_tensor(name, state, FLOAT_DTYPES)
-    return state.to(state_dtype(q))
-
-
-def _check_tokens(**tokens: Tensor) -> None:
-    for name, x in tokens.items():
+def _check_tokens(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, x, FLOAT_DTYPES)
-        if x.ndim != 4:
-            raise ValueError(f"{name} must be [batch, time, heads, dim], got {list(x.shape)}.")
+    if not (q.ndim == v.ndim == 4 and k.shape == q.shape and v.shape[:3] == q.shape[:3]):
+        raise ValueError(
+            "q and k must be [batch, time, heads, key_dim] and v [batch, time, heads, value_dim], "
+            f"got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
+        )
+
+
+def _state_shape(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[int, int, int, int]:
+    if cu_seqlens is not None:
+        check_tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64))
+    return state_shape(q, v, False, False, cu_seqlens)
+
+
+def _widened(name: str, state: Tensor, shape: tuple[int, ...], q: Tensor) -> Tensor:
+    """fla takes a state in any dtype."""
+    check_tensor(name, state, FLOAT_DTYPES)
+    if state.shape != shape:
+        raise ValueError(f"{name} must be {list(shape)} for this call, got {list(state.shape)}.")
+    return state.to(state_dtype(q))
 
 
 def _join(state: State, q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tensor | None:
     products, keys = state if isinstance(state, tuple) else (state, None)
-    products, keys = (_widened("initial_state", x, q) for x in (products, keys))
     if products is None and keys is None:
         return None
-    if cu_seqlens is not None:
-        check_tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64))
-    count, heads, key_dim, _ = shape = state_shape(q, v, False, False, cu_seqlens)
-    if products is None:
-        products = q.new_zeros(shape, dtype=state_dtype(q))
-    if keys is None:
-        keys = products.new_zeros(count, 1, heads, key_dim)
-    if products.shape != shape or keys.shape != (count, 1, heads, key_dim):
-        raise ValueError(
-            f"With normalize, initial_state must be a pair of {list(shape)} and "
-            f"{[count, 1, heads, key_dim]}, got {list(products.shape)} and {list(keys.shape)}."
-        )
+    count, heads, key_dim, _ = shape = _state_shape(q, v, cu_seqlens)
+    keys_shape = count, 1, heads, key_dim
+    products = q.new_zeros(shape) if products is None else products
+    keys = q.new_zeros(keys_shape) if keys is None else keys
+    products = _widened("initial_state[0]", products, shape, q)
+    keys = _widened("initial_state[1]", keys, keys_shape, q)
     return torch.cat([products, keys[:, 0, :, :, None]], dim=3)
 
 
@@ -86,7 +88,7 @@ def chunk_linear_attn(
         return chunk_simple_gla(
             q, k, v, None, None, scale, initial_state, output_final_state, cu_seqlens=cu_seqlens
         )
-    _check_tokens(q=q, v=v)
+    _check_tokens(q, k, v)
     out, state = linear_attention(
         *(q, k, v),
         scale=scale,
@@ -142,13 +144,17 @@ def chunk_simple_gla(
     cu_seqlens_cpu and chunk_size only tune fla, and have no effect here.
     """
     if g is not None and g_gamma is not None:
-        raise ValueError("Pass g or g_gamma, not both. To apply both, pass g=g + g_gamma.")
-    _check_tokens(q=q)
-    state = _widened("initial_state", initial_state, q)
+        raise ValueError("Pass g or g_gamma, not both.")
+    _check_tokens(q, k, v)
+    if initial_state is not None:
+        count, heads, *sides = _state_shape(q, v, cu_seqlens)
+        shape = count, heads, *(reversed(sides) if state_v_first else sides)
+        initial_state = _widened("initial_state", initial_state, shape, q)
+        initial_state = initial_state.mT if state_v_first else initial_state
     out, state = linear_attention(
         *(q, k, v),
         scale=scale,
-        initial_state=state.mT if state_v_first and state is not None else state,
+        initial_state=initial_state,
         output_final_state=output_final_state,
         log_decay=g_gamma if g is None else g,
         cu_seqlens=cu_seqlens,
@@ -204,7 +210,7 @@ def chunk_retention(
     chunk_size: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Head h keeps `1 − 2 ** (−5 − h)` of its state at each token."""
-    _check_tokens(q=q)
+    _check_tokens(q, k, v)
     heads = torch.arange(q.shape[2], dtype=state_dtype(q), device=q.device)
     g_gamma = torch.log1p(-torch.exp2(-5 - heads))
     return chunk_simple_gla(

@@ -46,6 +46,20 @@ def test_results_are_flas():
     assert_near(fla.chunk_retention(q, k, v, chunk_size=32)[0], expected.transpose(1, 2))
 
 
+def test_normalized_results_are_flas():
+    q, k, v, state, _ = make_call(SHAPE, normalize=True).values()
+    options = {"initial_state": (state[..., :-1], state[:, None, :, :, -1]), "normalize": True}
+    results, expected = (
+        function(q, k, v, output_final_state=True, **options)
+        for function in (
+            fla.chunk_linear_attn,
+            original("linear_attn.naive", "naive_recurrent_linear_attn"),
+        )
+    )
+    for result, wanted in zip((results[0], *results[1]), (expected[0], *expected[1]), strict=True):
+        assert_near(result, wanted)
+
+
 @pytest.mark.parametrize("function", LINEAR)
 @pytest.mark.parametrize("offsets", [None, [0, 3, 3, 70]])
 def test_the_normalized_state_is_a_pair(function, offsets):
@@ -120,8 +134,19 @@ def test_a_transposed_state_in_another_dtype(function):
         (fla.fused_recurrent_simple_gla, {"out": randn(1)}, NotImplementedError, "out="),
         (fla.chunk_simple_gla, {"g": randn(1), "g_gamma": randn(2)}, ValueError, "not both"),
         (fla.chunk_simple_gla, {"head_first": True}, TypeError, "head_first"),
-        (fla.chunk_retention, {"q": torch.ones(3, device=DEVICE)}, ValueError, "q must be"),
-        (fla.chunk_linear_attn, {"initial_state": (None, randn(1, 2, 16))}, ValueError, "a pair"),
+        (fla.chunk_retention, {"q": torch.ones(3, device=DEVICE)}, ValueError, "q and k must be"),
+        (
+            fla.chunk_linear_attn,
+            {"initial_state": (None, randn(1, 2, 16))},
+            ValueError,
+            r"\[1, 1, 2, 16\]",
+        ),
+        (
+            fla.chunk_simple_gla,
+            {"initial_state": randn(1, 2, 16, 8), "state_v_first": True},
+            ValueError,
+            r"be \[1, 2, 8, 16\]",
+        ),
         (fla.fused_recurrent_linear_attn, {"initial_state": (None, None)}, TypeError, "one tensor"),
     ],
 )

@@ -60,9 +60,9 @@ def _has_fla(device: torch.device) -> bool:
     return device.type == "cuda" and find_spec("fla") is not None
 
 
-def _peers(q: Tensor, variant: str) -> list[Contender]:
+def _peers(q: Tensor, variant: str, compiled: bool) -> list[Contender]:
     if variant in ("normalize", "packed"):
-        return [Contender("safeops, plain", _ours, same_result=False)]
+        return [Contender("safeops, plain", _ours, compiled=compiled, same_result=False)]
     if _has_fla(q.device):
         return [Contender(f"fla {name}", _fla(name)) for name in ("chunk", "fused_chunk")]
     batch, length, heads, _ = q.shape
@@ -78,8 +78,9 @@ def _peers(q: Tensor, variant: str) -> list[Contender]:
 
 def _mixed_offsets(length: int, device: torch.device) -> Tensor:
     rng, offsets = random.Random(0), [0]
+    bounds = [min(bound, max(1, length // 4)) for bound in PACKED_LENGTHS]
     while offsets[-1] < length:
-        offsets.append(min(length, offsets[-1] + rng.randint(*PACKED_LENGTHS)))
+        offsets.append(min(length, offsets[-1] + rng.randint(*bounds)))
     return torch.tensor(offsets, device=device)
 
 
@@ -112,7 +113,7 @@ def _cases(
 
     expected = _expected(inputs, d_out, options)
     ours = Contender("safeops", partial(_ours, **options), compiled=compiled)
-    peers, label = _peers(q, variant), "" if variant == "plain" else f", {variant}"
+    peers, label = _peers(q, variant, compiled), "" if variant == "plain" else f", {variant}"
     read = sum(x.nbytes for x in inputs)
     case = partial(Case, "linear_attention", shape=shape, inputs=inputs, ours=ours, peers=peers)
     yield case(f"forward{label}", expected=expected[:1], bytes_moved=read + q.nbytes)

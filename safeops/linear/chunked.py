@@ -73,6 +73,9 @@ class _Chunk:
         update.addcmul_(state, self.log_total.expm1() * slow)
         return update.addcmul_(state, _exp(self.log_total.masked_fill(slow, 0)))
 
+    def read(self, state: Tensor) -> Tensor:
+        return self.since_start(self.q @ state).add_(self.scores(self.q, self.k) @ self.v)
+
     def advance(self, state: Tensor) -> Tensor:
         return self.carry(state, self.until_end(self.k).mT @ self.v)
 
@@ -112,35 +115,47 @@ def _states(
         walk.leave(state, final, step, reverse=False)
 
 
-def forward(problem: Problem, outputs: Outputs, eps: float) -> None:
+def forward(problem: Problem, outputs: Outputs) -> None:
     out, final_state, denominator = outputs
     denominator = None if denominator is None else denominator.mT[..., None]
     walk, zeros = _start(problem, out, denominator)
     walk.pass_through(problem.initial_state, final_state)
     with without_autocast(out.device):
         for step, chunk, state in _states(problem, walk, zeros, range(walk.steps), final_state):
-            result = chunk.since_start(chunk.q @ state)
-            result = result.add_(chunk.scores(chunk.q, chunk.k) @ chunk.v).mul_(problem.scale)
+            result = chunk.read(state).mul_(problem.scale)
             if denominator is not None:
-                walk.write(denominator, step, divisor := result[..., -1:] + eps)
+                walk.write(denominator, step, divisor := result[..., -1:] + problem.eps)
                 result = result[..., :-1] / divisor
             walk.write(out, step, result)
     walk.finish(*outputs)
 
 
-def _d_result(
-    problem: Problem, outputs: Outputs | None, d_out: Tensor, walk: Rows, step: int
-) -> Tensor:
-    """The gradient of a chunk's products, before they were scaled and divided."""
-    dtype = torch.promote_types(d_out.dtype, torch.float32)
-    gradient = walk.read(d_out, step).to(dtype) * problem.scale
-    if outputs is None or outputs.denominator is None:
-        return gradient
-    # Tokens beyond a packed sequence read as 0 / 0.
-    gradient = (gradient / walk.read(outputs.denominator.mT[..., None], step)).where(
-        gradient != 0, 0
-    )
-    return torch.cat([gradient, -(gradient * walk.read(outputs.out, step)).sum(3, True)], dim=3)
+class _Seeds:
+    """The gradient of `_Chunk.read`'s result, from that of out."""
+
+    def __init__(
+        self, problem: Problem, outputs: Outputs | None, d_out: Tensor, walk: Rows
+    ) -> None:
+        self.scale, self.d_out, self.walk = problem.scale, d_out, walk
+        self.denominator = None
+        if outputs is not None and outputs.denominator is not None:
+            self.denominator = outputs.denominator.mT[..., None]
+            self.d_denominator = torch.zeros_like(self.denominator)
+
+    def __call__(self, step: int, chunk: _Chunk, state: Tensor | None = None) -> Tensor:
+        """The first call for a step must pass the state before it."""
+        gradient = self.walk.read(self.d_out, step).to(chunk.v.dtype) * self.scale
+        if self.denominator is None:
+            return gradient
+        denominator = self.walk.read(self.denominator, step)
+        # Tokens beyond a packed sequence read as 0 / 0.
+        denominator = denominator.masked_fill((denominator == 0) & (gradient == 0).all(3, True), 1)
+        gradient = gradient / denominator
+        if state is not None:
+            # The two gradients largely cancel, so a 16-bit out is too coarse to use here.
+            out = chunk.read(state)[..., :-1] * self.scale / denominator
+            self.walk.write(self.d_denominator, step, -(gradient * out).sum(3, keepdim=True))
+        return torch.cat([gradient, self.walk.read(self.d_denominator, step)], dim=3)
 
 
 def _d_log_decay(chunk: _Chunk, d_result: Tensor, state: Tensor, d_state: Tensor) -> Tensor:
@@ -177,7 +192,7 @@ def backward(
         per_token = d_out.new_empty(shape, dtype=torch.promote_types(d_out.dtype, torch.float32))
     walk, d_state = _start(problem, dq, dk, dv, per_token)
     walk.pass_through(d_final, d_initial)
-    span = math.isqrt(walk.steps)
+    seeds, span = _Seeds(problem, outputs, d_out, walk), math.isqrt(walk.steps)
     kept: dict[int, Tensor] = {}
 
     def backward_in_time() -> Iterator[tuple[int, _Chunk, Tensor | None]]:
@@ -192,14 +207,14 @@ def backward(
         for step, chunk, state in _states(problem, walk, d_state, range(walk.steps)):
             if per_token is not None and step % span == 0:
                 kept[step] = state
-            d_result = _d_result(problem, outputs, d_out, walk, step)
+            d_result = seeds(step, chunk, state)
             result = chunk.since_start(d_result @ state.mT)
             result += chunk.scores(d_result, chunk.v) @ chunk.k
             walk.write(dq, step, chunk.gather(result, chunk.given_q))
 
         for step, chunk, before in backward_in_time():
             d_state = walk.enter(d_state, d_final, step, reverse=True)
-            d_result = _d_result(problem, outputs, d_out, walk, step)
+            d_result = seeds(step, chunk)
             result = chunk.until_end(chunk.v @ d_state.mT)
             result += chunk.scores(d_result, chunk.v).mT @ chunk.q
             walk.write(dk, step, chunk.gather(result, chunk.given_k))

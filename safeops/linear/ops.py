@@ -58,6 +58,7 @@ def _pose(
     backend: str,
     log_decay: Tensor | None,
     normalize: bool,
+    eps: float,
     qk_l2norm: bool,
     cu_seqlens: Tensor | None,
 ) -> tuple[Problem, ModuleType | None]:
@@ -69,7 +70,7 @@ def _pose(
         check_offsets(cu_seqlens, v.shape[1])
     scale = q.shape[3] ** -0.5 if scale is None else scale
     state = _contiguous(initial_state)
-    problem = Problem(q, k, v, state, log_decay, cu_seqlens, scale, normalize, qk_l2norm)
+    problem = Problem(q, k, v, state, log_decay, cu_seqlens, scale, normalize, eps, qk_l2norm)
 
     obstacle = attention_obstacle(q.dtype, q.shape[1], q.shape[3], v.shape[3])
     on_triton = use_triton(backend, q.device, obstacle)
@@ -132,7 +133,7 @@ def _forward(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """out, the final state, and normalize's denominators for the backward pass."""
-    options = log_decay, normalize, qk_l2norm, cu_seqlens
+    options = log_decay, normalize, eps, qk_l2norm, cu_seqlens
     problem, path = _pose((q, k, v), initial_state, scale, head_first, backend, *options)
     _warn_of_swapped_axes(problem.v.shape[2], problem.v.shape[1], head_first)
     out, final_state, denominator = results = _new_outputs(
@@ -156,7 +157,7 @@ def _forward(
     if path is None:
         _pass_through(initial_state, outputs.final_state, *results)
     else:
-        path.forward(problem, outputs, eps)
+        path.forward(problem, outputs)
     return results
 
 
@@ -195,11 +196,12 @@ def _backward(
     decay_needs_gradient: bool = False,
     out: Tensor | None = None,
     denominator: Tensor | None = None,
+    eps: float = 1e-10,
     qk_l2norm: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v, initial_state and log_decay. Pass out only with normalize."""
-    options = log_decay, out is not None, qk_l2norm, cu_seqlens
+    options = log_decay, out is not None, eps, qk_l2norm, cu_seqlens
     problem, path = _pose((q, k, v), initial_state, scale, head_first, backend, *options)
     results = _new_gradients(
         d_out,
@@ -234,7 +236,7 @@ def _backward(
 
 def _save(ctx: Any, inputs: list[Any], output: tuple[Tensor, Tensor, Tensor]) -> None:
     q, k, v, initial_state, scale, ctx.has_final_state, head_first, backend = inputs[:8]
-    log_decay, normalize, _, ctx.qk_l2norm, cu_seqlens = inputs[8:]
+    log_decay, normalize, ctx.eps, ctx.qk_l2norm, cu_seqlens = inputs[8:]
     quotient = (output[0], output[2]) if normalize else (None, None)
     ctx.save_for_backward(q, k, v, initial_state, log_decay, cu_seqlens, *quotient)
     ctx.options = scale, head_first, backend
@@ -251,7 +253,15 @@ def _differentiate(
         torch.zeros_like(v) if d_out is None else d_out,
         d_final if ctx.has_final_state else None,
         *(q, k, v, initial_state, *ctx.options),
-        *(log_decay, ctx.decay_needs_gradient, out, denominator, ctx.qk_l2norm, cu_seqlens),
+        *(
+            log_decay,
+            ctx.decay_needs_gradient,
+            out,
+            denominator,
+            ctx.eps,
+            ctx.qk_l2norm,
+            cu_seqlens,
+        ),
     )
     d_initial = None if initial_state is None else d_initial
     d_log_decay = d_log_decay if ctx.decay_needs_gradient else None

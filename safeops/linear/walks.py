@@ -90,7 +90,8 @@ class Packed(Rows):
             wanted[:] = 0 if given is None else given
 
     def read(self, x: Tensor, step: int) -> Tensor:
-        chunk = x.index_select(1, self.tokens[step]).transpose(1, 2)
+        # Not index_select, which on a CPU first copies all of an x that isn't contiguous.
+        chunk = x[:, self.tokens[step]].transpose(1, 2)
         return chunk.masked_fill_(self.beyond[step, :, None], 0)
 
     def write(self, x: Tensor, step: int, chunk: Tensor) -> None:
@@ -102,7 +103,7 @@ class Packed(Rows):
         at_edge = (self.closes if reverse else self.opens)[step]
         if given is None:
             return state.masked_fill(at_edge, 0)
-        return given.index_select(0, self.sequence[step, None]).where(at_edge, state)
+        return given[self.sequence[step, None]].where(at_edge, state)
 
     def leave(self, state: Tensor, wanted: Tensor | None, step: int, *, reverse: bool) -> None:
         if wanted is not None:

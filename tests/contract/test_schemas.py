@@ -13,6 +13,7 @@ SCHEMAS = [
     "linear_attention_backward(Tensor d_out, Tensor? d_final, Tensor q, Tensor k, Tensor v, "
     "Tensor? initial_state, float? scale, bool head_first, str backend, Tensor? log_decay=None, "
     "bool decay_needs_gradient=False, Tensor? out=None, Tensor? denominator=None, "
+    "float eps=1e-10, "
     "bool qk_l2norm=False, Tensor? cu_seqlens=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "kv_write(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor k, Tensor v, "
     "Tensor positions, Tensor? rows, str backend) -> ()",

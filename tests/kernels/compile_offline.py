@@ -31,9 +31,9 @@ def launch_linear(size, dtype, *, decay=None, normalize=False, packed=False, len
     )
     gates = None if decay is None else torch.empty(1, length, 1)
     offsets = torch.tensor([0, length]) if packed else None
-    problem = Problem(x, x, x, state, gates, offsets, 1.0, normalize, qk_l2norm=packed)
+    problem = Problem(x, x, x, state, gates, offsets, 1.0, normalize, 0.0, qk_l2norm=packed)
     outputs = Outputs(x, state, torch.empty(1, 1, length) if normalize else None)
-    passes.forward(problem, outputs, 0.0)
+    passes.forward(problem, outputs)
     gradients = Gradients(x, x, x, state, {"token": gates, "head": torch.empty(1)}.get(decay))
     passes.backward(problem, outputs if normalize else None, x, state, gradients)
 

@@ -99,6 +99,12 @@ def test_forward_mode_is_refused(backend):
         torch.func.jvp(lambda q: with_state(backend)(q, k, v, state), (q,), (q,))
 
 
+def test_torch_func_grad_is_refused(backend):
+    q, k, v, state = make_inputs(1, 3, 1, 16, 16)
+    with pytest.raises(NotImplementedError, match=r"Use torch\.autograd\.grad"):
+        torch.func.grad(lambda q: with_state(backend)(q, k, v, state)[0].sum())(q)
+
+
 def test_a_second_derivative_is_refused(backend):
     q, k, v, state = (x.requires_grad_() for x in make_inputs(1, 3, 1, 16, 16))
     (dq,) = torch.autograd.grad(with_state(backend)(q, k, v, state)[0].sum(), q, create_graph=True)

@@ -191,9 +191,12 @@ def test_normalize_averages_v_so_k_has_no_effect_on_a_constant(backend, length):
 
 @every_backend
 @pytest.mark.parametrize("length", [3, 70])
-@pytest.mark.parametrize("eps", [0, 2.5])
-def test_eps_and_scale_in_the_denominator(backend, length, eps):
-    assert_matches(on(backend), make_call((1, length, 1, 16, 16), normalize=True, eps=eps, scale=3))
+@pytest.mark.parametrize("eps", [0, 250.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=short_id)
+def test_eps_and_scale_in_the_denominator(backend, length, eps, dtype):
+    assert_matches(
+        on(backend), make_call((1, length, 1, 16, 16), dtype, normalize=True, eps=eps, scale=3)
+    )
 
 
 @every_backend
@@ -202,6 +205,20 @@ def test_a_zero_query_gives_zero(backend, option):
     call = make_call((1, 20, 1, 16, 16), **{option: True})
     call["q"][:, 5] = 0
     assert not assert_matches(on(backend), call)["out"][:, 5].any()
+
+
+@every_backend
+@every_dtype
+def test_normalize_when_v_has_a_mean(backend, dtype):
+    def centred(v, **call):
+        """What the manual advises for the kernels in bfloat16."""
+        mean = v.detach().mean(1, keepdim=True)
+        return on(backend)(v=v - mean, **call)[0] + mean, None
+
+    call = make_call((1, 512, 1, 16, 16), dtype, normalize=True, state=False)
+    plain = on(backend, output_final_state=False)
+    function = centred if (backend, dtype) == ("triton", torch.bfloat16) else plain
+    assert_matches(function, call | {"v": call["v"] + 1})
 
 
 @every_backend

@@ -3,7 +3,7 @@ import torch
 
 from safeops import linear_attention
 from safeops.linear import ops
-from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, short_id
+from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, randn, short_id
 from tests.linear.cases import EVERYTHING, assert_matches, differentiate, make_call, on
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
@@ -30,6 +30,20 @@ def test_offsets(backend, offsets, options):
         assert not on(backend)(**call)[0].any()
     else:
         assert_matches(on(backend), call)
+
+
+@pytest.mark.parametrize("head_first", [False, True])
+def test_no_step_copies_a_strided_tensor(head_first):
+    """That would make the PyTorch path quadratic."""
+
+    def allocated(length):
+        x = randn(*((1, 2, length) if head_first else (1, length, 2)), 3, 16).requires_grad_()
+        options = {"cu_seqlens": torch.tensor([0, 9, length], device=DEVICE), "normalize": True}
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            on("torch", head_first=head_first, **options)(*x.unbind(3))[0].sum().backward()
+        return sum(max(0, event.nbytes()) for event in profile.kineto_results.events())
+
+    assert allocated(2048) < 4.2 * allocated(512)
 
 
 @every_backend

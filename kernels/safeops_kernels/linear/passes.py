@@ -26,12 +26,12 @@ from safeops_kernels.primitives import ABSENT, launching_on, or_absent
 SMALLEST_DIVISOR = 2.0**-40
 
 
-def forward(problem: Problem, outputs: Outputs, eps: float) -> None:
+def forward(problem: Problem, outputs: Outputs) -> None:
     few = problem.cu_seqlens is None and problem.v.shape[1] <= recurrent.MOST_TOKENS
-    launching_on(problem.v, recurrent.forward if few else _sweep_forward, problem, outputs, eps)
+    launching_on(problem.v, recurrent.forward if few else _sweep_forward, problem, outputs)
 
 
-def _sweep_forward(problem: Problem, outputs: Outputs, eps: float) -> None:
+def _sweep_forward(problem: Problem, outputs: Outputs) -> None:
     batch, length, heads, _ = problem.v.shape
     key_dim, value_dim, _ = shape = problem.state_shape
     gpu, dtype = hardware.describe(problem.v.device), problem.v.dtype
@@ -53,7 +53,7 @@ def _sweep_forward(problem: Problem, outputs: Outputs, eps: float) -> None:
         *cuts,
         *(q, k, v, out),
         *(initial, carried, or_absent(outputs.final_state)),
-        *(decays, outputs.denominator, problem.scale, eps),
+        *(decays, outputs.denominator, problem.scale, problem.eps),
         heads // problem.q.shape[2],
         SHAPE=shape,
         **chosen.arguments,
@@ -77,14 +77,7 @@ def backward(
 ) -> None:
     """`outputs` are the forward pass's, and are needed only with normalize."""
     if outputs is not None and problem.v.dtype == torch.float16:
-        # d_out over a long sequence's denominators is far below float16's range.
-        q, k, v = (x.float() for x in problem[:3])
-        dq, dk, dv = map(torch.empty_like, (q, k, v))
-        outputs = outputs._replace(out=outputs.out.float())
-        wide = gradients._replace(q=dq, k=dk, v=dv)
-        backward(problem._replace(q=q, k=k, v=v), outputs, d_out.float(), d_final, wide)
-        for target, source in zip(gradients[:3], (dq, dk, dv), strict=True):
-            target.copy_(source)
+        _backward_in_float32(problem, d_out, d_final, gradients)
         return
 
     # The sweeps hold the state's gradient divided by scale.
@@ -95,3 +88,17 @@ def backward(
     launching_on(problem.v, differentiate, problem, outputs, d_out, d_final, gradients)
     if gradients.initial_state is not None:
         gradients.initial_state.mul_(problem.scale)
+
+
+def _backward_in_float32(
+    problem: Problem, d_out: Tensor, d_final: Tensor | None, gradients: Gradients
+) -> None:
+    """For normalize: d_out over a long sequence's denominators is far below float16's range."""
+    q, k, v = (x.float() for x in problem[:3])
+    dq, dk, dv, out = map(torch.empty_like, (q, k, v, v))
+    problem = problem._replace(q=q, k=k, v=v)
+    outputs = Outputs(out, None, v.new_empty(v.shape[0], v.shape[2], v.shape[1]))
+    forward(problem, outputs)
+    backward(problem, outputs, d_out.float(), d_final, gradients._replace(q=dq, k=dk, v=dv))
+    for target, source in zip(gradients[:3], (dq, dk, dv), strict=True):
+        target.copy_(source)

@@ -16,6 +16,7 @@ class Problem(NamedTuple):
     cu_seqlens: Tensor | None  # [N + 1], not yet validated unless it is on the CPU
     scale: float
     normalize: bool
+    eps: float
     qk_l2norm: bool
 
     @property

@@ -73,7 +73,7 @@ def _recur(
             store_key_sum(final, i, SHAPE, z)
 
 
-def forward(problem: Problem, outputs: Outputs, eps: float) -> None:
+def forward(problem: Problem, outputs: Outputs) -> None:
     q, k, v, initial_state, log_decay = problem[:5]
     batch, length, heads, value_dim = v.shape
     key_dim = q.shape[3]
@@ -87,7 +87,7 @@ def forward(problem: Problem, outputs: Outputs, eps: float) -> None:
         or_absent(outputs.final_state),
         outputs.denominator,
         problem.scale,
-        eps,
+        problem.eps,
         length,
         heads,
         heads // q.shape[2],
