@@ -38,7 +38,7 @@ def _plan(problem: Problem, gpu: hardware.Hardware, laden: bool) -> tuple[list[L
     upright = tiles.choices(gpu, dtype, key_dim, value_dim)
     own = tiles.for_sweep(upright, dtype, decays=decays, laden=False)
     room = 3 * batch * heads <= gpu.multiprocessors
-    roles = 3 if key_dim == value_dim and (own == widest or room) else 2
+    roles = 3 if key_dim == value_dim and (own.block_v == widest.block_v or room) else 2
 
     chosen, step = tiles.schedule(
         gpu, widest, batch * heads * roles, length, key_dim, problem.packed

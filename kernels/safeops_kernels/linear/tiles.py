@@ -64,12 +64,12 @@ def choices(gpu: Hardware, dtype: torch.dtype, key_dim: int, value_dim: int) -> 
     block_k = max(64, next_power_of_2(key_dim))
     widest = max(NARROWEST_BLOCK_V, next_power_of_2(value_dim))
     row = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[dtype.itemsize, block_k]
-    return Choices(
-        *(
-            Tiles(chunk, min(width, widest), stages, block_k, gpu.uses_tma)
-            for chunk, width, stages in row
-        )
+    lean, *others = (
+        Tiles(chunk, min(width, widest), stages, block_k, gpu.uses_tma)
+        for chunk, width, stages in row
     )
+    # A small state alone leaves registers for addresses, and descriptors take microseconds to make.
+    return Choices(lean._replace(tma=lean.tma and block_k > 64), *others)
 
 
 def for_sweep(choices: Choices, dtype: torch.dtype, *, decays: bool, laden: bool) -> Tiles:
