@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -46,6 +47,20 @@ def register_namedtuple(cls: type[NamedTuple], serialized_name: str) -> None:
 
 _library = torch.library.Library("safeops", "FRAGMENT")
 _DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
+
+
+def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hidden from dynamo, without the seconds that importing it would add to a first eager call."""
+    hidden = torch._compile._disable_dynamo(function)
+
+    def call(*arguments: Any) -> Any:
+        return (hidden if "torch._dynamo" in sys.modules else function)(*arguments)
+
+    # Or dynamo would compile this frame, when it is reached from one that dynamo skips.
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(call.__code__, skip)
+    return call
 
 
 def define_op(
@@ -94,9 +109,8 @@ def define_op(
             return function.apply(*arguments, *defaults[len(arguments) :], keys)
         return below_autograd(keys, *arguments)
 
-    untraced = torch._compile._disable_dynamo
-    _library.impl(name, untraced(run), "CompositeExplicitAutograd")
-    _library.impl(name, untraced(with_autograd), "Autograd", with_keyset=True)
+    _library.impl(name, _untraced(run), "CompositeExplicitAutograd")
+    _library.impl(name, _untraced(with_autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(f"safeops::{name}", fake, lib=_library)
     return op
 

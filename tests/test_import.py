@@ -30,6 +30,16 @@ def test_import_loads_nothing_heavy_and_starts_no_cuda_context():
     assert not {"triton", "transformers", "matplotlib", "rich", "torch._dynamo"} & set(loaded)
 
 
+def test_eager_linear_attention_doesnt_wait_for_dynamo_to_load():
+    script = (
+        "import sys, torch, safeops\n"
+        "x = torch.ones(1, 2, 1, 4, requires_grad=True)\n"
+        "safeops.linear_attention(x, x, x)[0].sum().backward()\n"
+        "print('torch._dynamo' in sys.modules)"
+    )
+    assert run_python("-c", script).strip() == "False"
+
+
 def test_it_works_without_triton_and_transformers():
     hide = "import sys; sys.modules.update(triton=None, transformers=None)"
     errors = run_python("-c", hide + USE_EVERY_BLOCK + PRINT_ERRORS)

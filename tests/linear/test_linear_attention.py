@@ -99,6 +99,24 @@ def test_forward_mode_is_refused(backend):
         torch.func.jvp(lambda q: with_state(backend)(q, k, v, state), (q,), (q,))
 
 
+def test_dynamo_doesnt_trace_inside_the_op(backend):
+    @torch.compiler.disable(recursive=False)
+    def skipped(q, k, v):
+        return torch.ops.safeops.linear_attention.default(
+            q, k, v, None, None, False, False, backend
+        )
+
+    q, k, v, _ = (x.requires_grad_() for x in make_inputs(1, 3, 1, 16, 16))
+    graphs = []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*Dynamo does not know")
+        out = torch.compile(lambda *x: skipped(*x), backend=lambda g, _: graphs.append(g) or g)(
+            q, k, v
+        )
+    assert graphs == []
+    assert_near(out[0], reference.linear_attention(q, k, v)[0])
+
+
 def test_torch_func_grad_is_refused(backend):
     q, k, v, state = make_inputs(1, 3, 1, 16, 16)
     with pytest.raises(NotImplementedError, match=r"Use torch\.autograd\.grad"):
