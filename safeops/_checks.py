@@ -34,10 +34,14 @@ def check_size(name: str, size: int) -> None:
         raise ValueError(f"{name} must be at least 1, got {size}.")
 
 
+def _is_number(x: object) -> bool:
+    return not isinstance(x, bool) and isinstance(x, (int, float, Real, torch.SymFloat))
+
+
 def check_scale(scale: float | None) -> None:
     if scale is None:
         return
-    if isinstance(scale, bool) or not isinstance(scale, (int, float, Real, torch.SymFloat)):
+    if not _is_number(scale):
         raise TypeError(
             f"scale must be a float or None, got {type(scale).__name__}. "
             "To scale by a tensor, multiply q by it and pass scale=1.0."
@@ -47,7 +51,7 @@ def check_scale(scale: float | None) -> None:
 
 
 def check_eps(eps: float) -> None:
-    if isinstance(eps, bool) or not isinstance(eps, (int, float, Real, torch.SymFloat)):
+    if not _is_number(eps):
         raise TypeError(f"eps must be a float, got {type(eps).__name__}.")
     if not 0 <= float(eps) <= sys.float_info.max:
         raise ValueError(f"eps must be finite and at least 0, got {eps}.")

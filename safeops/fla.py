@@ -9,7 +9,8 @@ from torch import Tensor
 
 from safeops._checks import FLOAT_DTYPES, check_tensor
 from safeops.linear import linear_attention
-from safeops.linear.ops import state_dtype, state_shape
+from safeops.linear.ops import state_shape
+from safeops_kernels.linear.problem import state_dtype
 
 __all__ = [
     "chunk_linear_attn",

@@ -13,6 +13,7 @@ from safeops._checks import (
     refuse_forward_mode,
 )
 from safeops.linear import ops
+from safeops_kernels.linear.problem import state_dtype
 
 
 def linear_attention(
@@ -144,7 +145,7 @@ def _check_cu_seqlens(cu_seqlens: Tensor, q: Tensor) -> None:
 
 
 def _check_state(state: Tensor, q: Tensor, expected: tuple[int, ...], normalize: bool) -> None:
-    check_tensor("initial_state", state, [ops.state_dtype(q)])
+    check_tensor("initial_state", state, [state_dtype(q)])
     check_device("initial_state", state, "q", q.device)
     if state.shape != expected:
         axes = f"sequences, value_heads, key_dim, value_dim{' + 1' if normalize else ''}"

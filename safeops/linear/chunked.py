@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 
 from safeops._backend import without_autocast
 from safeops.linear.walks import Packed, Rows
-from safeops_kernels.linear.problem import L2NORM_EPS, Gradients, Outputs, Problem
+from safeops_kernels.linear.problem import L2NORM_EPS, Gradients, Outputs, Problem, state_dtype
 
 
 def _exp(x: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class _Chunk:
     """One step's tokens, as [B, HV, C, ·] in the state's dtype. Its methods leave scale out."""
 
     def __init__(self, problem: Problem, walk: Rows, step: int) -> None:
-        dtype = torch.promote_types(problem.v.dtype, torch.float32)
+        dtype = state_dtype(problem.v)
         q, k, v = (walk.read(x, step).to(dtype).contiguous() for x in problem[:3])
         self.given_q, self.given_k, self.l2norm = q, k, problem.qk_l2norm
         if self.l2norm:
@@ -92,15 +92,12 @@ class _Chunk:
 
 def _start(problem: Problem, *results: Tensor | None) -> tuple[Rows, Tensor]:
     """The walk, with token results ready for it to write, and a state of zeros."""
-    batch, length, heads, value_dim = problem.v.shape
+    (batch, length, heads, _), (key_dim, _, columns) = problem.v.shape, problem.state_shape
     walk = Rows(length) if problem.cu_seqlens is None else Packed(length, problem.cu_seqlens)
     for result in results:
         if result is not None:
             walk.clear(result)
-    shape = batch, heads, problem.q.shape[3], value_dim + problem.normalize
-    return walk, problem.v.new_zeros(
-        shape, dtype=torch.promote_types(problem.v.dtype, torch.float32)
-    )
+    return walk, problem.v.new_zeros(batch, heads, key_dim, columns, dtype=state_dtype(problem.v))
 
 
 def _states(
@@ -158,12 +155,14 @@ class _Seeds:
         return torch.cat([gradient, self.walk.read(self.d_denominator, step)], dim=3)
 
 
-def _d_log_decay(chunk: _Chunk, d_result: Tensor, state: Tensor, d_state: Tensor) -> Tensor:
+def _d_log_decay(
+    chunk: _Chunk, scores: Tensor, d_result: Tensor, state: Tensor, d_state: Tensor
+) -> Tensor:
     """A token's decay scales every term that was written before it and is read at or after it."""
     written = torch.cat(
         [
             (chunk.since_start(chunk.q @ state) * d_result).sum(3, keepdim=True),
-            (chunk.scores(chunk.q, chunk.k) * (d_result @ chunk.v.mT))[..., :-1],
+            (scores * (d_result @ chunk.v.mT))[..., :-1],
         ],
         dim=3,
     )
@@ -189,7 +188,7 @@ def backward(
     per_token = None
     if d_log_decay is not None:
         shape = (*problem.v.shape[:3], 1)
-        per_token = d_out.new_empty(shape, dtype=torch.promote_types(d_out.dtype, torch.float32))
+        per_token = d_out.new_empty(shape, dtype=state_dtype(d_out))
     walk, d_state = _start(problem, dq, dk, dv, per_token)
     walk.pass_through(d_final, d_initial)
     seeds, span = _Seeds(problem, outputs, d_out, walk), math.isqrt(walk.steps)
@@ -218,11 +217,12 @@ def backward(
             result = chunk.until_end(chunk.v @ d_state.mT)
             result += chunk.scores(d_result, chunk.v).mT @ chunk.q
             walk.write(dk, step, chunk.gather(result, chunk.given_k))
+            scores = chunk.scores(chunk.q, chunk.k)
             result = chunk.until_end(chunk.k @ d_state)
-            result += chunk.scores(chunk.q, chunk.k).mT @ d_result
+            result += scores.mT @ d_result
             walk.write(dv, step, result[..., : dv.shape[3]])
             if per_token is not None and before is not None:
-                walk.write(per_token, step, _d_log_decay(chunk, d_result, before, d_state))
+                walk.write(per_token, step, _d_log_decay(chunk, scores, d_result, before, d_state))
             d_state = chunk.carry(d_state, chunk.since_start(chunk.q).mT @ d_result)
             walk.leave(d_state, d_initial, step, reverse=True)
 

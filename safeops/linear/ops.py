@@ -17,13 +17,9 @@ from safeops._compat import define_op
 from safeops.linear import chunked
 from safeops.linear.walks import check_offsets
 from safeops_kernels.limits import attention_obstacle
-from safeops_kernels.linear.problem import Gradients, Outputs, Problem
+from safeops_kernels.linear.problem import Gradients, Outputs, Problem, state_dtype
 
 MOST_PLAUSIBLE_HEADS = 256
-
-
-def state_dtype(q: Tensor) -> torch.dtype:
-    return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
 def state_shape(

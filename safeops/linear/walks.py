@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from safeops_kernels.hardware import cdiv
+
 CHUNK = 64
 
 
@@ -27,7 +29,7 @@ class Rows:
     """Token tensors are [B, T, H, D], chunks [B, H, C, D] and states [B, H, K, V]."""
 
     def __init__(self, length: int) -> None:
-        self.steps = max(1, -(-length // CHUNK))
+        self.steps = max(1, cdiv(length, CHUNK))
 
     def clear(self, x: Tensor) -> None:
         """Prepare a tensor for `write`."""
@@ -65,7 +67,7 @@ class Packed(Rows):
         self.bad = (offsets[0] != 0) | (offsets[1:] < offsets[:-1]).any() | (offsets[-1] > length)
         offsets = offsets.masked_fill(self.bad, 0)
         lengths = offsets.diff()
-        chunk = CHUNK if offsets.is_cpu else min(CHUNK, -(-length // count))
+        chunk = CHUNK if offsets.is_cpu else min(CHUNK, cdiv(length, count))
         taken = (lengths + chunk - 1) // chunk
         if offsets.is_cpu:
             chunk, self.steps = max(1, min(chunk, int(lengths.max()))), max(1, int(taken.sum()))

@@ -2,9 +2,14 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 L2NORM_EPS = 1e-6
+
+
+def state_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
 class Problem(NamedTuple):
