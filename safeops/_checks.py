@@ -27,11 +27,13 @@ def check_device(name: str, x: Tensor, owner: str, device: torch.device) -> None
         )
 
 
-def check_size(name: str, size: int) -> None:
+def check_size(name: str, size: int, least: int = 1, most: int | None = None) -> None:
     if isinstance(size, bool) or not isinstance(size, Integral):
         raise TypeError(f"{name} must be an int, got {type(size).__name__}.")
-    if size < 1:
-        raise ValueError(f"{name} must be at least 1, got {size}.")
+    if size < least:
+        raise ValueError(f"{name} must be at least {least}, got {size}.")
+    if most is not None and size > most:
+        raise ValueError(f"{name} must be at most {most}, got {size}.")
 
 
 def _is_number(x: object) -> bool:
@@ -48,6 +50,15 @@ def check_scale(scale: float | None) -> None:
         )
     if not -sys.float_info.max <= float(scale) <= sys.float_info.max:
         raise ValueError(f"scale must be finite, got {scale}.")
+
+
+def check_softcap(softcap: float | None) -> None:
+    if softcap is None:
+        return
+    if not _is_number(softcap):
+        raise TypeError(f"softcap must be a float or None, got {type(softcap).__name__}.")
+    if not 1e-6 <= float(softcap) <= 1e12:  # scores are divided by it in float32
+        raise ValueError(f"softcap must be from 1e-6 to 1e12, got {softcap}. For no cap pass None.")
 
 
 def check_eps(eps: float) -> None:

@@ -4,8 +4,8 @@ import copy
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -115,6 +115,28 @@ def define_op(
     return op
 
 
+def define_mutating_op(
+    name: str, run: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str]
+) -> Callable[..., Any]:
+    """`torch.library.custom_op` without its wrappers, for an op that only gets detached tensors."""
+    _library.define(
+        name + torch.library.infer_schema(run, mutates_args=mutates),
+        tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides],
+    )
+    places = [list(inspect.signature(run).parameters).index(name) for name in mutates]
+
+    def call(*arguments: Any) -> Any:
+        # So that autograd notices if it has saved one. Trailing defaults are dropped on the way.
+        changed = [arguments[place] for place in places if place < len(arguments)]
+        torch.autograd.graph.increment_version([x for x in changed if x is not None])
+        return run(*arguments)
+
+    _library.impl(name, _untraced(call), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"safeops::{name}", fake, lib=_library)
+    op: Callable[..., Any] = getattr(torch.ops.safeops, name).default
+    return op
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
@@ -127,23 +149,55 @@ def alias_module(module: nn.Module, **children: nn.Module) -> Any:
     return alias
 
 
+def detach_buffers(alias: Any) -> Any:
+    """Let an alias's buffers be replaced without replacing the original's."""
+    alias._buffers = dict(alias._buffers)
+    return alias
+
+
 def in_forward_mode_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
-class ModuleWithExactBuffers(nn.Module):
-    """Its `exact_buffers` follow a move between devices, but no cast and no `to_empty`."""
+class ModuleWithState(nn.Module):
+    """Its buffers can be written in and out of inference mode, however it was moved or copied.
 
-    exact_buffers: ClassVar[tuple[str, ...]] = ()
+    Those in `exact_buffers` follow a move between devices, but no cast and no `to_empty`.
+    """
+
+    exact_buffers: tuple[str, ...] = ()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = {name: self.get_buffer(name) for name in self.exact_buffers}
-        nn.Module._apply(self, fn, recurse)
-        for name, old in before.items():
-            device = self.get_buffer(name).device
-            kept = torch.zeros_like(old, device=device) if old.is_meta else old.to(device)
-            setattr(self, name, kept)
+        exact = {id(self._buffers[name]) for name in self.exact_buffers}
+
+        def convert(x: Tensor) -> Tensor:
+            if id(x) not in exact:
+                return fn(x)
+            device = fn(x[:0]).device
+            return torch.zeros_like(x, device=device) if x.is_meta else x.to(device)
+
+        with torch.inference_mode(False):
+            nn.Module._apply(self, convert, recurse)
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain pickle can't load a float8 tensor, so it travels as bytes."""
+        state: dict[str, Any] = nn.Module.__getstate__(self)
+        fp8 = {
+            name: x.view(torch.uint8)
+            for name, x in self._buffers.items()
+            if x is not None and x.dtype == torch.float8_e4m3fn
+        }
+        return state | {"_buffers": self._buffers | fp8, "_fp8": list(fp8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fp8 = state.pop("_fp8", [])
+        nn.Module.__setstate__(self, state)
+        with torch.inference_mode(False):
+            for name, x in self._buffers.items():
+                if x is not None:
+                    x = x.clone() if x.is_inference() else x
+                    self._buffers[name] = x.view(torch.float8_e4m3fn).detach() if name in fp8 else x
 
 
 def _allow_scalar_outputs() -> bool:

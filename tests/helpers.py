@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,10 @@ def assert_near(result, expected, dtype=None, *, times=1, name="result"):
     result, expected = result.detach().double(), expected.detach().double().to(result.device)
     error, size = (result - expected).norm().item(), expected.norm().item()
     assert error <= tolerance * size, f"{name}: error {error:.3g} against a norm of {size:.3g}"
+
+
+def spy(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
 def require_memory(gigabytes):
@@ -68,3 +73,25 @@ def tiny_model(model_type="llama", device=DEVICE, **overrides):
     }
     config = transformers.AutoConfig.for_model(model_type, **settings | overrides)
     return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+
+
+def tiny_variant(model_type, **overrides):
+    """With every feature of its type in use, and stock attention that applies them all."""
+    mixed = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+    experts = {"sliding_window": 3, "num_local_experts": 4, "num_experts_per_tok": 2}
+    caps = {"final_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}
+    features = {
+        "gpt2": {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True},
+        "mistral": {"sliding_window": 3},
+        "mixtral": experts,
+        "phi3": {"sliding_window": 3, "partial_rotary_factor": 0.5},
+        "qwen3_moe": experts | {"use_sliding_window": True, "moe_intermediate_size": 16},
+        "gemma2": mixed | caps | {"attn_logit_softcapping": 1.5},
+        "gemma3_text": mixed | caps,
+        "olmo3": mixed,
+        "gpt_oss": experts | mixed,
+        **dict.fromkeys(("qwen2", "qwen3", "smollm3"), mixed | {"use_sliding_window": True}),
+    }
+    model = tiny_model(model_type, **features.get(model_type, {}) | overrides)
+    model.set_attn_implementation("eager")
+    return model

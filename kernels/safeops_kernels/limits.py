@@ -39,6 +39,13 @@ def attention_obstacle(dtype: torch.dtype, length: int, *head_sizes: int) -> str
     return None
 
 
+@cache
+def fp8_obstacle(device: torch.device) -> str | None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        return "the kernels need compute capability 8.9 or later for float8"
+    return None
+
+
 def marker_obstacle(count: int) -> str | None:
     if count > MAX_MARKER_IDS:
         return f"the kernel takes up to {MAX_MARKER_IDS} marker ids in all, got {count}"

@@ -1,4 +1,5 @@
 from safeops.cache.index import CacheIndex
 from safeops.cache.kv import KVCache
+from safeops.cache.pages import CacheFullError, PageAllocator
 
-__all__ = ["CacheIndex", "KVCache"]
+__all__ = ["CacheFullError", "CacheIndex", "KVCache", "PageAllocator"]

@@ -1,29 +1,58 @@
 """A bad index, in words."""
 
-from torch import Tensor
+from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.problem import Store
 
-from safeops_kernels.faults import Fault
 
-
-def explain(fault: Fault, sequence: int, keys: Tensor, found: str = "") -> str:
-    """What was expected of the sequence, what came (if known), and what to do."""
-    rows, max_length = keys.shape[:2]
-    expected, remedy = {
+def explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str = "") -> str:
+    """What was expected, what came (if known), and what to do."""
+    homes, slots = store.keys.shape[:2]
+    remedies = {
+        Fault.OFFSETS: (
+            "offsets that start at 0, never fall, and end within the tokens",
+            "Pass the running sum of the sequences' lengths, with a 0 in front.",
+        ),
         Fault.POSITION_RANGE: (
-            f"positions below max_length={max_length}",
+            f"positions below {'2**62' if store.held is not None else f'max_length={slots}'}",
             "Stop the sequence earlier, or make a longer cache.",
         ),
         Fault.NOT_CONSECUTIVE: (
             "consecutive positions",
             "Put padding (negative positions) only before or after them.",
         ),
-        Fault.ROW_RANGE: (
-            f"a row from 0 to {rows - 1}",
+        Fault.HOME_RANGE: (
+            f"a row from 0 to {homes - 1}",
             "Pick such a row, or make the cache with a larger batch_size.",
         ),
-        Fault.SHARED_ROW: (
-            "a row of its own",
-            "Give an idle sequence negative positions.",
+        Fault.RING_SPAN: (
+            f"at most max_length - window + 1 = {slots - (store.window or 0) + 1} tokens a call",
+            "Feed it in pieces, or make a longer ring.",
         ),
-    }[fault]
-    return f"sequence {sequence} needed {expected}{found and f', got {found}'}. {remedy}"
+        Fault.OVERWRITTEN: (
+            "its window's positions to be in the ring, but one was overwritten or never written",
+            "Roll back less far, start again at 0, or make a longer ring.",
+        ),
+        Fault.SHARED_HOME: ("a row of its own", "Give an idle sequence negative positions."),
+        Fault.COPY: (
+            f"sources and distinct targets from 0 to {homes - 1}",
+            "To leave one as it is, leave it out or copy it onto itself.",
+        ),
+    }
+    if paged:
+        remedies |= {
+            Fault.POSITION_RANGE: (
+                f"positions below page_table's width times page_size={slots}",
+                "Stop the sequence earlier, or use a larger max_length.",
+            ),
+            Fault.HOME_RANGE: (
+                f"a page from 0 to {homes - 1} for each position that it sees",
+                "Reserve its pages first, from an allocator with the cache's sizes.",
+            ),
+            Fault.SHARED_HOME: (
+                "pages of its own for this call's tokens",
+                "Share only pages that are full, as PageAllocator.fork does.",
+            ),
+        }
+    expected, remedy = remedies[fault]
+    who = {Fault.OFFSETS: "cu_seqlens", Fault.COPY: "copy_rows"}.get(fault, f"sequence {sequence}")
+    return f"{who} needed {expected}{found and f', got {found}'}. {remedy}"

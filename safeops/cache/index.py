@@ -1,19 +1,20 @@
 """Where a call's tokens go in a cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from safeops._checks import check_device, check_tensor
 from safeops._compat import register_dataclass
+from safeops_kernels.cache.problem import Index
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
 class CacheIndex:
-    """Each token's position and each sequence's row, as int32 or int64 tensors.
+    """Each token's position and each sequence's row or pages, as int32 or int64 tensors.
 
     Pass it as an argument at every step. Stored on a module, it would become a static input whose
     address moves, and CUDA graphs would record again for every token.
@@ -21,43 +22,67 @@ class CacheIndex:
     Attributes:
         positions: `[batch, time]`, or `[time]` for all sequences alike. A sequence's positions
             are consecutive. Negative ones mark padding, on either side.
-        rows: `[batch]`, each sequence's cache row; by default 0, 1, 2, ... Two live sequences
-            never share a row. The row of a sequence that is all padding is ignored.
+        rows: `[sequences]`, each one's row in an unpaged cache; by default 0, 1, 2, ... Two live
+            sequences never share a row. The row of a sequence that is all padding is ignored.
+        page_table: `[sequences, width]`, each one's pages in a paged cache.
+        cu_seqlens: `[sequences + 1]`, the offsets of sequences packed into a batch of 1. Tokens
+            past the last offset are padding. Without it, the batch's entries are the sequences.
     """
 
     positions: Tensor
     rows: Tensor | None = None
+    page_table: Tensor | None = field(default=None, kw_only=True)
+    cu_seqlens: Tensor | None = field(default=None, kw_only=True)
 
 
 register_dataclass(CacheIndex, "safeops.CacheIndex")
 
 
+def check_indices(name: str, x: Tensor, device: torch.device) -> None:
+    check_tensor(name, x, INDEX_DTYPES)
+    check_device(name, x, "the cache", device)
+
+
 def unpack_index(
-    index: CacheIndex | Tensor, batch: int, length: int, keys: Tensor
-) -> tuple[Tensor, Tensor | None]:
-    """Positions [batch, length] and rows, after every check that needs no values."""
+    index: CacheIndex | Tensor, batch: int, length: int, device: torch.device
+) -> Index:
+    """With positions [batch, length], after the checks that need neither values nor a cache."""
     if isinstance(index, Tensor):
-        index = CacheIndex(index)
-    if not isinstance(index, CacheIndex):
+        positions, rows, page_table, cu_seqlens = index, None, None, None
+    elif isinstance(index, CacheIndex):
+        positions, rows = index.positions, index.rows
+        page_table, cu_seqlens = index.page_table, index.cu_seqlens
+    else:
         raise TypeError(
             f"index must be a CacheIndex or a tensor of positions, got {type(index).__name__}."
         )
-    positions, rows = index.positions, index.rows
-    check_tensor("positions", positions, INDEX_DTYPES)
-    check_device("positions", positions, "the cache", keys.device)
+    check_indices("positions", positions, device)
     if positions.shape != ((length,) if positions.ndim == 1 else (batch, length)):
         raise ValueError(
             f"positions must be [batch, time] = {[batch, length]} or [time] = {[length]}, "
             f"got {list(positions.shape)}. For one token per sequence pass positions[:, None]."
         )
+    sequences = batch
+    if cu_seqlens is not None:
+        check_indices("cu_seqlens", cu_seqlens, device)
+        if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
+            raise ValueError(f"cu_seqlens must be [sequences + 1], got {list(cu_seqlens.shape)}.")
+        if batch != 1:
+            raise ValueError(
+                f"cu_seqlens needs a batch of 1, got {batch}. Join the sequences along time."
+            )
+        sequences = cu_seqlens.shape[0] - 1
     if rows is not None:
-        check_tensor("rows", rows, INDEX_DTYPES)
-        check_device("rows", rows, "the cache", keys.device)
-        if rows.shape != (batch,):
-            raise ValueError(f"rows must be [batch] = {[batch]}, got {list(rows.shape)}.")
-    elif batch > keys.shape[0]:
-        raise ValueError(
-            f"The cache has {keys.shape[0]} rows, got a batch of {batch}. "
-            "Make it with a larger batch_size."
-        )
-    return positions.expand(batch, length), rows
+        check_indices("rows", rows, device)
+        if rows.shape != (sequences,):
+            raise ValueError(f"rows must be [sequences] = {[sequences]}, got {list(rows.shape)}.")
+    if page_table is not None:
+        check_indices("page_table", page_table, device)
+        if page_table.ndim != 2 or page_table.shape[0] != sequences or page_table.shape[1] == 0:
+            raise ValueError(
+                f"page_table must be [sequences={sequences}, width], with a width of at least 1, "
+                f"got {list(page_table.shape)}."
+            )
+    if positions.ndim == 1:
+        positions = positions.expand(batch, length)
+    return Index(positions, rows, page_table, cu_seqlens)

@@ -1,5 +1,9 @@
 """The KV cache module: its buffers, checks and defaults."""
 
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -9,23 +13,28 @@ from safeops._checks import (
     check_device,
     check_scale,
     check_size,
+    check_softcap,
     check_tensor,
     refuse_forward_mode,
 )
-from safeops._compat import ModuleWithExactBuffers
+from safeops._compat import ModuleWithState
 from safeops.cache import ops
 from safeops.cache.faults import explain
-from safeops.cache.index import CacheIndex, unpack_index
-from safeops_kernels.faults import FAULT_SPAN, Fault
+from safeops.cache.gradients import refuse_gradients
+from safeops.cache.index import CacheIndex, check_indices, unpack_index
+from safeops_kernels.cache.faults import FAULT_SPAN, Fault
+from safeops_kernels.cache.problem import FP8, Index, Store
 from safeops_kernels.limits import MAX_TOKENS
 
+Rows = Tensor | Sequence[int] | int
 
-class KVCache(ModuleWithExactBuffers):
+
+class KVCache(ModuleWithState):
     """One layer's keys and values, in buffers that never move.
 
-    The cache holds no length. A query at position p attends to slots 0..p of its row, so to reset,
-    roll back or reuse a row, just write at the earlier position. It is for inference: it keeps no
-    autograd history, and its buffers are no part of a `state_dict`.
+    The cache holds no length. A query at position p attends to positions 0..p of its sequence, so
+    to reset, roll back or reuse a row, just write at the earlier position. It is for inference: it
+    keeps no autograd history, and its buffers are no part of a `state_dict`.
 
     A bad index raises IndexError on the CPU, before anything is written. On CUDA that sequence
     writes nothing, its queries return NaN, and `check` raises.
@@ -35,14 +44,24 @@ class KVCache(ModuleWithExactBuffers):
     >>> cache(q, k, v, torch.tensor([[0, 1, 2], [0, 1, -1]])).shape
     torch.Size([2, 3, 4, 8])
 
+    Args:
+        window: A query sees only this many positions, its own included.
+        ring: Keep position p in slot `p % max_length`, so that positions have no bound. It needs a
+            window, and a call of T tokens needs `max_length >= window + T - 1`.
+        dtype: Of the buffers. `torch.float8_e4m3fn` takes q, k and v in any float dtype.
+
     Attributes:
-        keys, values: `[batch_size, max_length, num_kv_heads, head_dim]`.
+        keys, values: `[rows or pages, slots, num_kv_heads, head_dim]`.
+        key_scales, value_scales: In fp8, the float32 factor of each of their vectors. Else None.
     """
 
     keys: Tensor
     values: Tensor
+    key_scales: Tensor | None
+    value_scales: Tensor | None
+    _held: Tensor | None  # in a ring: 1 + each slot's position, or 0
     _fault: Tensor  # the last bad index met on the GPU, or 0
-    exact_buffers = ("_fault",)
+    is_paged = False
 
     def __init__(
         self,
@@ -51,30 +70,77 @@ class KVCache(ModuleWithExactBuffers):
         num_kv_heads: int,
         head_dim: int,
         *,
+        window: int | None = None,
+        ring: bool = False,
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
         backend: Backend = "auto",
     ) -> None:
         super().__init__()
-        shape = batch_size, max_length, num_kv_heads, head_dim
-        names = "batch_size", "max_length", "num_kv_heads", "head_dim"
-        for name, size in zip(names, shape, strict=True):
-            check_size(name, size)
-        if max_length > MAX_TOKENS:
-            raise ValueError(f"max_length must be at most {MAX_TOKENS}, got {max_length}.")
-        if dtype is not None and dtype not in FLOAT_DTYPES:
-            raise TypeError(f"dtype must be one of {list(FLOAT_DTYPES)}, got {dtype!r}.")
+        check_size("batch_size", batch_size)
+        check_size("max_length", max_length, most=MAX_TOKENS)
+        check_size("num_kv_heads", num_kv_heads)
+        check_size("head_dim", head_dim)
+        if window is not None:
+            check_size("window", window, most=MAX_TOKENS)
+        if not isinstance(ring, bool):
+            raise TypeError(f"ring must be a bool, got {type(ring).__name__}.")
+        if ring and (window is None or window > max_length):
+            raise ValueError(
+                f"ring=True needs a window of at most max_length={max_length}, got {window}."
+            )
+        if dtype is not None and dtype not in (*FLOAT_DTYPES, FP8):
+            raise TypeError(f"dtype must be one of {[*FLOAT_DTYPES, FP8]}, got {dtype!r}.")
         check_backend(backend)
-        self.backend = backend
+        self.window, self.backend = None if window is None else int(window), backend
+
+        def zeros(*shape: int, dtype: torch.dtype | None) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        def scales() -> Tensor | None:
+            """A head's scales lie side by side, as the attention kernel reads them."""
+            shape = batch_size, num_kv_heads, max_length
+            return torch.zeros_like(zeros(*shape, dtype=torch.float32).mT) if dtype == FP8 else None
 
         # Keys and values stay apart: inductor copies a tensor that is written through a view.
         # Made in inference mode, they couldn't be written outside it.
         with torch.inference_mode(False):
-            for name in ("keys", "values"):
-                buffer = torch.zeros(shape, dtype=dtype, device=device)
-                self.register_buffer(name, buffer, persistent=False)
-            fault = torch.zeros(1, dtype=torch.int64, device=device)
-            self.register_buffer("_fault", fault, persistent=False)
+            buffers = {
+                "keys": zeros(batch_size, max_length, num_kv_heads, head_dim, dtype=dtype),
+                "values": zeros(batch_size, max_length, num_kv_heads, head_dim, dtype=dtype),
+                "key_scales": scales(),
+                "value_scales": scales(),
+                "_held": zeros(batch_size, max_length, dtype=torch.int64) if ring else None,
+                "_fault": zeros(1, dtype=torch.int64),
+            }
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer, persistent=False)
+        self.exact_buffers = tuple(buffers) if dtype == FP8 else ("_held", "_fault")
+
+    @classmethod
+    def paged(
+        cls,
+        num_pages: int,
+        page_size: int,
+        num_kv_heads: int,
+        head_dim: int,
+        *,
+        window: int | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        backend: Backend = "auto",
+    ) -> Self:
+        """A cache whose sequences take pages from one pool. Its index needs a `page_table`."""
+        check_size("num_pages", num_pages)
+        check_size("page_size", page_size, most=MAX_TOKENS)
+        sizes = num_pages, page_size, num_kv_heads, head_dim
+        cache = cls(*sizes, window=window, dtype=dtype, device=device, backend=backend)
+        cache.is_paged = True
+        return cache
+
+    @property
+    def ring(self) -> bool:
+        return self._held is not None
 
     def forward(
         self,
@@ -84,93 +150,196 @@ class KVCache(ModuleWithExactBuffers):
         index: CacheIndex | Tensor,
         *,
         scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """`write`, then `attend`."""
-        self._check_query(q, scale)  # now, so that a bad q leaves the cache as it was
-        self._check_entries(k, v)
+        store = self._store()
+        query, plain_sinks = _prepare_query(store, q, scale, softcap, sinks)
+        entries = _prepare_entries(store, k, v)
         if q.shape[:2] != k.shape[:2]:
             raise ValueError(
                 f"q must start with [batch, time] = {list(k.shape[:2])} like k, "
                 f"got {list(q.shape)}."
             )
-        positions, rows = unpack_index(index, k.shape[0], k.shape[1], self.keys)
-        self._write(k, v, positions, rows)
-        return ops.refuse_gradients(self._attend(q, positions, rows, scale), q, k, v)
+        found = self._resolve(store, index, k)
+        out = ops.write_attend(
+            *(*store[:3], query, *entries, *found[:2], scale, self.backend),
+            *(*found[2:], *store[3:], softcap, plain_sinks),
+        )
+        return refuse_gradients(out.to(q.dtype), q, k, v, sinks)
 
     def write(self, k: Tensor, v: Tensor, index: CacheIndex | Tensor) -> None:
         """Store k and v, both `[batch, time, num_kv_heads, head_dim]`. Padding is skipped."""
-        self._check_entries(k, v)
-        positions, rows = unpack_index(index, k.shape[0], k.shape[1], self.keys)
-        self._write(k, v, positions, rows)
+        store = self._store()
+        entries = _prepare_entries(store, k, v)
+        found = self._resolve(store, index, k)
+        ops.write(*store[:3], *entries, *found[:2], self.backend, *found[2:], *store[3:])
 
     def attend(
-        self, q: Tensor, index: CacheIndex | Tensor, *, scale: float | None = None
+        self,
+        q: Tensor,
+        index: CacheIndex | Tensor,
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Softmax attention of each query over the slots up to its own position.
+        """Softmax attention of each query over the positions up to its own.
 
         Args:
             q: `[batch, time, heads, head_dim]`, with heads a multiple of `num_kv_heads`.
             scale: Defaults to `head_dim ** -0.5`.
+            softcap: Replaces each scaled score s by `softcap * tanh(s / softcap)`.
+            sinks: `[heads]`, one more score in each head's softmax, whose value is zero.
 
         Returns:
             A tensor like q, with zeros for padding.
         """
-        self._check_query(q, scale)
-        positions, rows = unpack_index(index, q.shape[0], q.shape[1], self.keys)
-        return ops.refuse_gradients(self._attend(q, positions, rows, scale), q)
+        store = self._store()
+        query, plain_sinks = _prepare_query(store, q, scale, softcap, sinks)
+        found = self._resolve(store, index, q)
+        out = ops.attend(
+            *(*store[:3], query, *found[:2], scale, self.backend),
+            *(*found[2:], *store[3:], softcap, plain_sinks),
+        )
+        return refuse_gradients(out.to(q.dtype), q, sinks)
+
+    def copy_rows(self, source: Rows, target: Rows, *, length: int | None = None) -> None:
+        """Copy rows, or a paged cache's pages. All are read before any is written.
+
+        Args:
+            source, target: One int each, or as many in a list or tensor. Targets are distinct.
+            length: Copy only each one's first `length` slots.
+        """
+        store = self._store()
+        source, target = _as_rows("source", source, store), _as_rows("target", target, store)
+        if source.ndim != 1 or source.shape != target.shape:
+            raise ValueError(
+                f"source and target must be [count] alike, got {list(source.shape)} and "
+                f"{list(target.shape)}. To copy one row to several, repeat it."
+            )
+        if length is not None:
+            check_size("length", length, least=0)
+        ops.copy_rows(*store[:3], source, target, length, *store[3:6])
 
     def check(self) -> None:
         """Raise IndexError if the GPU has met a bad index since the last check. Syncs."""
-        sequence, fault = divmod(int(self._fault.item()), FAULT_SPAN)
-        if fault != Fault.NONE:
+        sequence, code = divmod(int(self._fault.item()), FAULT_SPAN)
+        if (fault := Fault(code)) != Fault.NONE:
             self._fault.zero_()
-            raise IndexError(
-                f"In an earlier call, {explain(Fault(fault), sequence, self.keys)} "
-                "That sequence wrote nothing, and its queries returned NaN."
-            )
+            outcome = {
+                Fault.COPY: "Nothing was copied.",
+                Fault.OFFSETS: "That call wrote nothing, and its queries returned NaN.",
+            }.get(fault, "That sequence wrote nothing, and its queries returned NaN.")
+            reason = explain(fault, sequence, self._store(), self.is_paged)
+            raise IndexError(f"In an earlier call, {reason} {outcome}")
 
     def extra_repr(self) -> str:
-        return f"{', '.join(map(str, self.keys.shape))}, dtype={self.keys.dtype}"
+        options = [f"window={self.window}"] * (self.window is not None)
+        options += ["ring=True"] * self.ring + ["paged"] * self.is_paged
+        return ", ".join([*map(str, self.keys.shape), *options, f"dtype={self.keys.dtype}"])
 
-    def _write(self, k: Tensor, v: Tensor, positions: Tensor, rows: Tensor | None) -> None:
-        k, v = k.detach().to(self.keys.dtype), v.detach().to(self.keys.dtype)
-        ops.write(self.keys, self.values, self._fault, k, v, positions, rows, self.backend)
+    def _store(self) -> Store:
+        scales = self.key_scales, self.value_scales
+        store = Store(self.keys, self.values, self._fault, *scales, self._held, self.window)
+        if store.key_scales is None and store.keys.dtype not in FLOAT_DTYPES:
+            raise TypeError(
+                f"The cache was cast to {store.keys.dtype}, which it can't use. For float8, make "
+                f"it with dtype={FP8}."
+            )
+        return store
 
-    def _attend(
-        self, q: Tensor, positions: Tensor, rows: Tensor | None, scale: float | None
-    ) -> Tensor:
-        query = q.detach().to(self.keys.dtype)
-        out: Tensor = ops.attend(
-            self.keys, self.values, self._fault, query, positions, rows, scale, self.backend
+    def _resolve(self, store: Store, index: CacheIndex | Tensor, x: Tensor) -> Index:
+        """The parts of an index that this cache uses, for x's tokens."""
+        homes, slots = store.keys.shape[:2]
+        found = unpack_index(index, x.shape[0], x.shape[1], store.keys.device)
+        positions, rows, page_table, cu_seqlens = found
+        if self.is_paged:
+            if page_table is None:
+                raise ValueError(
+                    "A paged cache needs an index with a page_table. Get one from "
+                    "PageAllocator.reserve."
+                )
+            if page_table.shape[1] * slots > MAX_TOKENS:
+                raise ValueError(
+                    f"page_table must span at most {MAX_TOKENS} slots, got {page_table.shape[1]} "
+                    f"pages of {slots}."
+                )
+            return Index(positions, None, page_table, cu_seqlens)
+        if rows is None and page_table is not None:
+            raise ValueError(
+                "The index has a page_table and no rows, but the cache isn't paged. Make it with "
+                "KVCache.paged."
+            )
+        if rows is None and found.sequences > homes:
+            raise ValueError(
+                f"The cache has {homes} rows, got a batch of {found.sequences}. "
+                "Make it with a larger batch_size."
+            )
+        room = slots - (store.window or 0) + 1
+        if store.held is not None and cu_seqlens is None and x.shape[1] > room:
+            raise ValueError(
+                f"This ring takes max_length - window + 1 = {room} tokens a call, got "
+                f"{x.shape[1]}. Feed them in pieces, or make a longer ring."
+            )
+        return Index(positions, rows, None, cu_seqlens)
+
+
+def _as_rows(name: str, rows: Rows, store: Store) -> Tensor:
+    if not isinstance(rows, Tensor):
+        numbers = list(rows) if isinstance(rows, (list, tuple, range)) else [rows]
+        if any(isinstance(n, bool) or not isinstance(n, Integral) for n in numbers):
+            raise TypeError(f"{name} must be an int, a list of ints or a tensor, got {rows!r}.")
+        rows = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        rows = rows.to(store.keys.device, non_blocking=True)
+    check_indices(name, rows, store.keys.device)
+    return rows[None] if rows.ndim == 0 else rows
+
+
+def _prepare(name: str, x: Tensor, store: Store) -> Tensor:
+    """x as the ops take it."""
+    keys = store.keys
+    # Under autocast the caller doesn't choose the dtypes, so we convert them.
+    any_float = store.key_scales is not None or autocast_dtype(keys.device) is not None
+    check_tensor(name, x, FLOAT_DTYPES if any_float else [keys.dtype])
+    check_device(name, x, "the cache", keys.device)
+    if x.requires_grad or torch.compiler.is_compiling():  # an export may get other inputs later
+        x = x.detach()
+    return x.to(keys.dtype) if any_float and store.key_scales is None else x
+
+
+def _prepare_entries(store: Store, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    k, v = _prepare("k", k, store), _prepare("v", v, store)
+    _, _, kv_heads, head_dim = store.keys.shape
+    if k.ndim != 4 or k.shape[2:] != (kv_heads, head_dim):
+        raise ValueError(
+            f"k must be [batch, time, num_kv_heads={kv_heads}, head_dim={head_dim}], got "
+            f"{list(k.shape)}. For [batch, heads, time, dim] pass k.transpose(1, 2)."
         )
-        return out.to(q.dtype)
+    if v.shape != k.shape:
+        raise ValueError(f"v must be {list(k.shape)} like k, got {list(v.shape)}.")
+    return k, v
 
-    def _check_like_cache(self, name: str, x: Tensor) -> None:
-        # Under autocast the caller doesn't choose the dtypes, so we convert them.
-        autocast = autocast_dtype(self.keys.device) is not None
-        check_tensor(name, x, FLOAT_DTYPES if autocast else [self.keys.dtype])
-        check_device(name, x, "the cache", self.keys.device)
 
-    def _check_entries(self, k: Tensor, v: Tensor) -> None:
-        self._check_like_cache("k", k)
-        self._check_like_cache("v", v)
-        _, _, kv_heads, head_dim = self.keys.shape
-        if k.ndim != 4 or k.shape[2:] != (kv_heads, head_dim):
-            raise ValueError(
-                f"k must be [batch, time, num_kv_heads={kv_heads}, head_dim={head_dim}], got "
-                f"{list(k.shape)}. For [batch, heads, time, dim] pass k.transpose(1, 2)."
-            )
-        if v.shape != k.shape:
-            raise ValueError(f"v must be {list(k.shape)} like k, got {list(v.shape)}.")
-
-    def _check_query(self, q: Tensor, scale: float | None) -> None:
-        check_scale(scale)
-        refuse_forward_mode("KVCache")
-        self._check_like_cache("q", q)
-        _, _, kv_heads, head_dim = self.keys.shape
-        if q.ndim != 4 or q.shape[3] != head_dim or q.shape[2] % kv_heads != 0:
-            raise ValueError(
-                f"q must be [batch, time, heads, head_dim={head_dim}], with heads a multiple of "
-                f"num_kv_heads={kv_heads}, got {list(q.shape)}. "
-                "For [batch, heads, time, dim] pass q.transpose(1, 2)."
-            )
+def _prepare_query(
+    store: Store, q: Tensor, scale: float | None, softcap: float | None, sinks: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    check_scale(scale)
+    check_softcap(softcap)
+    refuse_forward_mode("KVCache")
+    q = _prepare("q", q, store)
+    _, _, kv_heads, head_dim = store.keys.shape
+    if q.ndim != 4 or q.shape[3] != head_dim or q.shape[2] % kv_heads != 0 or q.shape[2] == 0:
+        raise ValueError(
+            f"q must be [batch, time, heads, head_dim={head_dim}], with heads a multiple of "
+            f"num_kv_heads={kv_heads}, got {list(q.shape)}. "
+            "For [batch, heads, time, dim] pass q.transpose(1, 2)."
+        )
+    if sinks is None:
+        return q, None
+    check_tensor("sinks", sinks, FLOAT_DTYPES)
+    check_device("sinks", sinks, "the cache", store.keys.device)
+    if sinks.shape != (q.shape[2],):
+        raise ValueError(f"sinks must be [heads] = {[q.shape[2]]}, got {list(sinks.shape)}.")
+    return q, sinks.detach()

@@ -1,84 +1,78 @@
 """The PyTorch path on CUDA, for what the kernels don't cover.
 
 Learning the live length would sync with the host and break CUDA graphs, so this path masks where
-`sliced` slices. Its time follows `max_length`.
+`sliced` slices. Its time follows a sequence's capacity, or the window if there is one.
 """
+
+from operator import itemgetter
 
 import torch
 from einops import einsum, rearrange
 from torch import Tensor
 
-from safeops_kernels.faults import FAULT_SPAN, Fault
+from safeops.cache.entries import decode, encode
+from safeops.cache.screen import Screened, screen
+from safeops_kernels.cache.problem import RING_POSITIONS, Scoring, Store, capacity
 
-SLOT_BLOCK = 512  # bounds the size of the scores
+SLOT_BLOCKS = 16, 512  # the fewest and the most that a sequence takes at a time
+MAX_GATHERED = 2**16  # slots, over all sequences
 
-
-def _screen(
-    keys: Tensor, fault: Tensor, positions: Tensor, rows: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Each sequence's row, forced into range, and whether it is bad. Records the fault."""
-    row_count, max_length = keys.shape[:2]
-    sequences = torch.arange(len(positions), device=keys.device)
-    rows = sequences if rows is None else rows.long()
-    safe_rows = rows.clamp(0, row_count - 1)
-    live = positions >= 0
-    active = live.any(1)
-    steps = (live[:, :-1] & (positions[:, 1:] == positions[:, :-1] + 1)).sum(1)
-    users = rows.new_zeros(row_count).index_add_(
-        0, safe_rows, (active & (rows == safe_rows)).long()
-    )
-
-    faults = torch.where(users[safe_rows] > 1, Fault.SHARED_ROW.value, Fault.NONE.value)
-    faults.masked_fill_(rows != safe_rows, Fault.ROW_RANGE.value)
-    faults.masked_fill_(steps != live.sum(1) - 1, Fault.NOT_CONSECUTIVE.value)
-    faults.masked_fill_((positions >= max_length).any(1), Fault.POSITION_RANGE.value)
-    bad = active & (faults != Fault.NONE.value)
-    fault.clamp_(min=((sequences * FAULT_SPAN + faults) * bad).max())
-    return safe_rows, bad
+locate = screen
 
 
-def write(
-    keys: Tensor,
-    values: Tensor,
-    fault: Tensor,
-    k: Tensor,
-    v: Tensor,
-    positions: Tensor,
-    rows: Tensor | None,
-) -> None:
-    rows, bad = _screen(keys, fault, positions, rows)
-    kept = ((positions >= 0) & ~bad[:, None]).flatten()
+def _place(store: Store, screened: Screened, sequence: Tensor, p: Tensor) -> tuple[Tensor, Tensor]:
+    """The (row or page, slot) of positions, which are forced into range."""
+    slots = store.keys.shape[1]
+    return screened.homes[sequence, (p // slots).clamp(0, screened.homes.shape[1] - 1)], p % slots
+
+
+def write(store: Store, screened: Screened, k: Tensor, v: Tensor) -> None:
+    positions, kept = screened.given.positions, screened.kept.flatten()
     # Shapes can't depend on values, so every token writes. A dropped one repeats a kept one's
     # write; if none is kept, they all write back what one slot already holds.
     source = torch.where(kept, torch.arange(len(kept), device=kept.device), kept.int().argmax())
-    sequence, token = source // positions.shape[1], source % positions.shape[1]
-    slots = rows[sequence], positions[sequence, token].clamp(0, keys.shape[1] - 1)
-    for buffer, new in ((keys, k), (values, v)):
-        buffer[slots] = torch.where(kept.any(), new[sequence, token], buffer[slots])
+    tokens = source // positions.shape[1], source % positions.shape[1]
+    place = _place(store, screened, screened.sequence[tokens], positions[tokens].long())
+    pairs = encode(store, k, v)
+    if store.held is not None:
+        pairs.append((store.held, positions.long() + 1))
+    for buffer, new in pairs:
+        buffer[place] = torch.where(kept.any(), new[tokens], buffer[place])
 
 
-def attend(
-    keys: Tensor,
-    values: Tensor,
-    fault: Tensor,
-    q: Tensor,
-    positions: Tensor,
-    rows: Tensor | None,
-    scale: float,
-) -> Tensor:
-    rows, bad = _screen(keys, fault, positions, rows)
-    dtype = torch.promote_types(q.dtype, torch.float32)
-    query = rearrange(q.to(dtype) * scale, "b t (h g) d -> b t h g d", h=keys.shape[2])
+def attend(store: Store, screened: Screened, q: Tensor, scoring: Scoring) -> Tensor:
+    scale, softcap, sinks = scoring
+    dtype, kv_heads = torch.promote_types(q.dtype, torch.float32), store.keys.shape[2]
+    query = rearrange(q.to(dtype) * scale, "b t (h g) d -> b t h g d", h=kv_heads)
+    positions = torch.where(screened.kept, screened.given.positions.long(), -1)
+    sequence = screened.sequence
+    if screened.given.cu_seqlens is not None:  # each token gathers for itself
+        query, positions, sequence = (x.transpose(0, 1) for x in (query, positions, sequence))
+
+    reach, oldest = capacity(store, screened.given), torch.zeros_like(positions)
+    if store.window is not None:
+        reach = min(reach, store.window + positions.shape[1] - 1)
+        oldest = (positions - store.window + 1).clamp(min=0)
+    base = oldest.masked_fill(positions < 0, RING_POSITIONS).amin(1, keepdim=True)
+
     out = torch.zeros_like(query)
     total = query.new_zeros(*query.shape[:-1], 1)
     maximum = torch.full_like(total, torch.finfo(dtype).min)
+    if sinks is not None:
+        sinks = rearrange(sinks.to(dtype), "(h g) -> h g 1", h=kv_heads)
+        maximum = torch.maximum(maximum, sinks)
+        total = (sinks - maximum).exp()
 
-    for begin in range(0, keys.shape[1], SLOT_BLOCK):
-        k, v = (x[rows, begin : begin + SLOT_BLOCK].to(dtype) for x in (keys, values))
-        slots = torch.arange(begin, begin + k.shape[1], device=q.device)
-        hidden = slots > positions[:, :, None]
+    block = min(max(MAX_GATHERED // len(query), SLOT_BLOCKS[0]), SLOT_BLOCKS[1])
+    for begin in range(0, reach, block):
+        p = base + torch.arange(begin, min(begin + block, reach), device=q.device)
+        read = itemgetter(_place(store, screened, sequence[:, :1], p))
+        k, v = (x.to(dtype) for x in decode(store, read))
+        hidden = (p[:, None] > positions[:, :, None]) | (p[:, None] < oldest[:, :, None])
         v.masked_fill_(hidden.all(1)[:, :, None, None], 0)  # a zero weight doesn't cancel NaN
         scores = einsum(query, k, "b t h g d, b n h d -> b t h g n")
+        if softcap is not None:
+            scores.div_(softcap).tanh_().mul_(softcap)
         scores.masked_fill_(hidden[:, :, None, None], -torch.inf)
         new_maximum = torch.maximum(maximum, scores.amax(-1, keepdim=True))
         weights, shrink = (scores - new_maximum).exp(), (maximum - new_maximum).exp()
@@ -86,6 +80,6 @@ def attend(
         total = total * shrink + weights.sum(-1, keepdim=True)
         maximum = new_maximum
 
-    out = q.new_empty(q.shape).copy_((out / total).flatten(2, 3))
-    out.masked_fill_(bad[:, None, None, None], torch.nan)
-    return out.masked_fill_(positions[:, :, None, None] < 0, 0)
+    out = q.new_empty(q.shape).copy_((out / total).reshape(q.shape))
+    out.masked_fill_(~screened.kept[:, :, None, None], torch.nan)
+    return out.masked_fill_(~screened.live[:, :, None, None], 0)

@@ -8,27 +8,60 @@ import torch
 from torch import Tensor
 
 from safeops._backend import use_triton, without_autocast
+from safeops._compat import define_mutating_op
 from safeops.cache import masked, sliced
-from safeops_kernels.limits import attention_obstacle
+from safeops.cache.entries import raw
+from safeops.cache.faults import explain
+from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.problem import Index, Scoring, Store, capacity
+from safeops_kernels.limits import attention_obstacle, fp8_obstacle
+
+BUFFERS = ("keys", "values", "fault", "key_scales", "value_scales", "held")
 
 
-def _choose_path(kernel: str, keys: Tensor, backend: str) -> ModuleType:
-    obstacle = attention_obstacle(keys.dtype, keys.shape[1], keys.shape[3])
-    if use_triton(backend, keys.device, obstacle):
-        return import_module(f"safeops_kernels.{kernel}")
-    return masked if keys.is_cuda else sliced
+def raises_at_once(device: torch.device) -> bool:
+    """Whether an index can be read on the host. On CUDA that would be a sync."""
+    return device.type != "cuda"
 
 
-def _check_interpreted_index(
-    path: ModuleType, keys: Tensor, positions: Tensor, rows: Tensor | None
-) -> None:
-    """On the CPU a bad index raises, also when Triton's interpreter runs the kernels."""
-    if path is not sliced and not keys.is_cuda:
-        sliced.find_runs(keys, positions, rows)
+def _choose_path(store: Store, index: Index, x: Tensor, backend: str) -> ModuleType:
+    obstacle = attention_obstacle(x.dtype, max(capacity(store, index), x.shape[1]), x.shape[3])
+    if store.key_scales is not None:
+        obstacle = obstacle or fp8_obstacle(x.device)
+    if use_triton(backend, x.device, obstacle):
+        return import_module("safeops_kernels.cache.passes")
+    return sliced if raises_at_once(x.device) else masked
 
 
-@torch.library.custom_op("safeops::kv_write", mutates_args=("keys", "values", "fault"))
-def write(
+def _run(
+    store: Store,
+    index: Index,
+    backend: str,
+    entries: tuple[Tensor, ...] = (),
+    query: tuple[Tensor, float | None, float | None, Tensor | None] | None = None,
+) -> Any:
+    """Write the entries and attend with the query, after reading the index once."""
+    x = entries[0] if query is None else query[0]
+    path = _choose_path(store, index, x, backend)
+    if path is not sliced and raises_at_once(x.device):  # the kernels, in Triton's interpreter
+        sliced.locate(store, index, not entries)
+    if x.numel() == 0:
+        return x.new_empty(x.shape)
+    located = path.locate(store, index, not entries)
+    if entries:
+        # A view of the cache, as when rows are reordered, must be read before any is written.
+        own = store.keys.untyped_storage().data_ptr(), store.values.untyped_storage().data_ptr()
+        k, v = (new.clone() if new.untyped_storage().data_ptr() in own else new for new in entries)
+        path.write(store, located, k, v)
+    if query is None:
+        return None
+    q, scale, softcap, sinks = query
+    scoring = Scoring(q.shape[3] ** -0.5 if scale is None else scale, softcap, sinks)
+    with without_autocast(q.device):
+        return path.attend(store, located, q, scoring)
+
+
+def _write(
     keys: Tensor,
     values: Tensor,
     fault: Tensor,
@@ -37,18 +70,18 @@ def write(
     positions: Tensor,
     rows: Tensor | None,
     backend: str,
+    page_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    key_scales: Tensor | None = None,
+    value_scales: Tensor | None = None,
+    held: Tensor | None = None,
+    window: int | None = None,
 ) -> None:
-    path = _choose_path("cache_write", keys, backend)
-    _check_interpreted_index(path, keys, positions, rows)
-    if k.numel() > 0:
-        # A view of the cache, as when rows are reordered, must be read before any is written.
-        buffers = keys.untyped_storage().data_ptr(), values.untyped_storage().data_ptr()
-        k, v = (x.clone() if x.untyped_storage().data_ptr() in buffers else x for x in (k, v))
-        path.write(keys, values, fault, k, v, positions, rows)
+    store = Store(keys, values, fault, key_scales, value_scales, held, window)
+    _run(store, Index(positions, rows, page_table, cu_seqlens), backend, (k, v))
 
 
-@torch.library.custom_op("safeops::kv_attend", mutates_args=("fault",))
-def attend(
+def _attend(
     keys: Tensor,
     values: Tensor,
     fault: Tensor,
@@ -57,73 +90,78 @@ def attend(
     rows: Tensor | None,
     scale: float | None,
     backend: str,
+    page_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    key_scales: Tensor | None = None,
+    value_scales: Tensor | None = None,
+    held: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    path = _choose_path("cache_attend", keys, backend)
-    _check_interpreted_index(path, keys, positions, rows)
-    if q.numel() == 0:
-        return q.new_empty(q.shape)
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    with without_autocast(q.device):
-        out: Tensor = path.attend(keys, values, fault, q, positions, rows, scale)
+    store = Store(keys, values, fault, key_scales, value_scales, held, window)
+    index = Index(positions, rows, page_table, cu_seqlens)
+    out: Tensor = _run(store, index, backend, (), (q, scale, softcap, sinks))
     return out
 
 
-@attend.register_fake
-def _(
+def _write_attend(
     keys: Tensor,
     values: Tensor,
     fault: Tensor,
     q: Tensor,
+    k: Tensor,
+    v: Tensor,
     positions: Tensor,
     rows: Tensor | None,
     scale: float | None,
     backend: str,
+    page_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    key_scales: Tensor | None = None,
+    value_scales: Tensor | None = None,
+    held: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
+    store = Store(keys, values, fault, key_scales, value_scales, held, window)
+    index = Index(positions, rows, page_table, cu_seqlens)
+    out: Tensor = _run(store, index, backend, (k, v), (q, scale, softcap, sinks))
+    return out
+
+
+def _copy_rows(
+    keys: Tensor,
+    values: Tensor,
+    fault: Tensor,
+    source: Tensor,
+    target: Tensor,
+    length: int | None = None,
+    key_scales: Tensor | None = None,
+    value_scales: Tensor | None = None,
+    held: Tensor | None = None,
+) -> None:
+    both, ordered = torch.stack([source.long(), target.long()]), target.sort().values
+    bad = ((both < 0) | (both >= len(keys))).any() | (ordered[1:] == ordered[:-1]).any()
+    if not raises_at_once(keys.device):
+        fault.clamp_(min=bad * Fault.COPY.value)
+        both = both * ~bad  # row 0 onto itself
+    elif bad:
+        found = f"{source[:8].tolist()} to {target[:8].tolist()}" + " and more" * (len(source) > 8)
+        reason = explain(Fault.COPY, 0, Store(keys, values, fault), False, found)
+        raise IndexError(f"Bad cache index: {reason}")
+    for buffer in (keys, values, key_scales, value_scales, held):
+        if buffer is not None:
+            slots = raw(buffer)[:, :length]
+            slots[both[1]] = slots[both[0]]
+
+
+def _like_q(keys: Tensor, values: Tensor, fault: Tensor, q: Tensor, *_: object) -> Tensor:
     return q.new_empty(q.shape)
 
 
-# An op that mutates can't have an autograd formula, and a formula that simply raised would raise
-# while torch.compile traces it. So a second op ties the result to its inputs, and its formula
-# calls a third, which traces like any gradient and raises only if it runs.
-
-
-@torch.library.custom_op("safeops::inference_only", mutates_args=())
-def _inference_only(out: Tensor, source: Tensor) -> Tensor:
-    return out.clone()
-
-
-@_inference_only.register_fake
-def _(out: Tensor, source: Tensor) -> Tensor:
-    return out.clone()
-
-
-@torch.library.custom_op("safeops::refuse_backward", mutates_args=())
-def _refuse_backward(d_out: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    raise RuntimeError(
-        "KVCache is for inference: it keeps no autograd history, so there is no backward through "
-        "attend. Train on whole sequences with scaled_dot_product_attention."
-    )
-
-
-@_refuse_backward.register_fake
-def _(d_out: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    return d_out.new_empty(shape, dtype=dtype)
-
-
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.source = list(inputs[1].shape), inputs[1].dtype
-
-
-def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
-    return d_out, _refuse_backward(d_out, *ctx.source)
-
-
-_inference_only.register_autograd(_differentiate, setup_context=_save)
-
-
-def refuse_gradients(out: Tensor, *sources: Tensor) -> Tensor:
-    """`out`, such that a backward pass towards any of `sources` raises."""
-    for source in sources:
-        if source.requires_grad and torch.is_grad_enabled():
-            out = _inference_only(out, source)
-    return out
+write = define_mutating_op("kv_write", _write, lambda *_: None, BUFFERS)
+attend = define_mutating_op("kv_attend", _attend, _like_q, ["fault"])
+write_attend = define_mutating_op("kv_write_attend", _write_attend, _like_q, BUFFERS)
+copy_rows = define_mutating_op("kv_copy_rows", _copy_rows, lambda *_: None, BUFFERS)

@@ -1,127 +1,130 @@
 """The PyTorch path off CUDA: read the index on the host, then work on slices of live slots."""
 
-from dataclasses import dataclass
-from itertools import dropwhile
+from functools import partial
 
 import torch
-from einops import rearrange
+from einops import einsum, rearrange
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from safeops.cache.faults import explain
-from safeops_kernels.faults import Fault
+from safeops.cache.entries import decode, encode
+from safeops.cache.runs import Run, find_runs, oldest_seen
+from safeops_kernels.cache.problem import Scoring, Store
 
 QUERY_BLOCK = 512  # bounds the size of a mask
+MAX_SCORES = 2**24  # that are held at once, where SDPA can't be used
+
+locate = find_runs
 
 
-@dataclass
-class Run:
-    """Neighbouring sequences in neighbouring rows, with the same tokens at the same positions."""
-
-    sequence: int
-    row: int
-    tokens: slice
-    slots: slice
-    size: int = 1
-
-    @property
-    def sequences(self) -> slice:
-        return slice(self.sequence, self.sequence + self.size)
-
-    @property
-    def rows(self) -> slice:
-        return slice(self.row, self.row + self.size)
-
-    def continues(self, other: "Run") -> bool:
-        neighbours = (self.sequence, self.row) == (other.sequences.stop, other.rows.stop)
-        return neighbours and (self.tokens, self.slots) == (other.tokens, other.slots)
+def _slice(numbers: range) -> slice:
+    return slice(numbers.start, numbers.stop)
 
 
-def find_runs(keys: Tensor, positions: Tensor, rows: Tensor | None) -> list[Run]:
-    """The live sequences. Raises IndexError for a bad index."""
-    row_count, max_length = keys.shape[:2]
-    row_list = range(len(positions)) if rows is None else rows.tolist()
-    owners: dict[int, int] = {}
-    runs: list[Run] = []
-
-    def bad_index(fault: Fault, found: str) -> IndexError:
-        return IndexError(f"Bad cache index: {explain(fault, sequence, keys, found)}")
-
-    for sequence, (row, given) in enumerate(zip(row_list, positions.tolist(), strict=True)):
-        live = list(dropwhile(lambda position: position < 0, given))
-        first = len(given) - len(live)
-        while live and live[-1] < 0:
-            live.pop()
-        if not live:
-            continue
-        if max(live) >= max_length:
-            raise bad_index(Fault.POSITION_RANGE, str(max(live)))
-        if live != list(range(live[0], live[0] + len(live))):
-            t = next(t for t in range(1, len(live)) if live[t] != live[t - 1] + 1)
-            raise bad_index(Fault.NOT_CONSECUTIVE, f"{live[t]} after {live[t - 1]}")
-        if not 0 <= row < row_count:
-            raise bad_index(Fault.ROW_RANGE, str(row))
-        if owners.setdefault(row, sequence) != sequence:
-            raise bad_index(Fault.SHARED_ROW, f"row {row} like sequence {owners[row]}")
-
-        run = Run(sequence, row, slice(first, first + len(live)), slice(live[0], live[-1] + 1))
-        if runs and run.continues(runs[-1]):
-            runs[-1].size += 1
-        else:
-            runs.append(run)
-    return runs
+def _place(run: Run, positions: range, buffer: Tensor) -> tuple[Tensor | slice, Tensor | slice]:
+    """Indexes a buffer's first two axes, to give [sequences, positions]."""
+    slots = buffer.shape[1]
+    first = positions.start % slots
+    if run.pages is None and first + len(positions) <= slots:
+        return run.rows, slice(first, first + len(positions))
+    p = torch.arange(positions.start, positions.stop, device=buffer.device)
+    if run.pages is None:  # around the end of a ring
+        return run.rows, p % slots
+    return run.pages[p // slots][None], (p % slots)[None]
 
 
-def write(
-    keys: Tensor,
-    values: Tensor,
-    fault: Tensor,
-    k: Tensor,
-    v: Tensor,
-    positions: Tensor,
-    rows: Tensor | None,
-) -> None:
-    for run in find_runs(keys, positions, rows):
-        keys[run.rows, run.slots] = k[run.sequences, run.tokens]
-        values[run.rows, run.slots] = v[run.sequences, run.tokens]
+def _read(run: Run, positions: range, buffer: Tensor) -> Tensor:
+    if run.pages is None or not buffer.is_contiguous():  # index_select would copy it whole
+        return buffer[_place(run, positions, buffer)]
+    slots = buffer.shape[1]
+    pages = run.pages[positions.start // slots : positions[-1] // slots + 1]
+    gathered = buffer.index_select(0, pages).flatten(0, 1)
+    return gathered.narrow(0, positions.start % slots, len(positions))[None]
 
 
-def attend(
-    keys: Tensor,
-    values: Tensor,
-    fault: Tensor,
-    q: Tensor,
-    positions: Tensor,
-    rows: Tensor | None,
-    scale: float,
-) -> Tensor:
+def write(store: Store, runs: list[Run], k: Tensor, v: Tensor) -> None:
+    pairs = encode(store, k, v)
+    for run in runs:
+        place = _place(run, run.positions, store.keys)
+        for buffer, new in pairs:
+            buffer[place] = new[run.entries, _slice(run.tokens)]
+        if store.held is not None:
+            start, stop = run.positions.start, run.positions.stop
+            store.held[place] = torch.arange(start + 1, stop + 1, device=k.device)
+
+
+def attend(store: Store, runs: list[Run], q: Tensor, scoring: Scoring) -> Tensor:
     out = q.new_zeros(q.shape)
-    if scale <= 0:  # SDPA scales its causal mask too, and −inf must stay −inf
-        q, scale = q * (-1 if scale < 0 else 0), -scale or 1.0
-    for run in find_runs(keys, positions, rows):
-        count = run.tokens.stop - run.tokens.start
-        block = count if run.slots.start == 0 else QUERY_BLOCK
+    plain = scoring.softcap is None and scoring.sinks is None and scoring.scale > 0
+    for run in runs:
+        seen = range(oldest_seen(store, run.positions.start), run.positions.stop)
+        k, v = decode(store, partial(_read, run, seen))
+        count, reach = len(run.tokens), min(len(seen), store.window or len(seen))
+        block = count if count == len(seen) == reach else QUERY_BLOCK  # the first needs no mask
+        if not plain:
+            per_query = run.size * q.shape[2] * (reach + QUERY_BLOCK)
+            block = max(1, min(QUERY_BLOCK, MAX_SCORES // per_query))
         for begin in range(0, count, block):
-            end = min(begin + block, count)
-            tokens = run.sequences, slice(run.tokens.start + begin, run.tokens.start + end)
-            live = run.rows, slice(run.slots.start + end)
-            out[tokens] = _attend_last(q[tokens], keys[live], values[live], scale)
+            tokens = run.entries, _slice(run.tokens[begin : begin + block])
+            entries = k, v
+            if block < count:
+                p = run.positions[begin : begin + block]
+                part = slice(oldest_seen(store, p.start) - seen.start, p.stop - seen.start)
+                entries = k[:, part], v[:, part]
+            attend_last = _attend_by_sdpa if plain else _attend_by_scores
+            out[tokens] = attend_last(q[tokens], *entries, scoring, store.window)
     return out
 
 
-def _attend_last(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """Causal attention for queries that are the last tokens of k and v. All are [B, ·, H, D]."""
+# Both take queries that are the last tokens of k and v, which start at the first query's window.
+# All are [B, ·, H, D].
+
+
+def _visible(q: Tensor, k: Tensor, window: int | None) -> Tensor:
     count, length = q.shape[1], k.shape[1]
-    k, v = k.transpose(1, 2), v.transpose(1, 2)
+    mask = q.new_ones(count, length, dtype=torch.bool).tril_(length - count)
+    return mask if window is None else mask.triu_(length - count - window + 1)
+
+
+def _promote(*tensors: Tensor, least: torch.dtype) -> list[Tensor]:
+    dtype = torch.promote_types(tensors[0].dtype, least)
+    return [x.to(dtype) for x in tensors]
+
+
+def _attend_by_sdpa(
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, window: int | None
+) -> Tensor:
+    if q.dtype != k.dtype:  # from fp8
+        q, k, v = _promote(q, k, v, least=k.dtype)
+    (batch, count, _, size), length = q.shape, k.shape[1]
     if count == 1:
         # A group of heads poses as several queries of one head, and so reads its keys once.
-        q = rearrange(q, "b 1 (h g) d -> b h g d", h=k.shape[1])
-        return rearrange(
-            scaled_dot_product_attention(q, k, v, scale=scale), "b h g d -> b 1 (h g) d"
+        groups = q.reshape(batch, k.shape[2], -1, size)
+        out = scaled_dot_product_attention(
+            groups, k.transpose(1, 2), v.transpose(1, 2), scale=scoring.scale
         )
-    mask = None
-    if count < length:
-        mask = q.new_ones(count, length, dtype=torch.bool).tril_(length - count)
+        return out.reshape(q.shape)
+    causal = count == length and (window is None or length <= window)
+    mask = None if causal else _visible(q, k, window)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return scaled_dot_product_attention(
-        q.transpose(1, 2), k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+        q, k, v, mask, is_causal=causal, scale=scoring.scale, enable_gqa=True
     ).transpose(1, 2)
+
+
+def _attend_by_scores(
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, window: int | None
+) -> Tensor:
+    """For softcap and sinks, and a scale that isn't positive: SDPA scales its causal mask too."""
+    scale, softcap, sinks = scoring
+    q, k, v = _promote(q, k, v, least=torch.float32)
+    groups = rearrange(q * scale, "b t (h g) d -> b h g t d", h=k.shape[2])
+    scores = einsum(groups, k, "b h g t d, b n h d -> b h g t n")
+    if softcap is not None:
+        scores.div_(softcap).tanh_().mul_(softcap)
+    scores.masked_fill_(~_visible(q, k, window), -torch.inf)
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        sinks = rearrange(sinks, "(h g) -> h g 1 1", h=k.shape[2])
+        weights *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+    return einsum(weights, v, "b h g t n, b n h d -> b t h g d").flatten(2, 3)

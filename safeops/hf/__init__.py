@@ -1,5 +1,6 @@
 """Adapters for transformers. They import it when used, so safeops imports without it."""
 
 from safeops.hf.decoder import Decoder
+from safeops.hf.install import make_cache
 
-__all__ = ["Decoder"]
+__all__ = ["Decoder", "make_cache"]

@@ -1,24 +1,25 @@
-"""Routes a model's attention to our caches, without changing the model."""
+"""Routes a model's attention to our caches, while its other calls go on as before."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from safeops._compat import alias_module
-from safeops.cache import CacheIndex, KVCache
+from safeops._compat import alias_module, detach_buffers
+from safeops.cache import CacheIndex
 
 IMPLEMENTATION = "safeops"
+CACHE_ARGUMENTS = ("past_key_values", "cache")  # its name before and from transformers 5.27
+RECORDINGS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
 @dataclass
 class Step:
     """Travels with one call, as the keyword argument `safeops_step`."""
 
-    caches: Sequence[KVCache]
-    index: CacheIndex
+    caches: list[Any]
+    index: CacheIndex | Tensor
     served: list[int]  # the layers that have called us
 
 
@@ -31,11 +32,14 @@ def _attend(
     *,
     scaling: float,
     safeops_step: Step,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **ignored: object,
 ) -> tuple[Tensor, None]:
     safeops_step.served.append(module.layer_idx)
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    return safeops_step.caches[module.layer_idx](q, k, v, safeops_step.index, scale=scaling), None
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    cache = safeops_step.caches[module.layer_idx]
+    return cache(q, k, v, safeops_step.index, scale=scaling, softcap=softcap, sinks=s_aux), None
 
 
 def register() -> None:
@@ -43,6 +47,17 @@ def register() -> None:
     from transformers import AttentionInterface
 
     AttentionInterface.register(IMPLEMENTATION, _attend)
+
+
+def _names(body: Any) -> tuple[str, str]:
+    """Of a base model's list of layers, and of a layer's attention."""
+    return ("h", "attn") if body.config.model_type == "gpt2" else ("layers", "self_attn")
+
+
+def attention_layers(body: Any) -> list[Any]:
+    layers, attention = _names(body)
+    used = body.h if layers == "h" else body.layers[: body.config.num_hidden_layers]
+    return [getattr(layer, attention) for layer in used]
 
 
 def reroute(body: Any) -> Any:
@@ -54,14 +69,56 @@ def reroute(body: Any) -> Any:
     register()
     config = copy.deepcopy(body.config)
     config._attn_implementation = IMPLEMENTATION
-    config.output_attentions = config.output_hidden_states = False
+    config.pad_token_id = None  # or GPT-2 would sync, to look for padding in its input
+    for name in RECORDINGS:
+        setattr(config, name, False)
 
-    layers = nn.ModuleList()
-    for original in body.layers:
-        layer = alias_module(original, self_attn=alias_module(original.self_attn))
-        layer.self_attn.config = config
+    layers, attention = _names(body)
+    children = {layers: nn.ModuleList()}
+    for original in getattr(body, layers):
+        layer = alias_module(original, **{attention: alias_module(getattr(original, attention))})
+        getattr(layer, attention).config = config
         layer.training = False  # or gradient checkpointing could run it twice
-        layers.append(layer)
-    body = alias_module(body, layers=layers)
-    body.config, body.training = config, False
-    return body
+        children[layers].append(layer)
+    rotary = getattr(body, "rotary_emb", None)
+    if rotary is not None and rotary.rope_type in ("dynamic", "longrope"):
+        # Within the lengths that we serve, the frequencies stay the first ones.
+        children["rotary_emb"] = rotary = detach_buffers(alias_module(rotary))
+        rotary.rope_type, rotary.inv_freq = "default", rotary.original_inv_freq
+    view = alias_module(body, **children)
+    view.config, view.training = config, False
+    vars(view).pop("forward", None)  # a Route
+    return view
+
+
+def run(forward: Any, caches: nn.ModuleList, index: CacheIndex | Tensor, **inputs: Any) -> Any:
+    """Call a view, and make sure that its attention was ours."""
+    step = Step(list(caches), index, served=[])
+    outputs = forward(**inputs, use_cache=False, return_dict=True, safeops_step=step)
+    if step.served != list(range(len(caches))):
+        raise NotImplementedError(
+            f"safeops can't serve this model: each of its {len(caches)} layers must call "
+            f"transformers' attention interface once, but the calls came from {step.served}."
+        )
+    return outputs
+
+
+class Routed:
+    """A cache whose calls a `Route` hands over."""
+
+    def serve(self, route: "Route", *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class Route:
+    """Stands in for a base model's forward. Any call without one of our caches goes on to that."""
+
+    def __init__(self, body: Any) -> None:
+        self.body = body
+        self.view: Any = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for name in CACHE_ARGUMENTS:
+            if isinstance(kwargs.get(name), Routed):
+                return kwargs.pop(name).serve(self, *args, **kwargs)
+        return type(self.body).forward(self.body, *args, **kwargs)

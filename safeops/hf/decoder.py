@@ -1,6 +1,5 @@
 """A transformers model as a function of tokens and a cache index."""
 
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,22 +7,28 @@ from torch import Tensor, nn
 
 from safeops._backend import Backend
 from safeops._checks import check_device, check_size, check_tensor
-from safeops.cache import CacheIndex, KVCache
+from safeops._compat import has_forward_hooks
+from safeops.cache import CacheIndex, KVCache, PageAllocator
 from safeops.cache.index import INDEX_DTYPES, unpack_index
-from safeops.hf import attention
-from safeops.hf.support import check_model
+from safeops.hf import attention, support
+from safeops_kernels.hardware import cdiv
+
+DEFAULT_PAGE_SIZE = 16
 
 
 class Decoder(nn.Module):
-    """Runs a Llama-family causal language model on one `KVCache` per layer.
+    """Runs a causal language model on one `KVCache` per layer.
 
     It shares the model's weights and leaves the model itself as it was. A model that it can't
     serve exactly is refused with NotImplementedError.
 
     Args:
         model: From `AutoModelForCausalLM`, already on its device and in its dtype.
-        batch_size: The number of cache rows, which is how many sequences can be under way.
-        max_length: The slots in each row.
+        batch_size: How many sequences can be under way.
+        max_length: The most tokens in one sequence.
+        num_pages, page_size: Either makes the caches paged. By default a page has 16 slots, and
+            there are enough for every sequence to reach `max_length`.
+        cache_dtype: `torch.float8_e4m3fn` stores keys and values in 8 bits.
         backend: Passed to each `KVCache`.
 
     Attributes:
@@ -33,24 +38,53 @@ class Decoder(nn.Module):
     caches: Any  # a ModuleList, which can't say what it holds
 
     def __init__(
-        self, model: Any, batch_size: int, max_length: int, *, backend: Backend = "auto"
+        self,
+        model: Any,
+        batch_size: int,
+        max_length: int,
+        *,
+        num_pages: int | None = None,
+        page_size: int | None = None,
+        cache_dtype: torch.dtype | None = None,
+        backend: Backend = "auto",
     ) -> None:
         super().__init__()
+        check_size("batch_size", batch_size)
         check_size("max_length", max_length)
-        check_model(model, max_length)
-        self.model = attention.reroute(model.model)
-        self.lm_head = model.lm_head
-        self.caches = nn.ModuleList(
-            KVCache(
-                batch_size,
-                max_length,
-                model.config.num_key_value_heads,
-                layer.self_attn.head_dim,
-                dtype=model.dtype,
-                device=model.device,
-                backend=backend,
+        self.batch_size, self.max_length = int(batch_size), int(max_length)
+        paged = num_pages is not None or page_size is not None
+        sizes = batch_size, max_length
+        if paged:
+            page_size = DEFAULT_PAGE_SIZE if page_size is None else page_size
+            check_size("page_size", page_size)
+            width = cdiv(max_length, page_size)
+            sizes = batch_size * width if num_pages is None else num_pages, page_size
+            max_length = width * page_size  # a paged cache lets the last page fill up
+        support.check_model(model, max_length, "Decoder")
+        if has_forward_hooks(model):
+            raise NotImplementedError(
+                f"Decoder can't serve {type(model).__name__}: it has forward hooks, which wouldn't "
+                "run; register them on the Decoder instead."
             )
-            for layer in self.model.layers[: model.config.num_hidden_layers]
+        self._slots = int(max_length)
+        self._body_name: str = model.base_model_prefix  # so that state_dicts have the same keys
+        self._logit_cap = support.logit_cap(model.config)
+        self.add_module(self._body_name, attention.reroute(model.base_model))
+        self.lm_head = model.lm_head
+        make = KVCache.paged if paged else KVCache
+        self.caches = support.make_layer_caches(model, make, sizes, cache_dtype, backend)
+
+    def make_allocator(self) -> PageAllocator:
+        """An allocator with the sizes and the device of this paged decoder's caches."""
+        keys = self.caches[0].keys
+        if not self.caches[0].is_paged:
+            raise ValueError("This decoder has no pages. Make it with num_pages or page_size.")
+        return PageAllocator(
+            len(keys),
+            keys.shape[1],
+            self.max_length,
+            max_sequences=self.batch_size,
+            device=keys.device,
         )
 
     def forward(
@@ -62,53 +96,64 @@ class Decoder(nn.Module):
             last_only: Compute logits for each sequence's last real token alone.
 
         Returns:
-            `[batch, time, vocab]`, or `[batch, 1, vocab]` with `last_only`. The ids of padding
+            `[batch, time, vocab]`, or `[sequences, 1, vocab]` with `last_only`. The ids of padding
             are ignored, and its logits are zeros.
         """
-        keys = self.caches[0].keys
-        weight = self.model.embed_tokens.weight
-        if weight.dtype != keys.dtype or weight.device != keys.device:
-            raise ValueError(
-                f"The model is now {weight.dtype} on {weight.device}, but its caches are "
-                f"{keys.dtype} on {keys.device}. Call .to() on the Decoder, which converts both."
-            )
+        body, first = getattr(self, self._body_name), self.caches[0]
+        support.check_cache_fits(body, first, "Call .to() on the Decoder, which converts both.")
         check_tensor("tokens", tokens, INDEX_DTYPES)
-        check_device("tokens", tokens, "the model", keys.device)
+        check_device("tokens", tokens, "the model", first.keys.device)
         if tokens.ndim != 2 or tokens.numel() == 0:
             raise ValueError(f"tokens must be [batch, time], not empty, got {list(tokens.shape)}.")
-        positions, rows = unpack_index(index, tokens.shape[0], tokens.shape[1], keys)
+        found = unpack_index(index, tokens.shape[0], tokens.shape[1], tokens.device)
+        positions, rows, page_table, cu_seqlens = found
         live = positions >= 0
+        if cu_seqlens is not None:
+            live = live & (torch.arange(tokens.shape[1], device=tokens.device) < cu_seqlens[-1])
+        if page_table is not None and first.is_paged:  # positions that weren't checked are bad
+            page_table = page_table[:, : self._slots // first.keys.shape[1]]
 
-        step = attention.Step(self.caches, CacheIndex(positions, rows), served=[])
-        hidden = self.model(
+        hidden = attention.run(
+            body,
+            self.caches,
+            CacheIndex(positions, rows, page_table=page_table, cu_seqlens=cu_seqlens),
             input_ids=torch.where(live, tokens, 0),
-            position_ids=positions.clamp(min=0),
-            use_cache=False,
-            return_dict=True,
-            safeops_step=step,
+            position_ids=positions.clamp(
+                0, self._slots - 1
+            ),  # a bad one mustn't assert in a lookup
         ).last_hidden_state
-        if step.served != list(range(len(self.caches))):
-            raise NotImplementedError(
-                f"Decoder can't serve this model: each of its {len(self.caches)} layers must call "
-                f"transformers' attention interface once, but the calls came from {step.served}."
-            )
-
         if last_only:
-            last = positions.argmax(1, keepdim=True)
-            hidden = hidden.gather(1, last[:, :, None].expand(-1, 1, hidden.shape[2]))
-            live = live.any(1, keepdim=True)
+            hidden, live = _take_last(hidden, live, cu_seqlens)
         logits: Tensor = self.lm_head(hidden)
+        if self._logit_cap is not None:
+            logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
         return logits.masked_fill(~live[:, :, None], 0)
 
     def check(self) -> None:
         """Raise IndexError if the GPU has met a bad index since the last check. Syncs."""
-        try:
-            self.caches[0].check()
-        finally:
-            for cache in self.caches[1:]:  # they got the same indices: report a fault once
-                with suppress(IndexError):
-                    cache.check()
+        errors = []
+        for cache in self.caches:  # they got the same indices: report a fault once
+            try:
+                cache.check()
+            except IndexError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         attention.register()  # unpickled in a new process
         nn.Module.__setstate__(self, state)
+
+
+def _take_last(hidden: Tensor, live: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each sequence's last real token, as [sequences, 1, dim], and whether it has one."""
+    length = live.shape[1]
+    numbers = torch.where(live, torch.arange(length, device=live.device), -1)
+    if cu_seqlens is None:
+        last = numbers.amax(1, keepdim=True)
+        return hidden.gather(
+            1, last.clamp(min=0)[..., None].expand(-1, 1, hidden.shape[2])
+        ), last >= 0
+    begins, ends = cu_seqlens[:-1, None], cu_seqlens[1:, None]
+    last = numbers[0].cummax(0).values[(ends - 1).clamp(0, length - 1)]
+    return hidden[0][last.clamp(min=0)], (last >= begins) & (ends > begins)

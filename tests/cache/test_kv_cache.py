@@ -8,6 +8,7 @@ import torch
 
 from safeops import CacheIndex, KVCache
 from safeops.cache import reference
+from tests.cache.mirror import poisoned, span
 from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, assert_near, randn, short_id
 
 
@@ -23,10 +24,7 @@ def make_cache(request):
     device, backend = request.param
 
     def make(*sizes, **options):
-        cache = KVCache(*sizes, device=device, backend=backend, **options)
-        cache.keys.fill_(torch.nan)  # what unused slots hold must never matter
-        cache.values.fill_(torch.nan)
-        return cache
+        return poisoned(KVCache(*sizes, device=device, backend=backend, **options))
 
     return make
 
@@ -60,10 +58,6 @@ def assert_step(cache, positions, rows=None, *, group=2, scale=None, qkv=None, d
     assert_near(out, reference.attend(keys, values, q, positions, rows, scale))
     assert not out[positions < 0].any()
     cache.check()
-
-
-def span(start, count, left=0, right=0):
-    return [-1] * left + list(range(start, start + count)) + [-1] * right
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)

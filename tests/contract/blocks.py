@@ -10,10 +10,11 @@ from torch import nn
 
 from safeops import CacheIndex, KVCache, Segments, linear_attention, segment_fsm
 from safeops.hf import Decoder
-from tests.helpers import DEVICE, needs_triton, randn, tiny_model
+from tests.helpers import DEVICE, needs_triton, randn, tiny_model, tiny_variant
 
 BATCH = 2
 ROWS = 3
+PAGES = 2**14
 
 
 @dataclass
@@ -79,8 +80,9 @@ def segmenter_inputs(length):
 def filled(module):
     for cache in module.modules():
         if isinstance(cache, KVCache):
-            cache.keys.normal_()
-            cache.values.normal_()
+            for buffer in (cache.keys, cache.values, cache.key_scales, cache.value_scales):
+                if buffer is not None:
+                    buffer.copy_(torch.randn(buffer.shape))
     return module
 
 
@@ -98,9 +100,60 @@ def cache_inputs(length):
     return *(randn(BATCH, length, heads, 16) for heads in (4, 1, 1)), random_index(length)
 
 
+class Paged(nn.Module):
+    """Packed, windowed and in fp8, with a copy, a write and an attend that are separate calls."""
+
+    def __init__(self, backend):
+        super().__init__()
+        options = {"window": 24, "dtype": torch.float8_e4m3fn, "backend": backend}
+        self.cache = filled(KVCache.paged(PAGES, 16, 1, 16, device=DEVICE, **options))
+
+    def forward(self, q, k, v, index, sinks):
+        self.cache.copy_rows(index.page_table[:, 0], index.page_table[:, 1])
+        self.cache.write(k, v, index)
+        return self.cache.attend(q, index, softcap=3.0, sinks=sinks)
+
+
+def packed_index(length):
+    """Two sequences, and perhaps some spare tokens."""
+    middle, end = torch.randint(length + 1, (2,)).sort().values.tolist()
+    positions = torch.arange(length) + torch.randint(20, (2,))[(torch.arange(length) < middle) * 1]
+    table = torch.randperm(PAGES)[:44].view(2, 22).to(DEVICE)
+    offsets = torch.tensor([0, middle, max(end, 1)], device=DEVICE)
+    return CacheIndex(positions[None].to(DEVICE), page_table=table, cu_seqlens=offsets)
+
+
+def paged_inputs(length):
+    return *(randn(1, length, heads, 16) for heads in (4, 1, 1)), packed_index(length), randn(4)
+
+
+def build_ring(backend):
+    return filled(KVCache(ROWS, 2**16, 1, 16, window=24, ring=True, device=DEVICE, backend=backend))
+
+
+def ring_inputs(length):
+    *qkv, index = cache_inputs(length)
+    positions = torch.where(index.positions < 0, -1, torch.arange(length, device=DEVICE))
+    return *qkv, CacheIndex(positions, index.rows)  # from 0, as the ring holds no history
+
+
 def build_decoder():
     pytest.importorskip("transformers")
     return filled(Decoder(tiny_model(), ROWS, 2**15))
+
+
+class PagedDecoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        pytest.importorskip("transformers")
+        self.decoder = filled(Decoder(tiny_variant("gemma2"), ROWS, 352, num_pages=PAGES))
+
+    def forward(self, tokens, index):
+        return self.decoder(tokens, index, last_only=True)
+
+
+def paged_decoder_inputs(length):
+    return torch.randint(97, (1, length), device=DEVICE), packed_index(length)
 
 
 def decoder_inputs(length):
@@ -110,6 +163,7 @@ def decoder_inputs(length):
 BLOCKS = {
     "segment_fsm-scan": Block(partial(Segmenter, "scan"), segmenter_inputs, is_loop=True),
     "Decoder": Block(build_decoder, decoder_inputs, has_cache=True),
+    "Decoder-paged": Block(PagedDecoder, paged_decoder_inputs, has_cache=True),
 }
 for name in ("torch", "triton"):
     BLOCKS |= {
@@ -120,6 +174,8 @@ for name in ("torch", "triton"):
             partial(LinearWithOptions, name), linear_option_inputs, differentiable=True
         ),
         f"KVCache-{name}": Block(partial(build_cache, name), cache_inputs, has_cache=True),
+        f"KVCache-paged-{name}": Block(partial(Paged, name), paged_inputs, has_cache=True),
+        f"KVCache-ring-{name}": Block(partial(build_ring, name), ring_inputs, has_cache=True),
         f"segment_fsm-{name}": Block(partial(Segmenter, name), segmenter_inputs),
     }
 

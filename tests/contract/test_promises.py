@@ -2,7 +2,6 @@
 
 import copy
 import io
-from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.contract.blocks import for_blocks
-from tests.helpers import DEVICE, assert_near
+from tests.helpers import DEVICE, assert_near, spy
 
 every_block = for_blocks()
 op_blocks = for_blocks(lambda block: not block.is_loop)
@@ -22,7 +21,9 @@ op_blocks = for_blocks(lambda block: not block.is_loop)
 def assert_agree(result, expected):
     for ours, theirs in zip(tree_leaves(result), tree_leaves(expected), strict=True):
         assert ours.dtype == theirs.dtype
-        if ours.is_floating_point():
+        if ours.dtype == torch.float8_e4m3fn:
+            assert torch.equal(ours.float(), theirs.float())
+        elif ours.is_floating_point():
             assert_near(ours, theirs)
         else:
             assert torch.equal(ours, theirs)
@@ -133,10 +134,6 @@ def test_4_no_host_sync(block, length):
     assert_agree(result, run(block, twin, inputs))
 
 
-def spy(owner, name):
-    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
-
-
 @pytest.mark.cuda
 @op_blocks
 def test_4_one_recording_in_200_steps(block):
@@ -221,7 +218,11 @@ def permuted(x):
 
 @op_blocks
 @pytest.mark.parametrize("layout", [torch.clone, permuted], ids=["contiguous", "permuted"])
-def test_6_opcheck(block, layout):
+def test_6_opcheck(block, layout, monkeypatch):
+    allclose = torch.allclose  # which opcheck uses, and which takes no float8
+    monkeypatch.setattr(
+        torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options)
+    )
     module, inputs = block.build(), block.inputs(5)
     with OpRecorder() as recorder:
         run(block, module, inputs)

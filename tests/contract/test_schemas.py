@@ -5,6 +5,14 @@ import torch
 
 import safeops  # noqa: F401  (registers the ops)
 
+
+def written(place):
+    names = enumerate(("key_scales", "value_scales", "held"), start=place)
+    return ", ".join(f"Tensor(a{n}!)? {name}=None" for n, name in names)
+
+
+INDEX = "Tensor? page_table=None, Tensor? cu_seqlens=None"
+SCORING = "SymInt? window=None, float? softcap=None, Tensor? sinks=None"
 SCHEMAS = [
     "linear_attention(Tensor q, Tensor k, Tensor v, Tensor? initial_state, float? scale, "
     "bool output_final_state, bool head_first, str backend, Tensor? log_decay=None, "
@@ -16,9 +24,16 @@ SCHEMAS = [
     "float eps=1e-10, "
     "bool qk_l2norm=False, Tensor? cu_seqlens=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "kv_write(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor k, Tensor v, "
-    "Tensor positions, Tensor? rows, str backend) -> ()",
+    f"Tensor positions, Tensor? rows, str backend, {INDEX}, {written(10)}, "
+    "SymInt? window=None) -> ()",
     "kv_attend(Tensor keys, Tensor values, Tensor(a2!) fault, Tensor q, Tensor positions, "
-    "Tensor? rows, float? scale, str backend) -> Tensor",
+    f"Tensor? rows, float? scale, str backend, {INDEX}, Tensor? key_scales=None, "
+    f"Tensor? value_scales=None, Tensor? held=None, {SCORING}) -> Tensor",
+    "kv_write_attend(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor q, Tensor k, "
+    "Tensor v, Tensor positions, Tensor? rows, float? scale, str backend, "
+    f"{INDEX}, {written(12)}, {SCORING}) -> Tensor",
+    "kv_copy_rows(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor source, "
+    f"Tensor target, SymInt? length=None, {written(6)}) -> ()",
     "inference_only(Tensor out, Tensor source) -> Tensor",
     "refuse_backward(Tensor d_out, SymInt[] shape, ScalarType dtype) -> Tensor",
     "segment_fsm(Tensor tokens, SymInt[] start_ids, SymInt[] end_ids, SymInt[] newline_ids, "

@@ -4,10 +4,11 @@ import pickle
 import pytest
 import torch
 
-from safeops import CacheIndex
-from safeops.hf import Decoder
+from safeops import CacheIndex, PageAllocator
+from safeops.hf import Decoder, make_cache
 from safeops.hf.support import MODEL_TYPES
-from tests.helpers import BACKENDS, DEVICE, assert_near, tiny_model
+from tests.cache.mirror import FP8
+from tests.helpers import BACKENDS, DEVICE, assert_near, tiny_model, tiny_variant
 
 transformers = pytest.importorskip("transformers")
 
@@ -44,9 +45,95 @@ def assert_decodes_like_stock(model, decoder):
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_each_model_type(model_type):
-    model = tiny_model(model_type)
-    decoder = Decoder(model, 3, 16)
-    assert_decodes_like_stock(model, torch.compile(decoder, fullgraph=True, backend="aot_eager"))
+    model = tiny_variant(model_type)
+    assert_decodes_like_stock(model, Decoder(model, 3, 16))
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("paged", [False, True], ids=["unpaged", "paged"])
+def test_each_model_type_packed_and_compiled(model_type, paged):
+    """Prefills sit beside decodes, an idle sequence and spare tokens."""
+    model = tiny_variant(model_type)
+    if hasattr(model.config, "num_experts_per_tok"):
+        model.set_experts_implementation("batched_mm")
+    decoder = Decoder(model, 4, 16, page_size=4 if paged else None)
+    pages = PageAllocator(16, 4, 16, max_sequences=4, device=DEVICE)
+    step = torch.compile(decoder, fullgraph=True, backend="aot_eager")
+    sequences = torch.randint(97, (3, 12), device=DEVICE)
+    expected = model(sequences).logits
+    for ids, counts in [([0, 1], [7, 2]), ([1, 0, 2], [1, 0, 9]), ([2, 0, 1], [1, 1, 1])]:
+        index = pages.reserve(ids, counts, batch_size=4, length=11, packed=True)
+        fed = tensor(ids).repeat_interleave(tensor(counts)), index.positions[0, : sum(counts)]
+        tokens = torch.nn.functional.pad(sequences[fed], (0, 11 - sum(counts)), value=-100)[None]
+        logits = step(tokens, index)
+        assert_near(logits[0, : sum(counts)], expected[fed])
+        assert not logits[0, sum(counts) :].any()
+        last = torch.zeros_like(expected[0, :4, None])
+        for n, id in enumerate(ids):
+            last[n] = expected[id, pages.length(id) - 1] * (counts[n] > 0)
+        assert_near(decoder(tokens, index, last_only=True), last)
+    index = pages.reserve([2, 0], [2, 1])
+    logits = decoder(sequences[tensor([[2], [0]]), index.positions], index, last_only=True)
+    assert_near(logits[:, 0], expected[[2, 0], [11, 8]])
+
+
+def test_positions_past_the_last_offset_are_padding():
+    model, tokens = tiny_model(), tensor([[5, 6, -100, -100]])
+    index = CacheIndex(tensor([0, 1, -1, 7]), cu_seqlens=tensor([0, 0, 3]))
+    logits = Decoder(model, 2, 16)(tokens, index, last_only=True)
+    assert_near(logits[1], model(tokens[:, :2]).logits[:, 1])
+    assert not logits[0].any()
+
+
+def test_forks_go_their_own_ways():
+    model = tiny_model()
+    decoder = Decoder(model, 2, 16, num_pages=4, page_size=4)
+    pages = decoder.make_allocator()
+    sequences = tensor([[5, 6, 7, 8, 9, 10], [5, 6, 7, 8, 9, 11]])
+    decoder(sequences[:1, :5], pages.reserve(["a"], 5))
+    pages.fork("a", "b", decoder.caches)
+    logits = decoder(sequences[:, 5:], pages.reserve(["a", "b"], 1))
+    assert_near(logits, model(sequences).logits[:, 5:])
+    assert pages.free_pages == 1
+
+
+def test_an_fp8_cache_stays_near_and_survives_a_cast():
+    model = tiny_model(initializer_range=0.05)
+    tokens = torch.randint(97, (1, 12), device=DEVICE)
+    decoder, expected = Decoder(model, 1, 16, cache_dtype=FP8), model(tokens).logits
+    error = decoder.bfloat16()(tokens, torch.arange(12, device=DEVICE)) - expected
+    assert decoder.caches[0].keys.dtype == FP8
+    assert error.norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("page_size", [None, 4])
+def test_a_position_without_an_embedding_is_a_bad_index(page_size):
+    decoder = Decoder(
+        tiny_model("gpt2", n_positions=8), 1, 8, num_pages=page_size, page_size=page_size
+    )
+    index = CacheIndex(tensor([8]), tensor([0]), page_table=tensor([[0, 1, 2]]))
+    with pytest.raises(IndexError, match="positions below"):
+        decoder(tensor([[5]]), index), decoder.check()
+
+
+@pytest.mark.parametrize("rope_type", ["dynamic", "longrope"])
+def test_changing_frequencies_are_served_until_they_change(rope_type):
+    rope = {"rope_type": rope_type, "rope_theta": 100.0, "factor": 4.0}
+    if rope_type == "longrope":
+        rope |= {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+        lengths = {"original_max_position_embeddings": 16, "max_position_embeddings": 64}
+        model = tiny_model("phi3", rope_parameters=rope, **lengths)
+    else:
+        model = tiny_model(rope_parameters=rope, max_position_embeddings=16)
+    long = torch.randint(97, (1, 40), device=DEVICE)
+    before = model(long).logits  # which leaves the long frequencies in place
+    decoder = torch.compile(Decoder(model, 3, 16), fullgraph=True, backend="aot_eager")
+    assert_decodes_like_stock(model, decoder)
+    assert torch.equal(model(long).logits, before)
+    decoder(tensor([[5, 6]]), tensor([0, 1]))
+    assert_near(decoder(tensor([[7]]), tensor([2])), model(tensor([[5, 6, 7]])).logits[:, 2:])
+    with pytest.raises(NotImplementedError, match=f"'{rope_type}' .* past 16 tokens"):
+        Decoder(model, 1, 17)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -79,11 +166,12 @@ def test_the_model_is_left_as_it_was(implementation):
     assert model.config._attn_implementation == implementation
 
 
-def test_weights_are_shared_and_caches_are_not_saved():
-    model = tiny_model()
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_weights_are_shared_and_caches_are_not_saved(model_type):
+    model = tiny_model(model_type)
     decoder = Decoder(model, 3, 16)
     assert list(decoder.state_dict()) == list(model.state_dict())
-    model.load_state_dict(tiny_model().state_dict())
+    model.load_state_dict(tiny_model(model_type).state_dict())
     assert_decodes_like_stock(model, decoder)
     assert_decodes_like_stock(model, pickle.loads(pickle.dumps(decoder)))
 
@@ -101,27 +189,27 @@ def test_a_bad_index_is_reported_once_and_writes_nothing():
     assert not any(cache.keys.any() for cache in decoder.caches)
 
 
+@pytest.mark.parametrize("make", [Decoder, make_cache])
 @pytest.mark.parametrize(
     ("model_type", "overrides", "reason"),
     [
-        ("gemma2", {}, "model_type is 'gemma2'"),
-        ("mistral", {"sliding_window": 15}, "sliding window of 15"),
-        (
-            "qwen2",
-            {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
-            "of 4",
-        ),
+        ("bloom", {}, "model_type is 'bloom'"),
+        ("lfm2", {}, "model_type is 'lfm2'"),
+        ("llama4_text", {"num_local_experts": 2}, "model_type is 'llama4_text'"),
+        ("llama", {"sliding_window": 15}, "sliding window of 15"),
+        ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ("gemma", {"use_bidirectional_attention": True}, "not causal"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ("gpt2", {"add_cross_attention": True}, "cross-attention"),
+        ("gpt2", {"n_positions": 15}, "no position embeddings past 15"),
     ],
 )
-def test_models_that_would_be_wrong_are_refused(model_type, overrides, reason):
+def test_models_that_would_be_wrong_are_refused(make, model_type, overrides, reason):
     with pytest.raises(NotImplementedError, match=reason):
-        Decoder(tiny_model(model_type, **overrides), 1, 16)
+        make(tiny_model(model_type, **overrides), 1, 16)
 
 
-def test_a_window_that_never_bites_is_served():
-    model = tiny_model("mistral", sliding_window=8)
+def test_an_ignored_window_that_never_bites_is_served():
+    model = tiny_model(sliding_window=8)
     assert_decodes_like_stock(model, Decoder(model, 3, 8))
 
 
@@ -178,3 +266,9 @@ def test_bad_input():
         Decoder(model, 1, 16)(tensor([5]), tensor([0]))
     with pytest.raises(TypeError, match="tokens must be int32 or int64"):
         Decoder(model, 1, 16)(tensor([[5.0]]), tensor([0]))
+    with pytest.raises(ValueError, match="cache_dtype must be"):
+        Decoder(model, 1, 16, cache_dtype=torch.float16)
+    with pytest.raises(ValueError, match="no pages"):
+        Decoder(model, 1, 16).make_allocator()
+    with pytest.raises(ValueError, match="needs an index with a page_table"):
+        Decoder(model, 1, 16, num_pages=4)(tensor([[5]]), tensor([0]))

@@ -7,6 +7,7 @@ Triton must not be in interpreter mode, so the tests run this in a process of it
 
 import json
 import sys
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,7 +16,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from safeops.fsm import machine
-from safeops_kernels import cache_attend, cache_write, fsm, hardware
+from safeops_kernels import fsm, hardware
+from safeops_kernels.cache import passes as cache_passes
+from safeops_kernels.cache import problem as cache
+from safeops_kernels.cache import tiles as cache_tiles
 from safeops_kernels.linear import passes, tiles
 from safeops_kernels.linear.problem import Gradients, Outputs, Problem
 
@@ -38,7 +42,25 @@ def launch_linear(size, dtype, *, decay=None, normalize=False, packed=False, len
     passes.backward(problem, outputs if normalize else None, x, state, gradients)
 
 
-def launch_everything():
+def launch_cache(
+    size, dtype, length, *, paged=False, ring=False, packed=False, options=False, fp8=False
+):
+    """A write and an attend. `options` adds a window, softcap and sinks."""
+    data = torch.empty(2, 16 if paged else 1024, 2, size, dtype=cache.FP8 if fp8 else dtype)
+    scales = torch.empty(2, 2, data.shape[1]).mT if fp8 else None
+    integers = partial(torch.empty, dtype=torch.int64)
+    held = integers(2, 1024) if ring else None
+    store = cache.Store(data, data, integers(1), scales, scales, held, 512 if options else None)
+    q = torch.empty(1 if packed else 2, length, 8, size, dtype=dtype)
+    homes = (None, integers(2, 64).int()) if paged else (integers(2), None)
+    index = cache.Index(integers(q.shape[:2]), *homes, integers(3) if packed else None)
+    scoring = cache.Scoring(1.0, 30.0, q[0, 0, :, 0]) if options else cache.Scoring(1.0)
+    located = cache_passes.locate(store, index, written=True)
+    cache_passes.write(store, located, q[:, :, :2], q[:, :, :2])
+    cache_passes.attend(store, located, q, scoring)
+
+
+def launch_everything(fp8):
     for size, block_k in tiles.LARGE_TILES:
         # The options that need the most shared memory with each of the row's tiles.
         launch_linear(block_k, DTYPES[size], decay="head", length=80)
@@ -46,14 +68,17 @@ def launch_everything():
     launch_linear(128, torch.float16, decay="token", length=80)
     launch_linear(64, torch.bfloat16, decay="token", normalize=True, packed=True)
     launch_linear(256, torch.bfloat16, decay="token", normalize=True, length=1)
-    fault, rows = torch.zeros(1, dtype=torch.int64), torch.arange(2)
-    for size, block_d in cache_attend.LARGE_TILES:
-        cache = torch.empty(2, 1024, 1, block_d, dtype=DTYPES[size])
+    for size, block_d in cache_tiles.LARGE_TILES:
         for length in (1, 80):
-            q = torch.empty(2, length, 4, block_d, dtype=DTYPES[size])
-            positions = torch.empty(2, length, dtype=torch.int64)
-            cache_attend.attend(cache, cache, fault, q, positions, rows, 1.0)
-    cache_write.write(cache, cache, fault, q[:, :, :1], q[:, :, :1], positions, None)
+            launch_cache(block_d, DTYPES[size], length)
+            launch_cache(block_d, DTYPES[size], length, paged=True, options=True)
+            if fp8:
+                launch_cache(block_d, DTYPES[size], length, paged=True, options=True, fp8=True)
+    for length in (1, 80):
+        launch_cache(128, torch.float16, length, ring=True, options=True, fp8=fp8)
+    launch_cache(64, torch.bfloat16, 80, packed=True)
+    launch_cache(64, torch.bfloat16, 4, packed=True, paged=True)
+    rows = torch.arange(2)
     for block, _ in fsm.TILES:
         tokens = torch.empty(2, block, dtype=torch.int64)
         fsm.segment(tokens, ([0], [], [2, 3]), rows.int(), rows.int(), machine.STEPS, 1)
@@ -84,8 +109,14 @@ def compile_for(capability, launch):
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
-    used = [
-        (kernel.name, kernel.metadata.shared)
-        for kernel in compile_for(capability, launch_everything)
+    kernels = compile_for(capability, partial(launch_everything, fp8=capability >= 89))
+    used = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
+    # Keys and values are the loads that take 16 bytes a thread, past the L1 cache.
+    prefetching = [
+        "cp.async.cg" in kernel.asm["ptx"]
+        for kernel in kernels
+        if kernel.name == "_attend" and kernel.metadata.num_stages > 1
     ]
-    print(json.dumps({"limit": SHARED_MEMORY[capability], "used": used}))
+    print(
+        json.dumps({"limit": SHARED_MEMORY[capability], "used": used, "prefetching": prefetching})
+    )

@@ -7,11 +7,19 @@ from unittest import mock
 import pytest
 import torch
 
-from safeops import KVCache
 from safeops.linear import reference
 from safeops_kernels import hardware
-from tests.cache.test_kv_cache import assert_step, span
-from tests.helpers import DEVICE, KERNEL_DTYPES, assert_near, needs_triton, run_python, short_id
+from safeops_kernels.limits import fp8_obstacle
+from tests.cache.mirror import Mirror, span
+from tests.helpers import (
+    DEVICE,
+    KERNEL_DTYPES,
+    assert_near,
+    needs_triton,
+    randn,
+    run_python,
+    short_id,
+)
 from tests.linear.cases import EVERYTHING, assert_matches_when_long, cut_every, make_call, on
 
 pytestmark = needs_triton
@@ -85,21 +93,35 @@ def test_linear_attention_on_a_few_tokens(size, dtype, options):
         assert_near(result, wanted)
 
 
+CACHE_KINDS = {
+    "plain": {},
+    "paged": {"page_size": 16},
+    "fp8": {"fp8": True},
+    "ring": {"window": 350, "ring": 380},
+    "everything": {"page_size": 16, "window": 300, "fp8": True},
+}
+
+
 @every_size
 @every_dtype
-@pytest.mark.parametrize("multiprocessors", [1, 8], ids=["whole", "split"])
-def test_cache(play_gpu, size, dtype, multiprocessors, monkeypatch):
-    from safeops_kernels import cache_attend
+@pytest.mark.parametrize("multiprocessors", [1, 16], ids=["whole", "split"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=[pytest.mark.cuda] * (k != "plain")) for k in CACHE_KINDS]
+)
+def test_cache(play_gpu, size, dtype, multiprocessors, kind, monkeypatch):
+    from safeops_kernels.cache import attend
 
+    if "fp8" in CACHE_KINDS[kind] and (obstacle := fp8_obstacle(torch.device(DEVICE))):
+        pytest.skip(obstacle)
     play_gpu(multiprocessors)
-    merge = mock.MagicMock(**{"__getitem__.side_effect": cache_attend._merge.__getitem__})
-    monkeypatch.setattr(cache_attend, "_merge", merge)
-    cache = KVCache(1, 512, 2, size, dtype=dtype, device=DEVICE, backend="triton")
+    merge = mock.MagicMock(**{"__getitem__.side_effect": attend._merge.__getitem__})
+    monkeypatch.setattr(attend, "_merge", merge)
+    options = {"group": 4, "dtype": dtype, "device": DEVICE, "backend": "triton"}
     start = 400 if DEVICE == "cuda" else 130
-    for buffer in (cache.keys, cache.values):
-        buffer.normal_()[:, start:] = torch.nan
-    assert_step(cache, [span(start, 9, left=1)], group=4)
-    assert_step(cache, [[start + 9]], group=4)
+    mirror = Mirror(1, 512, 2, size, **options, **CACHE_KINDS[kind]).fill(start)
+    scoring = {"softcap": 2.0, "sinks": randn(8)} if kind == "everything" else {}
+    mirror.step([span(start, 9, left=1)], **scoring)
+    mirror.step([[start + 9]], **scoring)
     assert merge.__getitem__.call_count == (0 if multiprocessors == 1 else 2)
 
 
@@ -111,6 +133,7 @@ def test_tiles_compile_and_fit_in_shared_memory(capability):
     assert {name for name, _ in report["used"]} == {
         *("forward", "backward", "_recur", "_summarise", "_chain", "_sum_decays", "_plan", "_fill"),
         *("_for_each_token", "_for_each_head", "_l2norm", "_gather_gradient", "_undivide"),
-        *("_write", "_attend", "_merge", "_segment"),
+        *("make_plan", "_write", "_attend", "_merge", "_segment"),
     }
     assert [(name, used) for name, used in report["used"] if used > report["limit"]] == []
+    assert all(report["prefetching"])

@@ -1,0 +1,126 @@
+"""Tells each program where its sequence is, and whether its index is good, without a host sync.
+
+In a decode step every program works that out for itself, which saves a launch. So it does in a
+plain prefill, where it reads far more keys than positions. Other calls make a plan first.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from safeops_kernels import hardware
+from safeops_kernels.cache import faults
+from safeops_kernels.cache.examine import examine
+from safeops_kernels.cache.layout import Layout, page_at
+from safeops_kernels.cache.plan import FIELDS, SHARED_HOME, make_plan, read_plan
+from safeops_kernels.cache.problem import Index, Store, capacity
+from safeops_kernels.primitives import LAUNCH_OPTIONS, offsets
+
+FAULT_SPAN = tl.constexpr(faults.FAULT_SPAN)
+
+Located = dict[str, Any]  # the arguments that a kernel hands to `find_sequence`
+
+
+@triton.jit
+def _row_is_shared(index: tl.tuple, b: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Whether a live sequence other than b has this row."""
+    positions_ptr, rows_ptr, sequence_stride, token_stride, row_stride, N, T, _, _ = index
+    shared = 0
+    for first_other in range(0, N, 128):
+        other = first_other + tl.arange(0, 128)
+        other_row = tl.load(rows_ptr + other.to(tl.int64) * row_stride, other < N, -1)
+        same = (other_row == row) & (other != b) & (other < N)
+        if tl.max(same.to(tl.int32)) > 0:
+            latest = tl.full([128, 8], -1, positions_ptr.dtype.element_ty)
+            for first_token in range(0, T, 8):
+                t = first_token + tl.arange(0, 8)
+                tile = positions_ptr + offsets(other, sequence_stride, t, token_stride)
+                latest = tl.maximum(latest, tl.load(tile, same[:, None] & (t < T)[None, :], -1))
+            shared |= (tl.max(latest) >= 0).to(tl.int32)
+    return shared > 0
+
+
+@triton.jit
+def _page_is_shared(
+    index: tl.tuple, layout: Layout, b: tl.tensor, position: tl.tensor, PAGE: tl.constexpr
+) -> tl.tensor:
+    """Whether another sequence's one token goes to the page of b's."""
+    positions_ptr, _, sequence_stride, _, _, N, _, _, L = index
+    page = page_at(layout, b, position // PAGE, position >= 0)
+    users = tl.zeros([128], tl.int32)
+    for first_other in range(0, N, 128):
+        other = first_other + tl.arange(0, 128)
+        p = tl.load(positions_ptr + other.to(tl.int64) * sequence_stride, other < N, -1)
+        live = (p >= 0) & (p < L)
+        users += (live & (page_at(layout, other, p // PAGE, live) == page)).to(tl.int32)
+    return tl.sum(users) > 1
+
+
+@triton.jit
+def find_sequence(
+    index: tl.tuple,
+    layout: Layout,
+    plan_ptr: tl.tensor,
+    fault_ptr: tl.tensor,
+    sequence: tl.tensor,
+    BLOCK_T: tl.constexpr,
+    PAGE: tl.constexpr,
+    WRITTEN: tl.constexpr,
+) -> tl.tuple:
+    """A sequence's (home, first, count, start, bad), where home is what `place` takes.
+
+    A bad sequence is recorded at fault_ptr, and has a count of 0 like one that is all padding.
+    """
+    _, rows_ptr, _, _, _, N, T, _, L = index
+    if plan_ptr is not None:
+        row, base, first, count, start, fault = read_plan(plan_ptr, N, sequence)
+    else:
+        found = examine(index, layout, sequence, 0, T, BLOCK_T, PAGE, WRITTEN)
+        row, base, first, count, start, fault = found
+        if layout.table is not None or rows_ptr is not None:  # noqa: SIM102 (known when compiling)
+            if (count > 0) & (fault == 0):
+                if layout.table is not None:
+                    shared = _page_is_shared(index, layout, sequence, start, PAGE)
+                else:
+                    shared = _row_is_shared(index, sequence, row)
+                fault = tl.where(shared, SHARED_HOME, fault)
+    bad = fault != 0
+    tl.store(fault_ptr, sequence * FAULT_SPAN + fault, bad)
+    return (row, base, L), first, tl.where(bad, 0, count), start, bad
+
+
+def locate(store: Store, index: Index, written: bool) -> Located:
+    """`written` says that the call only attends, so a ring must hold its positions already."""
+    positions, rows, table, cu_seqlens = index
+    homes, slots = store.keys.shape[:2]
+    length, packed = positions.shape[1], cu_seqlens is not None
+    pages, ring = ((None,) * 3 if x is None else (x, *x.stride()) for x in (table, store.held))
+    located = {
+        "plan_ptr": None,
+        "layout": Layout._make((*pages, *ring, store.window)),
+        "positions_ptr": positions,
+        "rows_ptr": rows,
+        "sequence_stride": 0 if packed else positions.stride(0),
+        "token_stride": positions.stride(1),
+        "row_stride": 0 if rows is None else rows.stride(0),
+        "N": index.sequences,
+        "T": length,
+        "R": homes,
+        "L": capacity(store, index),
+        "PAGE": 0 if table is None else slots,
+        "WRITTEN": int(written and store.held is not None),
+    }
+    if packed or (length > 1 and (table is not None or store.window is not None)):
+        size = FIELDS.value * (index.sequences + 1) + homes
+        located["plan_ptr"] = positions.new_zeros(size, dtype=torch.int64)
+        with hardware.device_of(positions):
+            make_plan[(index.sequences + 1,)](
+                None if cu_seqlens is None else cu_seqlens.contiguous(), **located, **LAUNCH_OPTIONS
+            )
+    return located | {
+        "fault_ptr": store.fault,
+        "PACKED": int(packed),
+        "BLOCK_T": 1 if length == 1 or located["plan_ptr"] is not None else 512,
+    }

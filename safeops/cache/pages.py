@@ -1,0 +1,344 @@
+"""Hands out a paged cache's pages, on the host."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from safeops._checks import check_size
+from safeops.cache.index import CacheIndex, check_indices
+from safeops.cache.kv import KVCache
+from safeops_kernels.hardware import cdiv
+from safeops_kernels.limits import MAX_TOKENS
+
+NO_PAGE = -1
+
+Arrays = dict[str, NDArray[np.integer]]  # by the name of an index's field
+
+
+class CacheFullError(RuntimeError):
+    """There are too few free pages or rows. Nothing was changed: free a sequence and try again."""
+
+
+@dataclass
+class _Sequence:
+    row: int
+    length: int = 0
+
+
+class PageAllocator:
+    """Keeps each sequence's length and pages, and builds the index for each call.
+
+    It runs outside the graph, and one serves all of a model's layers. Sequences are named by any
+    hashable id.
+
+    >>> pages = PageAllocator(num_pages=8, page_size=4, max_length=12)
+    >>> index = pages.reserve(["a", "b"], [5, 2])
+    >>> index.positions.tolist(), index.page_table.tolist()
+    ([[0, 1, 2, 3, 4], [0, 1, -1, -1, -1]], [[0, 1, -1], [2, -1, -1]])
+
+    Args:
+        num_pages, page_size: As given to `KVCache.paged`.
+        max_length: The most tokens in one sequence, which fixes the tables' width.
+        max_sequences: The most sequences at once. Each keeps one row below this number.
+        device: Of the indices.
+    """
+
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int,
+        max_length: int,
+        *,
+        max_sequences: int = 256,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        check_size("num_pages", num_pages, most=MAX_TOKENS)
+        check_size("page_size", page_size, most=MAX_TOKENS)
+        check_size("max_length", max_length, most=MAX_TOKENS // page_size * page_size)
+        check_size("max_sequences", max_sequences, most=MAX_TOKENS)
+        self.num_pages, self.page_size = int(num_pages), int(page_size)
+        self.max_length, self.max_sequences = int(max_length), int(max_sequences)
+        self.device = torch.empty(0, device=device).device
+        self._sequences: dict[Hashable, _Sequence] = {}
+        self._table = np.full((max_sequences, cdiv(max_length, page_size)), NO_PAGE, np.int32)
+        self._users = np.zeros(num_pages, np.int32)  # how many sequences hold each page
+        self._free_pages = list(reversed(range(num_pages)))
+        self._free_rows = list(reversed(range(max_sequences)))
+        self._caches: list[KVCache] = []
+
+    def __contains__(self, id: Hashable) -> bool:
+        return id in self._sequences
+
+    @property
+    def ids(self) -> list[Hashable]:
+        """The sequences, oldest first."""
+        return list(self._sequences)
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free_pages)
+
+    def length(self, id: Hashable) -> int:
+        """The tokens reserved so far, which is also the next position."""
+        return self._find(id).length
+
+    def reserve(
+        self,
+        ids: Iterable[Hashable],
+        counts: Iterable[int] | int,
+        *,
+        batch_size: int | None = None,
+        length: int | None = None,
+        packed: bool = False,
+        out: CacheIndex | None = None,
+    ) -> CacheIndex:
+        """Extend each sequence, starting any whose id is new, and return the new tokens' index.
+
+        Args:
+            counts: The new tokens of each sequence, or one number for all.
+            batch_size: Pad with idle sequences up to this many.
+            length: Pad on the right up to this many tokens: in each sequence, or if packed in all.
+            packed: Join the sequences into a batch of 1, with `cu_seqlens`.
+            out: An earlier result to fill in place, for a graph that you captured. Its shapes
+                stand in for the three arguments above.
+
+        Raises:
+            CacheFullError: If pages or rows run out. After any error, nothing has changed.
+        """
+        ids, counts = _check_request(ids, counts)
+        if out is not None:
+            batch_size, length, packed = self._check_out(out, batch_size, length, packed)
+        starts = [self._sequences[id].length if id in self else 0 for id in ids]
+        for id, start, count in zip(ids, starts, counts, strict=True):
+            if start + count > self.max_length:
+                raise ValueError(
+                    f"Sequence {id!r} would have {start + count} tokens, but max_length is "
+                    f"{self.max_length}. End it, or use a larger max_length."
+                )
+        batch_size = _padded("batch_size", batch_size, len(ids))
+        length = _padded("length", length, sum(counts) if packed else max(counts, default=0))
+        unshared = self._find_shared_tails(ids, counts)
+        added = [self._count(a + n) - self._count(a) for a, n in zip(starts, counts, strict=True)]
+        self._check_room(sum(added) + len(unshared), sum(id not in self for id in ids))
+        # Made before anything changes, since padding can make them too large to allocate.
+        positions = _lay_out(starts, counts, batch_size, length, packed)
+        rows = np.full(batch_size, -1, np.int32)
+        table = np.full((batch_size, self._table.shape[1]), NO_PAGE, np.int32)
+
+        self._unshare(unshared)
+        for n, (id, count) in enumerate(zip(ids, counts, strict=True)):
+            sequence = self._sequences.get(id) or self._start(id)
+            if added[n]:
+                held = self._count(sequence.length)
+                self._table[sequence.row, held : held + added[n]] = self._take(added[n])
+            sequence.length += count
+            rows[n] = sequence.row
+        table[: len(ids)] = self._table[rows[: len(ids)]]
+        fields: Arrays = {"positions": positions, "rows": rows, "page_table": table}
+        if packed:
+            padded = [0, *counts, *[0] * (batch_size - len(ids))]
+            fields["cu_seqlens"] = np.cumsum(padded, dtype=np.int32)
+        return self._send(fields, out)
+
+    def fork(self, parent: Hashable, child: Hashable, caches: Iterable[KVCache] | KVCache) -> None:
+        """Start `child` as a copy of `parent`, whose reserved tokens must have been written.
+
+        Full pages are shared, and a partly filled one is copied.
+
+        Args:
+            caches: Every cache that these pages serve. An unpaged one has its row copied. They
+                are remembered, so that a shared page can be copied before it would be written.
+        """
+        source = self._find(parent)
+        if child in self:
+            raise ValueError(f"Sequence {child!r} already exists. Free it, or pick another id.")
+        caches = self._check_caches(caches)
+        partial = source.length % self.page_size > 0
+        self._check_room(partial, 1)
+        known = {id(cache): cache for cache in (*self._caches, *caches)}
+        self._caches = list(known.values())
+
+        sequence = self._start(child)
+        sequence.length, count = source.length, self._count(source.length)
+        self._table[sequence.row] = self._table[source.row]
+        self._users[self._table[source.row, :count]] += 1
+        self._unshare([sequence] * partial)
+        for cache in self._caches:
+            if not cache.is_paged:
+                cache.copy_rows(source.row, sequence.row, length=source.length)
+
+    def truncate(self, id: Hashable, length: int) -> None:
+        """Roll a sequence back to its first `length` tokens, and release the pages after them."""
+        sequence = self._find(id)
+        check_size("length", length, least=0, most=sequence.length)
+        pages = self._table[sequence.row, self._count(length) : self._count(sequence.length)]
+        self._users[pages] -= 1
+        self._free_pages += pages[self._users[pages] == 0][::-1].tolist()
+        pages.fill(NO_PAGE)
+        sequence.length = int(length)
+
+    def free(self, id: Hashable) -> None:
+        """End a sequence. Its id can then start a new one."""
+        self.truncate(id, 0)
+        self._free_rows.append(self._sequences.pop(id).row)
+
+    def __repr__(self) -> str:
+        return (
+            f"PageAllocator({len(self._sequences)} of {self.max_sequences} sequences, "
+            f"{self.free_pages} of {self.num_pages} pages of {self.page_size} free)"
+        )
+
+    def _find(self, id: Hashable) -> _Sequence:
+        if id not in self:
+            raise KeyError(f"There is no sequence {id!r}. It starts with reserve or fork.")
+        return self._sequences[id]
+
+    def _start(self, id: Hashable) -> _Sequence:
+        return self._sequences.setdefault(id, _Sequence(self._free_rows.pop()))
+
+    def _count(self, length: int) -> int:
+        """The pages that this many tokens take."""
+        return cdiv(length, self.page_size)
+
+    def _take(self, count: int) -> list[int]:
+        pages = [self._free_pages.pop() for _ in range(count)]
+        self._users[pages] = 1
+        return pages
+
+    def _tail(self, sequence: _Sequence) -> tuple[int, int]:
+        """The table's entry for a sequence's next position."""
+        return sequence.row, sequence.length // self.page_size
+
+    def _find_shared_tails(self, ids: list[Hashable], counts: list[int]) -> list[_Sequence]:
+        """The sequences that would write a shared page. Its last holder may keep it."""
+        found = []
+        leaving: dict[int, int] = {}
+        for id, count in zip(ids, counts, strict=True):
+            sequence = self._sequences.get(id)
+            if count and sequence is not None and sequence.length % self.page_size:
+                page = int(self._table[self._tail(sequence)])
+                if self._users[page] - leaving.get(page, 0) > 1:
+                    leaving[page] = leaving.get(page, 0) + 1
+                    found.append(sequence)
+        return found
+
+    def _unshare(self, sequences: list[_Sequence]) -> None:
+        """Give each its own copy of its last page."""
+        if not sequences:
+            return
+        shared = [int(self._table[self._tail(sequence)]) for sequence in sequences]
+        copies = self._free_pages[: -len(shared) - 1 : -1]
+        for cache in self._caches:
+            if cache.is_paged:
+                cache.copy_rows(shared, copies)
+        for sequence, page, copy in zip(sequences, shared, self._take(len(shared)), strict=True):
+            self._users[page] -= 1
+            self._table[self._tail(sequence)] = copy
+
+    def _check_room(self, pages: int, rows: int) -> None:
+        if rows > len(self._free_rows):
+            raise CacheFullError(
+                f"That would make {len(self._sequences) + rows} sequences, but max_sequences is "
+                f"{self.max_sequences}. Free one first."
+            )
+        if pages > self.free_pages:
+            raise CacheFullError(
+                f"That needs {pages:d} more pages, but {self.free_pages} of {self.num_pages} are "
+                "free. Free or truncate a sequence, or use more pages."
+            )
+
+    def _check_caches(self, caches: Iterable[KVCache] | KVCache) -> list[KVCache]:
+        caches = list(caches) if isinstance(caches, Iterable) else [caches]
+        for cache in caches:
+            if not isinstance(cache, KVCache):
+                raise TypeError(f"caches must hold KVCaches, got {type(cache).__name__}.")
+            homes, slots = cache.keys.shape[:2]
+            if cache.is_paged and (homes, slots) != (self.num_pages, self.page_size):
+                raise ValueError(
+                    f"A paged cache must have {self.num_pages} pages of {self.page_size} like the "
+                    f"allocator, got {homes} of {slots}."
+                )
+            if not cache.is_paged and homes < self.max_sequences:
+                raise ValueError(
+                    f"An unpaged cache must have max_sequences={self.max_sequences} rows, "
+                    f"got {homes}."
+                )
+        if not caches:
+            raise ValueError("caches is empty. Pass every layer's cache, so that each is copied.")
+        return caches
+
+    def _check_out(
+        self, out: CacheIndex, batch_size: int | None, length: int | None, packed: bool
+    ) -> tuple[int, int, bool]:
+        """The (batch_size, length, packed) that `out` was made with."""
+        if not isinstance(out, CacheIndex) or out.rows is None or out.page_table is None:
+            raise TypeError("out must be a CacheIndex that reserve returned.")
+        fields = {name: x for name, x in vars(out).items() if x is not None}
+        for name, x in fields.items():
+            check_indices(f"out.{name}", x, self.device)
+        packed = packed or out.cu_seqlens is not None
+        batch_size = out.rows.numel() if batch_size is None else batch_size
+        length = [0, *out.positions.shape][-1] if length is None else length
+        expected = {
+            "positions": [1 if packed else batch_size, length],
+            "rows": [batch_size],
+            "page_table": [batch_size, self._table.shape[1]],
+            **({"cu_seqlens": [batch_size + 1]} if packed else {}),
+        }
+        if (shapes := {name: list(x.shape) for name, x in fields.items()}) != expected:
+            raise ValueError(f"out must have the shapes {expected}, got {shapes}.")
+        return batch_size, length, packed
+
+    def _send(self, fields: Arrays, out: CacheIndex | None) -> CacheIndex:
+        """The arrays are new and not pinned, so CUDA has read them by the time a copy returns."""
+        tensors: dict[str, Tensor] = {name: torch.from_numpy(x) for name, x in fields.items()}
+        if out is None:
+            return CacheIndex(
+                **{n: x.to(self.device, non_blocking=True) for n, x in tensors.items()}
+            )
+        with torch.inference_mode():  # in which out may have been made
+            for name, x in tensors.items():
+                getattr(out, name).copy_(x, non_blocking=True)
+        return out
+
+
+def _check_request(
+    ids: Iterable[Hashable], counts: Iterable[int] | int
+) -> tuple[list[Hashable], list[int]]:
+    if isinstance(ids, (str, bytes, Tensor)) or not isinstance(ids, Iterable):
+        raise TypeError(f"ids must be a list of ids, got {type(ids).__name__}.")
+    ids = list(ids)
+    if any(isinstance(id, Tensor) for id in ids):  # equal tensors would name different sequences
+        raise TypeError("An id can't be a tensor. Convert it with .item().")
+    if len(set(ids)) != len(ids):
+        raise ValueError("ids must be distinct: a sequence appears once in a call.")
+    if isinstance(counts, (Tensor, np.ndarray)):
+        counts = counts.tolist()
+    counts = list(counts) if isinstance(counts, Iterable) else [counts] * len(ids)
+    if len(counts) != len(ids):
+        raise ValueError(f"counts must be one int or {len(ids)} like ids, got {len(counts)}.")
+    for count in counts:
+        check_size("A count", count, least=0)
+    return ids, [int(count) for count in counts]
+
+
+def _padded(name: str, size: int | None, needed: int) -> int:
+    size = needed if size is None else size
+    check_size(name, size, least=needed, most=MAX_TOKENS)
+    return size
+
+
+def _lay_out(
+    starts: list[int], counts: list[int], batch_size: int, length: int, packed: bool
+) -> NDArray[np.int64]:
+    positions = np.full((1 if packed else batch_size, length), -1, np.int64)
+    first, sizes = np.array(starts, np.int64), np.array(counts, np.int64)
+    owner = np.repeat(np.arange(len(sizes)), sizes)
+    token = np.arange(len(owner))
+    step = token - (np.cumsum(sizes) - sizes)[owner]
+    positions[(0, token) if packed else (owner, step)] = first[owner] + step
+    return positions

@@ -1,0 +1,138 @@
+"""Reads and checks an index on the host."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import dropwhile, pairwise
+
+import torch
+from torch import Tensor
+
+from safeops.cache.faults import explain
+from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.problem import Index, Store, position_limit
+
+
+@dataclass
+class Run:
+    """Neighbouring sequences in neighbouring rows, with the same tokens at the same positions."""
+
+    entry: int  # of the batch
+    tokens: range
+    positions: range
+    row: int
+    pages: Tensor | None  # a paged sequence's row of the table; it is then alone in its run
+    size: int = 1
+
+    @property
+    def entries(self) -> slice:
+        return slice(self.entry, self.entry + self.size)
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.row, self.row + self.size)
+
+    def continues(self, other: "Run") -> bool:
+        neighbours = (self.entry, self.row) == (other.entries.stop, other.rows.stop)
+        alike = (self.tokens, self.positions) == (other.tokens, other.positions)
+        return neighbours and alike and self.pages is None
+
+
+class _BadIndex(Exception):
+    """Its arguments are a fault, and what was found."""
+
+
+def oldest_seen(store: Store, position: int) -> int:
+    return 0 if store.window is None else max(position - store.window + 1, 0)
+
+
+def _sequences(index: Index) -> Iterator[tuple[int, int, list[int]]]:
+    """Each sequence's entry of the batch, first token, and positions."""
+    given = index.positions.tolist()
+    if index.cu_seqlens is None:
+        return ((entry, 0, positions) for entry, positions in enumerate(given))
+    offsets = index.cu_seqlens.tolist()
+    for before, after in [(offsets[0], 0), *pairwise([0, *offsets, len(given[0])])]:
+        if before > after:
+            around = f"{offsets[:8]}"[:-1] + (", ...]" if len(offsets) > 8 else "]")
+            raise _BadIndex(Fault.OFFSETS, f"{around} for {len(given[0])} tokens")
+    return ((0, begin, given[0][begin:end]) for begin, end in pairwise(offsets))
+
+
+def _live_positions(given: list[int], limit: int) -> tuple[int, range]:
+    """The padding on the left, and the positions after it."""
+    live = list(dropwhile(lambda position: position < 0, given))
+    first = len(given) - len(live)
+    while live and live[-1] < 0:
+        live.pop()
+    if not live:
+        return first, range(0)
+    if max(live) >= limit:
+        raise _BadIndex(Fault.POSITION_RANGE, str(max(live)))
+    positions = range(live[0], live[0] + len(live))
+    if live != list(positions):
+        t = next(t for t in range(1, len(live)) if live[t] != live[t - 1] + 1)
+        raise _BadIndex(Fault.NOT_CONSECUTIVE, f"{live[t]} after {live[t - 1]}")
+    return first, positions
+
+
+def _check_ring(store: Store, held: Tensor, positions: range, written: bool) -> None:
+    if len(positions) > len(held) - (store.window or 0) + 1:
+        raise _BadIndex(Fault.RING_SPAN, str(len(positions)))
+    end = positions.stop if written else positions.start
+    needed = torch.arange(oldest_seen(store, positions.start), end, device=held.device)
+    lost = needed[held[needed % len(held)] != needed + 1]
+    if len(lost):
+        raise _BadIndex(Fault.OVERWRITTEN, f"no position {int(lost[0])}")
+
+
+def _homes(store: Store, run: Run) -> list[int]:
+    """The row or pages that a sequence writes, after checking all that it reads."""
+    count, slots = store.keys.shape[:2]
+    homes, skipped = [run.row], 0
+    if run.pages is not None:
+        oldest = oldest_seen(store, run.positions.start) // slots
+        homes = run.pages[oldest : run.positions[-1] // slots + 1].tolist()
+        skipped = run.positions.start // slots - oldest
+    for extreme in min(homes), max(homes):
+        if not 0 <= extreme < count:
+            raise _BadIndex(Fault.HOME_RANGE, str(extreme))
+    return homes[skipped:]
+
+
+def find_runs(store: Store, index: Index, written: bool) -> list[Run]:
+    """The live sequences. Raises IndexError for a bad index.
+
+    `written` says that the call only attends, so a ring must hold its positions already.
+    """
+    rows = range(index.sequences) if index.rows is None else index.rows.tolist()
+    table, limit = index.page_table, position_limit(store, index)
+    owners: dict[int, int] = {}
+    runs: list[Run] = []
+    sequence = 0
+    try:
+        for sequence, (entry, offset, given) in enumerate(_sequences(index)):
+            first, positions = _live_positions(given, limit)
+            if not positions:
+                continue
+            tokens = range(offset + first, offset + first + len(positions))
+            pages = None if table is None else table[sequence]
+            run = Run(entry, tokens, positions, rows[sequence], pages)
+            homes = _homes(store, run)
+            if store.held is not None:
+                _check_ring(store, store.held[run.row], positions, written)
+            for home in homes:
+                if home in owners:
+                    kind = "row" if table is None else "page"
+                    raise _BadIndex(
+                        Fault.SHARED_HOME, f"{kind} {home} like sequence {owners[home]}"
+                    )
+                owners[home] = sequence
+            if runs and run.continues(runs[-1]):
+                runs[-1].size += 1
+            else:
+                runs.append(run)
+    except _BadIndex as bad:
+        fault, found = bad.args
+        reason = explain(fault, sequence, store, table is not None, found)
+        raise IndexError(f"Bad cache index: {reason}") from None
+    return runs

@@ -1,0 +1,47 @@
+"""Prepares a model for `generate` on our caches."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from safeops._backend import Backend
+from safeops._checks import check_size
+from safeops.cache import KVCache
+from safeops.hf import support
+from safeops.hf.attention import Route
+
+if TYPE_CHECKING:
+    from safeops.hf.generation import GenerationCache
+
+
+def make_cache(
+    model: Any,
+    batch_size: int,
+    max_length: int,
+    *,
+    cache_dtype: torch.dtype | None = None,
+    backend: Backend = "auto",
+) -> "GenerationCache":
+    """A cache to pass to `model.generate` as `past_key_values`.
+
+    The model gains two attributes that recognise such a cache. Its other calls work as before.
+
+    Args:
+        batch_size: The prompts times `num_beams` or `num_return_sequences`, or more.
+        max_length: The padded prompt's length plus the new tokens, or more.
+        cache_dtype: `torch.float8_e4m3fn` stores keys and values in 8 bits.
+        backend: Passed to each `KVCache`.
+    """
+    check_size("max_length", max_length)
+    support.check_model(model, max_length, "make_cache")
+    from safeops.hf.generation import GenerationCache, MaskMaker  # they import transformers
+
+    sizes = batch_size, max_length
+    cache = GenerationCache(support.make_layer_caches(model, KVCache, sizes, cache_dtype, backend))
+    body = model.base_model
+    if not isinstance(body.forward, Route):
+        body.forward = Route(body)
+    original = getattr(model, "create_masks_for_generate", None)
+    if not isinstance(original, MaskMaker):
+        model.create_masks_for_generate = MaskMaker(body.forward, original)
+    return cache
