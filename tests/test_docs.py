@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from safeops import segment_fsm
+from safeops import PageAllocator, segment_fsm
 from safeops.fsm import reference
+from tests.helpers import spy
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,6 +37,33 @@ def test_chat_gives_stock_tokens_from_one_graph():
     ids = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"]) + tokenizer.encode("\n")
     expected = reference.segment_fsm(stock, *([marker] for marker in ids))
     assert all(map(torch.equal, segment_fsm(stock, *ids), expected))
+
+
+def run_serving_example(name):
+    """It gives the tokens that `generate` gives each prompt alone, from one graph."""
+    counters.clear()
+    example = run_example(name)
+    assert counters["stats"]["unique_graphs"] == 1
+    model, options = example["model"], {"max_new_tokens": example["NEW_TOKENS"], "do_sample": False}
+    for prompt, text in zip(example["prompts"], example["texts"], strict=True):
+        stock = model.generate(torch.tensor([prompt], device=model.device), **options)
+        assert text == stock[0].tolist()
+    return example
+
+
+@pytest.mark.download
+def test_continuous_batching_preempts_and_leaks_no_page():
+    with spy(PageAllocator, "fork") as fork:
+        example = run_serving_example("continuous_batching.py")
+    assert fork.call_count > len(example["prompts"])  # some request had to start again
+    example["pages"].free("system")
+    assert example["pages"].free_pages == example["pages"].num_pages
+
+
+@pytest.mark.download
+def test_speculative_decoding_saves_steps():
+    example = run_serving_example("speculative.py")
+    assert example["steps"] < max(map(len, example["answers"]))
 
 
 @pytest.mark.download

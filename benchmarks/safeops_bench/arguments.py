@@ -9,7 +9,7 @@ from types import ModuleType
 
 import torch
 
-from safeops_bench import cache, fsm, linear, linear_suite
+from safeops_bench import cache, cache_suite, decode, fsm, linear, linear_suite
 
 FLOATS = ("bfloat16", "float16", "float32")
 BLOCKS = {
@@ -17,6 +17,8 @@ BLOCKS = {
     "cache": (cache, FLOATS, "KVCache, one decode step's attention"),
     "fsm": (fsm, ("int64", "int32"), "segment_fsm"),
     "linear-suite": (linear_suite, FLOATS, "linear_attention at many shapes, with its options"),
+    "cache-suite": (cache_suite, FLOATS, "KVCache at many shapes: pages, fp8 and prefill too"),
+    "decode": (decode, FLOATS, "Decoder, a whole model's step beside transformers' caches"),
 }
 DEFAULT_BLOCKS = ("linear", "cache", "fsm")
 
@@ -94,8 +96,8 @@ def _build_parser() -> ArgumentParser:
             )
         default = "bfloat16 on CUDA, float32 elsewhere" if dtypes is FLOATS else dtypes[0]
         command.add_argument("--dtype", choices=dtypes, help=f"default: {default}")
-        if module is linear:
-            command.add_argument("--variant", choices=linear.VARIANTS, help="default: plain")
+        if hasattr(module, "VARIANTS"):
+            command.add_argument("--variant", choices=module.VARIANTS, help="default: plain")
     return parser
 
 
@@ -104,8 +106,8 @@ def _make_job(name: str, options: Namespace, device: torch.device) -> Job:
     on_cuda = device.type == "cuda"
     defaults = module.GPU_SHAPE if on_cuda else module.CPU_SHAPE
     shape = {size: getattr(options, size, None) or default for size, default in defaults.items()}
-    if module is cache:
-        cache.check_shape(shape)
+    if hasattr(module, "check_shape"):
+        module.check_shape(shape)
     default_dtype = "float32" if dtypes is FLOATS and not on_cuda else dtypes[0]
     dtype = getattr(torch, getattr(options, "dtype", None) or default_dtype)
     variant = getattr(options, "variant", None)

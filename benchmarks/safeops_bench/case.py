@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+# A peer may trade accuracy for speed, as fla does with tf32. It only has to do the same job.
+PEER_TOLERANCE = 5e-2
 
 
 @dataclass
@@ -30,11 +32,14 @@ class Case:
     task: str
     shape: dict[str, int]
     inputs: Sequence[Tensor]
-    expected: Sequence[Tensor]  # from the float64 reference
+    expected: Sequence[Tensor]  # from the float64 reference, or from a stock model
     bytes_moved: int  # each input read once, and each output written once
     ours: Contender
     peers: list[Contender]
     d_out: Tensor | None = None  # if given, the inputs' gradients are timed and checked too
+    dtype: torch.dtype | None = None  # if not the first input's
+    own_tolerance: float | None = None  # if not that dtype's
+    least_runs: int = 0
 
     def bind(self, function: Callable[..., Any]) -> Callable[[], Sequence[Tensor]]:
         """The call to time. It returns tensors in the order of `expected`."""
@@ -63,7 +68,7 @@ class Case:
 
     @property
     def tolerance(self) -> float:
-        return TOLERANCE.get(self.inputs[0].dtype, 0.0)
+        return self.own_tolerance or TOLERANCE.get(self.inputs[0].dtype, 0.0)
 
 
 def for_reference(x: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def _run(plan: arguments.Plan, command: str, announce: Callable[[str], None]) ->
         def announce_step(step: str, number: int = number) -> None:
             announce(f"[{number}/{len(plan.jobs)}] {step}")
 
-        announce_step(f"{job.name}: float64 reference")
+        announce_step(f"{job.name}: reference")
         torch.manual_seed(0)
         for case in job.module.cases(job.shape, job.dtype, plan.device, **job.options):
             run.results.append(measure(case, run.copy_bytes_per_s, announce_step))

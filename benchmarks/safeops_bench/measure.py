@@ -7,11 +7,8 @@ import torch
 from torch import Tensor
 
 from safeops_bench import timing
-from safeops_bench.case import Case, Contender
+from safeops_bench.case import PEER_TOLERANCE, Case, Contender
 from safeops_bench.results import Measurement, Result
-
-# A peer may trade accuracy for speed, as fla does with tf32. It only has to do the same job.
-PEER_TOLERANCE = 5e-2
 
 
 def _measure(case: Case, contender: Contender, tolerance: float) -> Measurement:
@@ -32,7 +29,7 @@ def _measure(case: Case, contender: Contender, tolerance: float) -> Measurement:
             return found
     results.clear()
 
-    found.wall = timing.wall(call, device)
+    found.wall = timing.wall(call, device, case.least_runs)
     if device.type == "cuda":
         found.peak_bytes = timing.peak_bytes(call, device)
     if device.type == "cuda" and contender.capturable:
@@ -60,5 +57,5 @@ def measure(case: Case, bandwidth: float, announce: Callable[[str], None]) -> Re
             mine = ours.timing if peer.replay is not None else ours.wall
             if peer.timing is not None and mine is not None:
                 peer.ratio = peer.timing.median_ms / mine.median_ms
-    dtype = str(case.inputs[0].dtype).removeprefix("torch.")
+    dtype = str(case.dtype or case.inputs[0].dtype).removeprefix("torch.")
     return Result(case.block, case.task, case.shape, dtype, case.bytes_moved, share, ours, peers)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 FORMAT_VERSION = 1
-PACKAGES = ("safeops", "torch", "triton", "fla-core")
+PACKAGES = ("safeops", "torch", "triton", "fla-core", "transformers")
 
 
 @dataclass

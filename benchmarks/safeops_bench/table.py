@@ -55,7 +55,7 @@ def render(run: Run) -> Group:
 
     notes = [
         *shapes,
-        "Times are medians, taken after a check against the float64 reference.",
+        "Times are medians, taken after a check against the reference.",
         "ratio: the peer's time over ours" + (", by replay if it has one." if replayed else "."),
         "bandwidth: the bytes that must move, as a share of the copy's rate.",
         "compile: the first call, with whatever torch and Triton had cached.",

@@ -34,8 +34,9 @@ def _summarise(milliseconds: list[float]) -> Timing:
     return Timing(median, low, high, len(milliseconds))
 
 
-def wall(call: Callable[[], object], device: torch.device) -> Timing:
-    return _summarise([1e3 * seconds(call, device) for _ in range(_count_runs(call, device))])
+def wall(call: Callable[[], object], device: torch.device, least_runs: int = 0) -> Timing:
+    runs = max(least_runs, _count_runs(call, device))
+    return _summarise([1e3 * seconds(call, device) for _ in range(runs)])
 
 
 @cache

@@ -51,7 +51,7 @@ class KVCache(ModuleWithState):
         dtype: Of the buffers. `torch.float8_e4m3fn` takes q, k and v in any float dtype.
 
     Attributes:
-        keys, values: `[rows or pages, slots, num_kv_heads, head_dim]`.
+        keys, values: `[rows or pages, slots, num_kv_heads, head_dim]`, not always contiguous.
         key_scales, value_scales: In fp8, the float32 factor of each of their vectors. Else None.
     """
 
@@ -94,28 +94,29 @@ class KVCache(ModuleWithState):
         check_backend(backend)
         self.window, self.backend = None if window is None else int(window), backend
 
-        def zeros(*shape: int, dtype: torch.dtype | None) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=device)
+        def zeros(*shape: int, dtype: torch.dtype | None, by_head: bool = False) -> Tensor:
+            """`by_head` puts each head's slots side by side in memory."""
+            order = [0, 2, 1, 3][: len(shape)] if by_head else range(len(shape))
+            return torch.empty_permuted(shape, list(order), dtype=dtype, device=device).zero_()
 
-        def scales() -> Tensor | None:
-            """A head's scales lie side by side, as the attention kernel reads them."""
-            shape = batch_size, num_kv_heads, max_length
-            return torch.zeros_like(zeros(*shape, dtype=torch.float32).mT) if dtype == FP8 else None
-
+        # On a CPU, SDPA reads a row faster by head. Pages are gathered whole.
+        by_head = torch.empty(0, device=device).is_cpu and not self.is_paged
+        shape, fp8 = (batch_size, max_length, num_kv_heads, head_dim), dtype == FP8
         # Keys and values stay apart: inductor copies a tensor that is written through a view.
         # Made in inference mode, they couldn't be written outside it.
         with torch.inference_mode(False):
-            buffers = {
-                "keys": zeros(batch_size, max_length, num_kv_heads, head_dim, dtype=dtype),
-                "values": zeros(batch_size, max_length, num_kv_heads, head_dim, dtype=dtype),
-                "key_scales": scales(),
-                "value_scales": scales(),
-                "_held": zeros(batch_size, max_length, dtype=torch.int64) if ring else None,
-                "_fault": zeros(1, dtype=torch.int64),
+            buffers: dict[str, Tensor | None] = {
+                name: zeros(*shape, dtype=dtype, by_head=by_head) for name in ("keys", "values")
             }
+            for name in ("key_scales", "value_scales"):
+                buffers[name] = (
+                    zeros(*shape[:3], dtype=torch.float32, by_head=True) if fp8 else None
+                )
+            buffers["_held"] = zeros(*shape[:2], dtype=torch.int64) if ring else None
+            buffers["_fault"] = zeros(1, dtype=torch.int64)
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer, persistent=False)
-        self.exact_buffers = tuple(buffers) if dtype == FP8 else ("_held", "_fault")
+        self.exact_buffers = tuple(buffers) if fp8 else ("_held", "_fault")
 
     @classmethod
     def paged(
@@ -134,8 +135,9 @@ class KVCache(ModuleWithState):
         check_size("num_pages", num_pages)
         check_size("page_size", page_size, most=MAX_TOKENS)
         sizes = num_pages, page_size, num_kv_heads, head_dim
-        cache = cls(*sizes, window=window, dtype=dtype, device=device, backend=backend)
-        cache.is_paged = True
+        cache = cls.__new__(cls)
+        cache.is_paged = True  # first, because it decides the buffers' strides
+        cls.__init__(cache, *sizes, window=window, dtype=dtype, device=device, backend=backend)
         return cache
 
     @property
@@ -167,7 +169,7 @@ class KVCache(ModuleWithState):
             *(*store[:3], query, *entries, *found[:2], scale, self.backend),
             *(*found[2:], *store[3:], softcap, plain_sinks),
         )
-        return refuse_gradients(out.to(q.dtype), q, k, v, sinks)
+        return _finish(out, q, k, v, sinks)
 
     def write(self, k: Tensor, v: Tensor, index: CacheIndex | Tensor) -> None:
         """Store k and v, both `[batch, time, num_kv_heads, head_dim]`. Padding is skipped."""
@@ -203,7 +205,7 @@ class KVCache(ModuleWithState):
             *(*store[:3], query, *found[:2], scale, self.backend),
             *(*found[2:], *store[3:], softcap, plain_sinks),
         )
-        return refuse_gradients(out.to(q.dtype), q, sinks)
+        return _finish(out, q, sinks)
 
     def copy_rows(self, source: Rows, target: Rows, *, length: int | None = None) -> None:
         """Copy rows, or a paged cache's pages. All are read before any is written.
@@ -299,14 +301,16 @@ def _as_rows(name: str, rows: Rows, store: Store) -> Tensor:
 
 def _prepare(name: str, x: Tensor, store: Store) -> Tensor:
     """x as the ops take it."""
-    keys = store.keys
-    # Under autocast the caller doesn't choose the dtypes, so we convert them.
-    any_float = store.key_scales is not None or autocast_dtype(keys.device) is not None
-    check_tensor(name, x, FLOAT_DTYPES if any_float else [keys.dtype])
-    check_device(name, x, "the cache", keys.device)
+    dtype, device = store.keys.dtype, store.keys.device
+    check_tensor(name, x, FLOAT_DTYPES)
+    check_device(name, x, "the cache", device)
     if x.requires_grad or torch.compiler.is_compiling():  # an export may get other inputs later
         x = x.detach()
-    return x.to(keys.dtype) if any_float and store.key_scales is None else x
+    if x.dtype == dtype or dtype == FP8:
+        return x
+    if autocast_dtype(device) is None:  # under autocast the caller doesn't choose the dtypes
+        check_tensor(name, x, [dtype])
+    return x.to(dtype)
 
 
 def _prepare_entries(store: Store, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -343,3 +347,8 @@ def _prepare_query(
     if sinks.shape != (q.shape[2],):
         raise ValueError(f"sinks must be [heads] = {[q.shape[2]]}, got {list(sinks.shape)}.")
     return q, sinks.detach()
+
+
+def _finish(out: Tensor, q: Tensor, *others: Tensor | None) -> Tensor:
+    out = out if out.dtype == q.dtype else out.to(q.dtype)
+    return refuse_gradients(out, q, *others) if torch.is_grad_enabled() else out

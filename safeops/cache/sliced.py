@@ -42,37 +42,52 @@ def _read(run: Run, positions: range, buffer: Tensor) -> Tensor:
     return gathered.narrow(0, positions.start % slots, len(positions))[None]
 
 
+def _covers(run: Run, x: Tensor) -> bool:
+    """Whether a run is the whole call. In a decode step, each slice that it saves counts."""
+    return (run.size, len(run.tokens)) == x.shape[:2]
+
+
 def write(store: Store, runs: list[Run], k: Tensor, v: Tensor) -> None:
     pairs = encode(store, k, v)
     for run in runs:
-        place = _place(run, run.positions, store.keys)
+        place, whole = _place(run, run.positions, store.keys), _covers(run, k)
         for buffer, new in pairs:
-            buffer[place] = new[run.entries, _slice(run.tokens)]
+            buffer[place] = new if whole else new[run.entries, _slice(run.tokens)]
         if store.held is not None:
             start, stop = run.positions.start, run.positions.stop
             store.held[place] = torch.arange(start + 1, stop + 1, device=k.device)
 
 
 def attend(store: Store, runs: list[Run], q: Tensor, scoring: Scoring) -> Tensor:
+    if len(runs) == 1 and _covers(runs[0], q):
+        return _attend_run(store, runs[0], q, scoring).contiguous()
     out = q.new_zeros(q.shape)
-    plain = scoring.softcap is None and scoring.sinks is None and scoring.scale > 0
     for run in runs:
-        seen = range(oldest_seen(store, run.positions.start), run.positions.stop)
-        k, v = decode(store, partial(_read, run, seen))
-        count, reach = len(run.tokens), min(len(seen), store.window or len(seen))
+        tokens = run.entries, _slice(run.tokens)
+        out[tokens] = _attend_run(store, run, q[tokens], scoring)
+    return out
+
+
+def _attend_run(store: Store, run: Run, q: Tensor, scoring: Scoring) -> Tensor:
+    seen = range(oldest_seen(store, run.positions.start), run.positions.stop)
+    k, v = decode(store, partial(_read, run, seen))
+    count, reach = len(run.tokens), min(len(seen), store.window or len(seen))
+    if scoring.softcap is None and scoring.sinks is None and scoring.scale > 0:
+        attend_last = _attend_by_sdpa
         block = count if count == len(seen) == reach else QUERY_BLOCK  # the first needs no mask
-        if not plain:
-            per_query = run.size * q.shape[2] * (reach + QUERY_BLOCK)
-            block = max(1, min(QUERY_BLOCK, MAX_SCORES // per_query))
-        for begin in range(0, count, block):
-            tokens = run.entries, _slice(run.tokens[begin : begin + block])
-            entries = k, v
-            if block < count:
-                p = run.positions[begin : begin + block]
-                part = slice(oldest_seen(store, p.start) - seen.start, p.stop - seen.start)
-                entries = k[:, part], v[:, part]
-            attend_last = _attend_by_sdpa if plain else _attend_by_scores
-            out[tokens] = attend_last(q[tokens], *entries, scoring, store.window)
+    else:
+        attend_last = _attend_by_scores
+        per_query = run.size * q.shape[2] * (reach + QUERY_BLOCK)
+        block = max(1, min(QUERY_BLOCK, MAX_SCORES // per_query))
+    if count <= block:
+        out = attend_last(q, k, v, scoring, store.window)
+        return out if out.dtype == q.dtype else out.to(q.dtype)
+
+    out = q.new_empty(q.shape)
+    for begin in range(0, count, block):
+        p, tokens = run.positions[begin : begin + block], slice(begin, begin + block)
+        part = slice(oldest_seen(store, p.start) - seen.start, p.stop - seen.start)
+        out[:, tokens] = attend_last(q[:, tokens], k[:, part], v[:, part], scoring, store.window)
     return out
 
 

@@ -3,8 +3,9 @@ import json
 import pytest
 import torch
 
-from safeops_bench import cache, fsm, linear, linear_suite, timing
+from safeops_bench import cache, cache_suite, decode, fsm, linear, linear_suite, timing
 from safeops_bench.cli import main
+from tests.helpers import DEVICE
 
 CPU = ["--device", "cpu"]
 
@@ -68,6 +69,33 @@ def test_the_linear_suite_checks_every_variant(monkeypatch, tmp_path, capsys):
     assert all(0 < result["ours"]["error"] < 1e-5 for result in results)
     assert all(result["peers"][-1]["ratio"] > 0 for result in results)
     assert "[1, 146, 2, 8]" in capsys.readouterr().out
+
+
+def test_the_cache_suite_checks_every_variant(monkeypatch, tmp_path):
+    jobs = [((2, 100, 20), variant) for variant in cache.VARIANTS]
+    for name in ("CPU_JOBS", "GPU_JOBS"):
+        monkeypatch.setattr(cache_suite, name, jobs)
+    saved = tmp_path / "run.json"
+    assert main(["cache-suite", "--device", DEVICE, "--json", str(saved)]) == 0
+    results = json.loads(saved.read_text())["results"]
+    assert [result["task"] for result in results] == [
+        *("decode attention", "decode, paged", "decode, fp8", "decode, roomy", "prefill")
+    ]
+    assert all(peer["ratio"] > 0 for result in results for peer in result["peers"])
+
+
+def test_a_whole_decode_step(monkeypatch, tmp_path):
+    pytest.importorskip("transformers")
+    for name in ("CPU_MODEL", "GPU_MODEL"):
+        monkeypatch.setattr(decode, name, ("tiny", (50, 32, 32, 1, 2, 1)))
+    monkeypatch.setattr(decode, "RUNS", 8)
+    saved = tmp_path / "run.json"
+    options = ["--capacity", "8", "--live", "5", "--dtype", "float32", "--device", DEVICE]
+    assert main(["decode", *options, "--json", str(saved)]) == 0
+    (result,) = json.loads(saved.read_text())["results"]
+    assert (result["dtype"], result["ours"]["wall"]["runs"]) == ("float32", 8)
+    errors = {peer["name"]: peer["error"] < 1e-4 for peer in result["peers"] if peer["ratio"]}
+    assert errors == dict.fromkeys(["safeops, eager", "DynamicCache", "StaticCache of 8"], True)
 
 
 def test_one_linear_variant(capsys):
