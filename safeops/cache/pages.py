@@ -1,7 +1,9 @@
 """Hands out a paged cache's pages, on the host."""
 
-from collections.abc import Hashable, Iterable
+import copy
+from collections.abc import Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -109,7 +111,9 @@ class PageAllocator:
         Raises:
             CacheFullError: If pages or rows run out. After any error, nothing has changed.
         """
-        ids, counts = _check_request(ids, counts)
+        if not isinstance(packed, bool):
+            raise TypeError(f"packed must be a bool, got {type(packed).__name__}.")
+        ids, counts, longest = _check_request(ids, counts)
         if out is not None:
             batch_size, length, packed = self._check_out(out, batch_size, length, packed)
         starts = [self._sequences[id].length if id in self else 0 for id in ids]
@@ -119,8 +123,9 @@ class PageAllocator:
                     f"Sequence {id!r} would have {start + count} tokens, but max_length is "
                     f"{self.max_length}. End it, or use a larger max_length."
                 )
-        batch_size = _padded("batch_size", batch_size, len(ids))
-        length = _padded("length", length, sum(counts) if packed else max(counts, default=0))
+        owner = "" if out is None else "out's "
+        batch_size = _padded(f"{owner}batch_size", batch_size, len(ids))
+        length = _padded(f"{owner}length", length, sum(counts) if packed else longest)
         unshared = self._find_shared_tails(ids, counts)
         added = [self._count(a + n) - self._count(a) for a, n in zip(starts, counts, strict=True)]
         self._check_room(sum(added) + len(unshared), sum(id not in self for id in ids))
@@ -154,6 +159,7 @@ class PageAllocator:
                 are remembered, so that a shared page can be copied before it would be written.
         """
         source = self._find(parent)
+        _check_id(child)
         if child in self:
             raise ValueError(f"Sequence {child!r} already exists. Free it, or pick another id.")
         caches = self._check_caches(caches)
@@ -185,6 +191,17 @@ class PageAllocator:
         """End a sequence. Its id can then start a new one."""
         self.truncate(id, 0)
         self._free_rows.append(self._sequences.pop(id).row)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Alone, the copy would unshare pages in copies of the caches that nobody else has."""
+        if any(id(cache) not in memo for cache in self._caches):
+            raise TypeError(
+                "After a fork, an allocator can be copied only with its caches, and after them: "
+                "copy.deepcopy((caches, pages))."
+            )
+        other = memo[id(self)] = type(self).__new__(type(self))
+        vars(other).update(copy.deepcopy(vars(self), memo))
+        return other
 
     def __repr__(self) -> str:
         return (
@@ -235,9 +252,9 @@ class PageAllocator:
         for cache in self._caches:
             if cache.is_paged:
                 cache.copy_rows(shared, copies)
-        for sequence, page, copy in zip(sequences, shared, self._take(len(shared)), strict=True):
+        for sequence, page, own in zip(sequences, shared, self._take(len(shared)), strict=True):
             self._users[page] -= 1
-            self._table[self._tail(sequence)] = copy
+            self._table[self._tail(sequence)] = own
 
     def _check_room(self, pages: int, rows: int) -> None:
         if rows > len(self._free_rows):
@@ -306,24 +323,35 @@ class PageAllocator:
         return out
 
 
+def _check_id(id: Hashable) -> None:
+    if isinstance(id, Tensor):  # equal tensors would name different sequences
+        raise TypeError("An id can't be a tensor. Convert it with .item().")
+
+
 def _check_request(
     ids: Iterable[Hashable], counts: Iterable[int] | int
-) -> tuple[list[Hashable], list[int]]:
+) -> tuple[list[Hashable], list[int], int]:
+    """Also the longest count. One for all is that even with no ids, so idle steps keep a shape."""
     if isinstance(ids, (str, bytes, Tensor)) or not isinstance(ids, Iterable):
         raise TypeError(f"ids must be a list of ids, got {type(ids).__name__}.")
     ids = list(ids)
-    if any(isinstance(id, Tensor) for id in ids):  # equal tensors would name different sequences
-        raise TypeError("An id can't be a tensor. Convert it with .item().")
+    for id in ids:
+        _check_id(id)
     if len(set(ids)) != len(ids):
         raise ValueError("ids must be distinct: a sequence appears once in a call.")
+    if isinstance(counts, (Mapping, Set, str, bytes)):
+        raise TypeError(f"counts must be an int or a list in ids' order, got {counts!r}.")
     if isinstance(counts, (Tensor, np.ndarray)):
         counts = counts.tolist()
-    counts = list(counts) if isinstance(counts, Iterable) else [counts] * len(ids)
+    if not isinstance(counts, Iterable):
+        check_size("counts", counts, least=0)
+        return ids, [int(counts)] * len(ids), int(counts)
+    counts = list(counts)
     if len(counts) != len(ids):
         raise ValueError(f"counts must be one int or {len(ids)} like ids, got {len(counts)}.")
     for count in counts:
         check_size("A count", count, least=0)
-    return ids, [int(count) for count in counts]
+    return ids, [int(count) for count in counts], int(max(counts, default=0))
 
 
 def _padded(name: str, size: int | None, needed: int) -> int:

@@ -1,7 +1,10 @@
 """Routes a model's attention to our caches, while its other calls go on as before."""
 
 import copy
+import inspect
+import weakref
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -106,7 +109,7 @@ def run(forward: Any, caches: nn.ModuleList, index: CacheIndex | Tensor, **input
 class Routed:
     """A cache whose calls a `Route` hands over."""
 
-    def serve(self, route: "Route", *args: Any, **kwargs: Any) -> Any:
+    def serve(self, route: "Route", inputs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
 
@@ -114,11 +117,27 @@ class Route:
     """Stands in for a base model's forward. Any call without one of our caches goes on to that."""
 
     def __init__(self, body: Any) -> None:
-        self.body = body
-        self.view: Any = None
+        self.__setstate__({"body": body})
+
+    @property
+    def body(self) -> Any:
+        return self._body()
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(MethodType(type(self.body).forward, self.body))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = dict(zip(self._parameters, args, strict=False)) | kwargs
         for name in CACHE_ARGUMENTS:
-            if isinstance(kwargs.get(name), Routed):
-                return kwargs.pop(name).serve(self, *args, **kwargs)
+            if isinstance(inputs.get(name), Routed):
+                return inputs.pop(name).serve(self, inputs)
         return type(self.body).forward(self.body, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"body": self.body}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._body = weakref.ref(state["body"])  # a cycle would keep a deleted model's weights
+        self._parameters = list(self.__signature__.parameters)
+        self.view: Any = None

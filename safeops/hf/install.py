@@ -28,12 +28,18 @@ def make_cache(
 
     Args:
         batch_size: The prompts times `num_beams` or `num_return_sequences`, or more.
-        max_length: The padded prompt's length plus the new tokens, or more.
+        max_length: The padded prompt's length plus the new tokens and any guessed ones, or more.
         cache_dtype: `torch.float8_e4m3fn` stores keys and values in 8 bits.
         backend: Passed to each `KVCache`.
     """
     check_size("max_length", max_length)
     support.check_model(model, max_length, "make_cache")
+    limit = getattr(model.config, "original_max_position_embeddings", max_length)
+    if model.config.model_type == "phi3" and max_length > limit:
+        raise NotImplementedError(
+            f"make_cache can't serve {type(model).__name__}: its generate drops the cache past "
+            f"{limit} tokens; keep max_length ({max_length}) within that, or use a Decoder."
+        )
     from safeops.hf.generation import GenerationCache, MaskMaker  # they import transformers
 
     sizes = batch_size, max_length

@@ -33,6 +33,8 @@ def check_model(model: Any, max_length: int, user: str) -> None:
     config = model.config
     if config.model_type not in MODEL_TYPES:
         reason = f"its model_type is {config.model_type!r}, not one of {', '.join(MODEL_TYPES)}"
+    elif getattr(config, "is_heterogeneous", False):
+        reason = "its layers have configs of their own"
     else:
         reason = _alteration(model) or _mask_obstacle(config, max_length)
         reason = reason or _position_obstacle(config, max_length)
@@ -120,6 +122,8 @@ def _mask_obstacle(config: Any, max_length: int) -> str:
             f"its config has a sliding window of {window} that its masks ignore; keep max_length "
             f"({max_length}) within that"
         )
+    if (getattr(config, "attention_chunk_size", None) or max_length) < max_length:
+        return "its config has an attention_chunk_size that its masks ignore"
     return ""
 
 

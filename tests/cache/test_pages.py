@@ -1,3 +1,5 @@
+import copy
+import pickle
 import random
 from collections import Counter
 
@@ -141,6 +143,24 @@ def test_the_last_holder_of_a_page_keeps_it():
     model.check()
 
 
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_an_allocator_is_copied_with_its_caches(clone):
+    model = Model(4, 4, 8, max_sequences=2)
+    model.reserve(["a"], [4], packed=False)
+    model.fork("a", "b")
+    with pytest.raises(TypeError, match="only with its caches"):
+        copy.deepcopy(model.pages)
+    model.caches, model.pages = clone((model.caches, model.pages))
+    model.pages.truncate("b", 2)
+    del model.lists["b"][2:]
+    model.reserve(["b"], [1], packed=False)
+    model.check()
+
+
+def test_an_idle_step_has_a_busy_ones_shape():
+    assert PageAllocator(4, 4, 8).reserve([], 2, batch_size=3).positions.shape == (3, 2)
+
+
 def as_lists(index):
     return {name: x.tolist() for name, x in vars(index).items() if x is not None}
 
@@ -183,6 +203,9 @@ def index_of(batch_size, length, width):
     [
         (lambda p: p.reserve("ab", 1), TypeError, "a list of ids"),
         (lambda p: p.reserve(list(torch.arange(1)), 1), TypeError, "can't be a tensor"),
+        (lambda p: p.fork("a", torch.tensor(1), []), TypeError, "can't be a tensor"),
+        (lambda p: p.reserve([1], {1: 2}), TypeError, "a list in ids' order"),
+        (lambda p: p.reserve(["b"], 1, packed="no"), TypeError, "packed must be a bool"),
         (lambda p: p.reserve(["b", "b"], 1), ValueError, "distinct"),
         (lambda p: p.reserve(["b"], [1, 1]), ValueError, "one int or 1 like ids"),
         (lambda p: p.reserve(["b", "a"], [1, -1]), ValueError, "at least 0"),
@@ -192,7 +215,7 @@ def index_of(batch_size, length, width):
         (lambda p: p.reserve(["b", "c"], 0), CacheFullError, "max_sequences is 2"),
         (lambda p: p.reserve(["a", "b"], 1, batch_size=1), ValueError, "must be at least 2"),
         (lambda p: p.reserve(["b"], 3, length=2), ValueError, "length must be at least 3"),
-        (lambda p: p.reserve(["b"], 3, out=index_of(1, 2, 2)), ValueError, "at least 3"),
+        (lambda p: p.reserve(["b"], 3, out=index_of(1, 2, 2)), ValueError, "out's length"),
         (lambda p: p.reserve(["b"], 1, out=index_of(1, 1, 3)), ValueError, "out must have"),
         (lambda p: p.reserve(["b"], 1, out=index_of(1, 1, 2), packed=True), ValueError, "out must"),
         (lambda p: p.reserve(["b"], 1, out=torch.ones(1)), TypeError, "out must be a CacheIndex"),

@@ -198,6 +198,8 @@ def test_a_bad_index_is_reported_once_and_writes_nothing():
         ("llama4_text", {"num_local_experts": 2}, "model_type is 'llama4_text'"),
         ("llama", {"sliding_window": 15}, "sliding window of 15"),
         ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ("llama", {"attention_chunk_size": 15}, "attention_chunk_size"),
+        ("mistral", {"per_layer_config": {1: {"sliding_window": 3}}}, "configs of their own"),
         ("gemma", {"use_bidirectional_attention": True}, "not causal"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("gpt2", {"n_positions": 15}, "no position embeddings past 15"),

@@ -1,7 +1,10 @@
 """`generate` gives stock tokens on our cache."""
 
 import copy
+import gc
+import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -99,7 +102,60 @@ def test_generate_compiles_one_graph_for_all_steps_and_caches(inputs):
     assert counters["inductor"]["cudagraph_skips"] == 0
 
 
-def test_a_conversation_goes_on():
+@pytest.mark.parametrize(
+    "options", [{}, {"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 4}], ids=short_id
+)
+def test_a_second_turn(options):
+    model = tiny_model()
+    cache = make_cache(model, 1, 60)
+    ids = torch.cat([assert_stock(model, one_prompt(), cache), tensor([[3, 4]])], 1)
+    assert_stock(model, {"input_ids": ids, "attention_mask": ids >= 0}, cache, **options)
+    with pytest.raises(ValueError, match=r"reset\(\) the cache"):
+        generate(model, {"input_ids": ids, "attention_mask": ids >= 0}, past_key_values=cache)
+
+
+def test_a_step_that_fails_doesnt_count():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = tiny_model()
+    cache = make_cache(model, 2, 40)
+    with pytest.raises(ValueError, match="needs use_cache=True"):
+        generate(model, prompts(), past_key_values=cache, use_cache=False)
+    with model.model.layers[0].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        generate(model, prompts(), past_key_values=cache)
+    assert cache.get_seq_length() == 0
+    assert_stock(model, prompts(), cache)
+
+
+def test_memory_is_freed_without_the_cycle_collector():
+    model = tiny_model()
+    cache = make_cache(model, 1, 8)
+    model(tensor([[5]]), past_key_values=cache)
+    tensors = weakref.ref(cache.caches[0].keys), weakref.ref(model.model.norm.weight)
+    gc.collect()
+    gc.disable()
+    try:
+        del model, cache
+        assert [alive() for alive in tensors] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_the_base_model_keeps_its_signature():
+    model = tiny_model()
+    before, inputs = inspect.signature(model.model.forward), prompts().values()
+    outputs = model.model(*inputs, past_key_values=make_cache(model, 2, 8))
+    assert_near(outputs[0][:, 4:], model.model(*inputs)[0][:, 4:])
+    assert inspect.signature(model.model.forward) == before
+
+
+def test_phi3_is_refused_where_its_generate_would_drop_the_cache():
+    with pytest.raises(NotImplementedError, match="drops the cache past 10 tokens"):
+        make_cache(tiny_model("phi3", original_max_position_embeddings=10), 1, 11)
+
+
+def test_a_padded_conversation_goes_on():
     model = tiny_variant("mistral")
     cache = make_cache(model, 2, 40)
     ids = torch.cat([assert_stock(model, prompts(), cache), tensor([[5, 6], [7, 8]])], 1)
@@ -180,6 +236,8 @@ def test_misuse_is_refused():
         model(ids, past_key_values=cache)
     with pytest.raises(ValueError, match=r"attention_mask must be \[2, 14\]"):
         model(**prompts(), past_key_values=cache)
+    with pytest.raises(ValueError, match="batch_repeat_interleave"):
+        model(ids[:1], past_key_values=cache)
     with pytest.raises(ValueError, match="minus the number"):
         cache.crop(3)
     with pytest.raises(ValueError, match="Call make_cache again"):
