@@ -23,3 +23,9 @@ def pytest_runtest_setup(item):
 def _fresh_start():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture
+def like_cuda(monkeypatch):
+    """Take the GPU's paths on any device: no index is read on the host."""
+    monkeypatch.setattr("safeops.cache.ops.raises_at_once", lambda device: False)

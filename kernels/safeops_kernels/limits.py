@@ -39,6 +39,12 @@ def attention_obstacle(dtype: torch.dtype, length: int, *head_sizes: int) -> str
     return None
 
 
+def group_obstacle(length: int, group: int) -> str | None:
+    if length * group > MAX_TOKENS:
+        return f"the kernels take up to {MAX_TOKENS} queries a KV head, got {length} × {group}"
+    return None
+
+
 @cache
 def fp8_obstacle(device: torch.device) -> str | None:
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):

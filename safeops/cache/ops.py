@@ -14,7 +14,7 @@ from safeops.cache.entries import raw
 from safeops.cache.faults import explain
 from safeops_kernels.cache.faults import Fault
 from safeops_kernels.cache.problem import Index, Scoring, Store, capacity
-from safeops_kernels.limits import attention_obstacle, fp8_obstacle
+from safeops_kernels.limits import attention_obstacle, fp8_obstacle, group_obstacle
 
 BUFFERS = ("keys", "values", "fault", "key_scales", "value_scales", "held")
 
@@ -25,7 +25,8 @@ def raises_at_once(device: torch.device) -> bool:
 
 
 def _choose_path(store: Store, index: Index, x: Tensor, backend: str) -> ModuleType:
-    obstacle = attention_obstacle(x.dtype, max(capacity(store, index), x.shape[1]), x.shape[3])
+    obstacle = attention_obstacle(x.dtype, capacity(store, index), x.shape[3])
+    obstacle = obstacle or group_obstacle(x.shape[1], x.shape[2] // store.keys.shape[2])
     if store.key_scales is not None:
         obstacle = obstacle or fp8_obstacle(x.device)
     if use_triton(backend, x.device, obstacle):

@@ -29,11 +29,11 @@ def _sequence_of_each_token(index: Index) -> tuple[Tensor, Tensor | None]:
     return (sequence * ~bad)[None], bad
 
 
-def _has_lost(held: Tensor, begin: Tensor, end: Tensor) -> Tensor:
-    """Whether each ring lacks any of the positions begin..end − 1."""
+def _has_lost(held: Tensor, rows: Tensor, begin: Tensor, end: Tensor, most: int) -> Tensor:
+    """Whether each ring lacks any of the positions begin..end − 1, which are at most `most`."""
     slots = held.shape[1]
-    p = begin[:, None] + torch.arange(slots, device=held.device)
-    return ((held.gather(1, p % slots) != p + 1) & (p < end[:, None])).any(1)
+    p = begin[:, None] + torch.arange(min(slots, most), device=held.device)
+    return ((held[rows, p % slots] != p + 1) & (p < end[:, None])).any(1)
 
 
 def screen(store: Store, index: Index, written: bool) -> Screened:
@@ -70,9 +70,8 @@ def screen(store: Store, index: Index, written: bool) -> Screened:
     found[Fault.HOME_RANGE] = (reads & (homes != safe)).any(1)
     if store.held is not None and store.window is not None:
         found[Fault.RING_SPAN] = count > slots - store.window + 1
-        found[Fault.OVERWRITTEN] = _has_lost(
-            store.held[safe[:, 0]], oldest, start + written * count
-        )
+        end, most = start + written * count, store.window + index.positions.shape[1] - 1
+        found[Fault.OVERWRITTEN] = _has_lost(store.held, safe, oldest, end, most)
     writes = writes & (homes == safe)
     users = safe.new_zeros(home_count).index_add_(0, safe.flatten(), writes.flatten().long())
     found[Fault.SHARED_HOME] = (writes & (users[safe] > 1)).any(1)

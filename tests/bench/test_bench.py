@@ -81,7 +81,8 @@ def test_the_cache_suite_checks_every_variant(monkeypatch, tmp_path):
     assert [result["task"] for result in results] == [
         *("decode attention", "decode, paged", "decode, fp8", "decode, roomy", "prefill")
     ]
-    assert all(peer["ratio"] > 0 for result in results for peer in result["peers"])
+    for peer in (peer for result in results for peer in result["peers"]):
+        assert "SDPA, " in peer["name"] or peer["ratio"] > 0  # a forced kernel may refuse a shape
 
 
 def test_a_whole_decode_step(monkeypatch, tmp_path):

@@ -139,6 +139,13 @@ def test_past_the_kernels_limits(make_cache, head_dim, dtype):
     assert_step(cache, [span(0, 3)])
 
 
+def test_more_queries_than_the_kernels_count():
+    q = torch.ones(1, device=DEVICE).expand(1, 2**28, 8, 1)
+    positions = torch.full((1,), -1, device=DEVICE).expand(2**28)
+    with pytest.raises(ValueError, match="queries a KV head"):
+        KVCache(1, 8, 1, 1, device=DEVICE, backend="triton").attend(q, positions)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("needs_grad", [0, 1, 2], ids=["q", "k", "v"])
 def test_forward_works_with_grad_and_backward_raises(make_cache, compiled, needs_grad):

@@ -197,6 +197,11 @@ def test_5_the_cache_is_never_copied_or_moved(block, how):
     assert [buffer.data_ptr() for buffer in module.buffers()] == addresses
 
 
+@for_blocks(lambda block: block.has_cache)
+def test_5_holds_on_the_paths_that_cuda_takes(block, like_cuda):
+    test_5_the_cache_is_never_copied_or_moved(block, "eager")
+
+
 class OpRecorder(TorchDispatchMode):
     """Keeps the first call of each safeops op."""
 

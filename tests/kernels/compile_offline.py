@@ -52,7 +52,7 @@ def launch_cache(
     held = integers(2, 1024) if ring else None
     store = cache.Store(data, data, integers(1), scales, scales, held, 512 if options else None)
     q = torch.empty(1 if packed else 2, length, 8, size, dtype=dtype)
-    homes = (None, integers(2, 64).int()) if paged else (integers(2), None)
+    homes = (None, integers(2, 64)) if paged else (integers(2), None)
     index = cache.Index(integers(q.shape[:2]), *homes, integers(3) if packed else None)
     scoring = cache.Scoring(1.0, 30.0, q[0, 0, :, 0]) if options else cache.Scoring(1.0)
     located = cache_passes.locate(store, index, written=True)

@@ -97,8 +97,8 @@ CACHE_KINDS = {
     "plain": {},
     "paged": {"page_size": 16},
     "fp8": {"fp8": True},
-    "ring": {"window": 350, "ring": 380},
-    "everything": {"page_size": 16, "window": 300, "fp8": True},
+    "ring": {"window": 520, "ring": 550},
+    "everything": {"page_size": 16, "window": 520, "fp8": True},
 }
 
 
@@ -117,8 +117,8 @@ def test_cache(play_gpu, size, dtype, multiprocessors, kind, monkeypatch):
     merge = mock.MagicMock(**{"__getitem__.side_effect": attend._merge.__getitem__})
     monkeypatch.setattr(attend, "_merge", merge)
     options = {"group": 4, "dtype": dtype, "device": DEVICE, "backend": "triton"}
-    start = 400 if DEVICE == "cuda" else 130
-    mirror = Mirror(1, 512, 2, size, **options, **CACHE_KINDS[kind]).fill(start)
+    start = 600 if DEVICE == "cuda" else 130
+    mirror = Mirror(1, 640, 2, size, **options, **CACHE_KINDS[kind]).fill(start)
     scoring = {"softcap": 2.0, "sinks": randn(8)} if kind == "everything" else {}
     mirror.step([span(start, 9, left=1)], **scoring)
     mirror.step([[start + 9]], **scoring)

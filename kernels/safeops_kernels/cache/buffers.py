@@ -49,6 +49,10 @@ def scales_at(buffer: Buffer, row: tl.tensor, slot: tl.tensor, h: tl.tensor) -> 
 
 @triton.jit
 def _round_to_fp8(x: tl.tensor) -> tl.tensor:
+    # For sm_89, Triton 3.6 first truncates to float16. Keep a trace of the bits that it drops.
+    bits = x.to(tl.int32, bitcast=True)
+    bits = (bits >> 13 | (bits & 0x1FFF != 0).to(tl.int32)) << 13
+    x = bits.to(tl.float32, bitcast=True)
     if INTERPRETED:
         # The interpreter's conversion drops carries, subnormals and NaN, so build the bits here.
         size = tl.abs(x)
