@@ -69,15 +69,16 @@ def launch_everything(fp8):
     launch_linear(64, torch.bfloat16, decay="token", normalize=True, packed=True)
     launch_linear(256, torch.bfloat16, decay="token", normalize=True, length=1)
     for size, block_d in cache_tiles.LARGE_TILES:
+        # Pages and fp8 change a tile's shared memory. The other options don't.
         for length in (1, 80):
             launch_cache(block_d, DTYPES[size], length)
-            launch_cache(block_d, DTYPES[size], length, paged=True, options=True)
+            launch_cache(block_d, DTYPES[size], length, paged=True)
             if fp8:
-                launch_cache(block_d, DTYPES[size], length, paged=True, options=True, fp8=True)
+                launch_cache(block_d, DTYPES[size], length, paged=True, fp8=True)
     for length in (1, 80):
         launch_cache(128, torch.float16, length, ring=True, options=True, fp8=fp8)
     launch_cache(64, torch.bfloat16, 80, packed=True)
-    launch_cache(64, torch.bfloat16, 4, packed=True, paged=True)
+    launch_cache(64, torch.bfloat16, 4, packed=True, paged=True, options=True)
     rows = torch.arange(2)
     for block, _ in fsm.TILES:
         tokens = torch.empty(2, block, dtype=torch.int64)
