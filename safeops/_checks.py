@@ -1,4 +1,4 @@
-"""Argument checks that the blocks share. They read no tensor values, so they trace."""
+"""Argument checks that the blocks share. All but one read no tensor values, so they trace."""
 
 import sys
 from collections.abc import Sequence
@@ -34,6 +34,33 @@ def check_size(name: str, size: int, least: int = 1, most: int | None = None) ->
         raise ValueError(f"{name} must be at least {least}, got {size}.")
     if most is not None and size > most:
         raise ValueError(f"{name} must be at most {most}, got {size}.")
+
+
+def check_cu_seqlens(cu_seqlens: Tensor, batch: int, owner: str, device: torch.device) -> None:
+    check_tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64))
+    check_device("cu_seqlens", cu_seqlens, owner, device)
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
+        raise ValueError(
+            f"cu_seqlens must be [sequences + 1], got {list(cu_seqlens.shape)}. "
+            "For sequences of 3 and 5 tokens, pass [0, 3, 8]."
+        )
+    if batch != 1:
+        raise ValueError(
+            f"With cu_seqlens the batch size must be 1, got {batch}. "
+            "Join the sequences along the time axis."
+        )
+
+
+def offsets_fault(cu_seqlens: Tensor, length: int) -> str | None:
+    """What is wrong with the offsets, if anything. It alone reads values, so only ops call it."""
+    if cu_seqlens[0] != 0:
+        return f"it starts at {cu_seqlens[0].item()}"
+    if len(falls := (cu_seqlens[1:] < cu_seqlens[:-1]).nonzero()):
+        place = int(falls[0])
+        return f"entries {place} and {place + 1} are {cu_seqlens[place : place + 2].tolist()}"
+    if int(cu_seqlens[-1]) > length:
+        return f"it ends at {cu_seqlens[-1].item()}"
+    return None
 
 
 def _is_number(x: object) -> bool:

@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from safeops import CacheIndex, KVCache
 from safeops.cache import reference
 from safeops_bench.case import Case, Contender, for_reference
+from safeops_kernels.hardware import cdiv
 
 GPU_SHAPE = {"batch": 32, "capacity": 8192, "live": 1024, "heads": 32, "kv_heads": 8, "dim": 128}
 CPU_SHAPE = {"batch": 4, "capacity": 4096, "live": 512, "heads": 16, "kv_heads": 4, "dim": 64}
@@ -40,7 +41,7 @@ def _filled(
     batch, live, kv_heads, dim = k.shape
     dtype, table = torch.float8_e4m3fn if variant == "fp8" else k.dtype, None
     if variant == "paged":
-        pages = batch * -(-capacity // PAGE_SIZE)
+        pages = batch * cdiv(capacity, PAGE_SIZE)
         cache = KVCache.paged(pages, PAGE_SIZE, kv_heads, dim, dtype=dtype, device=k.device)
         table = torch.randperm(pages, dtype=torch.int32, device=k.device).view(batch, -1)
     else:

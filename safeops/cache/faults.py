@@ -1,7 +1,7 @@
 """A bad index, in words."""
 
 from safeops_kernels.cache.faults import Fault
-from safeops_kernels.cache.problem import Store
+from safeops_kernels.cache.problem import Store, ring_slack
 
 
 def explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str = "") -> str:
@@ -25,7 +25,7 @@ def explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str =
             "Pick such a row, or make the cache with a larger batch_size.",
         ),
         Fault.RING_SPAN: (
-            f"at most max_length - window + 1 = {slots - (store.window or 0) + 1} tokens a call",
+            f"at most max_length - window + 1 = {ring_slack(store)} tokens a call",
             "Feed it in pieces, or make a longer ring.",
         ),
         Fault.OVERWRITTEN: (

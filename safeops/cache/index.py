@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from safeops._checks import check_device, check_tensor
+from safeops._checks import check_cu_seqlens, check_device, check_tensor
 from safeops._compat import register_dataclass
 from safeops_kernels.cache.problem import Index
 
@@ -64,13 +64,7 @@ def unpack_index(
         )
     sequences = batch
     if cu_seqlens is not None:
-        check_indices("cu_seqlens", cu_seqlens, device)
-        if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
-            raise ValueError(f"cu_seqlens must be [sequences + 1], got {list(cu_seqlens.shape)}.")
-        if batch != 1:
-            raise ValueError(
-                f"cu_seqlens needs a batch of 1, got {batch}. Join the sequences along time."
-            )
+        check_cu_seqlens(cu_seqlens, batch, "the cache", device)
         sequences = cu_seqlens.shape[0] - 1
     if rows is not None:
         check_indices("rows", rows, device)

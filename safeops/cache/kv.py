@@ -23,7 +23,7 @@ from safeops.cache.faults import explain
 from safeops.cache.gradients import refuse_gradients
 from safeops.cache.index import CacheIndex, check_indices, unpack_index
 from safeops_kernels.cache.faults import FAULT_SPAN, Fault
-from safeops_kernels.cache.problem import FP8, Index, Store
+from safeops_kernels.cache.problem import FP8, Index, Store, ring_slack
 from safeops_kernels.limits import MAX_TOKENS
 
 Rows = Tensor | Sequence[int] | int
@@ -279,10 +279,9 @@ class KVCache(ModuleWithState):
                 f"The cache has {homes} rows, got a batch of {found.sequences}. "
                 "Make it with a larger batch_size."
             )
-        room = slots - (store.window or 0) + 1
-        if store.held is not None and cu_seqlens is None and x.shape[1] > room:
+        if store.held is not None and cu_seqlens is None and x.shape[1] > ring_slack(store):
             raise ValueError(
-                f"This ring takes max_length - window + 1 = {room} tokens a call, got "
+                f"This ring takes max_length - window + 1 = {ring_slack(store)} tokens a call, got "
                 f"{x.shape[1]}. Feed them in pieces, or make a longer ring."
             )
         return Index(positions, rows, None, cu_seqlens)

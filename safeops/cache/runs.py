@@ -7,9 +7,10 @@ from itertools import dropwhile, pairwise
 import torch
 from torch import Tensor
 
+from safeops._checks import offsets_fault
 from safeops.cache.faults import explain
 from safeops_kernels.cache.faults import Fault
-from safeops_kernels.cache.problem import Index, Store, position_limit
+from safeops_kernels.cache.problem import Index, Store, position_limit, ring_slack
 
 
 @dataclass
@@ -50,11 +51,9 @@ def _sequences(index: Index) -> Iterator[tuple[int, int, list[int]]]:
     given = index.positions.tolist()
     if index.cu_seqlens is None:
         return ((entry, 0, positions) for entry, positions in enumerate(given))
+    if (fault := offsets_fault(index.cu_seqlens, len(given[0]))) is not None:
+        raise _BadIndex(Fault.OFFSETS, f"bad ones for {len(given[0])} tokens: {fault}")
     offsets = index.cu_seqlens.tolist()
-    for before, after in [(offsets[0], 0), *pairwise([0, *offsets, len(given[0])])]:
-        if before > after:
-            around = f"{offsets[:8]}"[:-1] + (", ...]" if len(offsets) > 8 else "]")
-            raise _BadIndex(Fault.OFFSETS, f"{around} for {len(given[0])} tokens")
     return ((0, begin, given[0][begin:end]) for begin, end in pairwise(offsets))
 
 
@@ -76,7 +75,7 @@ def _live_positions(given: list[int], limit: int) -> tuple[int, range]:
 
 
 def _check_ring(store: Store, held: Tensor, positions: range, written: bool) -> None:
-    if len(positions) > len(held) - (store.window or 0) + 1:
+    if len(positions) > ring_slack(store):
         raise _BadIndex(Fault.RING_SPAN, str(len(positions)))
     end = positions.stop if written else positions.start
     needed = torch.arange(oldest_seen(store, positions.start), end, device=held.device)

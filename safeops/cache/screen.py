@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from safeops_kernels.cache.faults import FAULT_SPAN, Fault
-from safeops_kernels.cache.problem import Index, Store, position_limit
+from safeops_kernels.cache.problem import Index, Store, position_limit, ring_slack
 
 
 class Screened(NamedTuple):
@@ -69,7 +69,7 @@ def screen(store: Store, index: Index, written: bool) -> Screened:
     safe = homes.clamp(0, home_count - 1)
     found[Fault.HOME_RANGE] = (reads & (homes != safe)).any(1)
     if store.held is not None and store.window is not None:
-        found[Fault.RING_SPAN] = count > slots - store.window + 1
+        found[Fault.RING_SPAN] = count > ring_slack(store)
         end, most = start + written * count, store.window + index.positions.shape[1] - 1
         found[Fault.OVERWRITTEN] = _has_lost(store.held, safe, oldest, end, most)
     writes = writes & (homes == safe)

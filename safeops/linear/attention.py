@@ -6,6 +6,7 @@ from torch import Tensor
 from safeops._backend import Backend, autocast_dtype, check_backend
 from safeops._checks import (
     FLOAT_DTYPES,
+    check_cu_seqlens,
     check_device,
     check_eps,
     check_scale,
@@ -76,7 +77,7 @@ def linear_attention(
     if log_decay is not None:
         _check_log_decay(log_decay, v, head_first)
     if cu_seqlens is not None:
-        _check_cu_seqlens(cu_seqlens, q)
+        check_cu_seqlens(cu_seqlens, q.shape[0], "q", q.device)
     if initial_state is not None:
         shape = ops.state_shape(q, v, head_first, normalize, cu_seqlens)
         _check_state(initial_state, q, shape, normalize)
@@ -126,21 +127,6 @@ def _check_log_decay(log_decay: Tensor, v: Tensor, head_first: bool) -> None:
         raise ValueError(
             f"log_decay must be [value_heads] = [{heads}] or [{axes}] = {list(v.shape[:3])}, "
             f"got {list(log_decay.shape)}. There is no decay for each key dimension."
-        )
-
-
-def _check_cu_seqlens(cu_seqlens: Tensor, q: Tensor) -> None:
-    check_tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64))
-    check_device("cu_seqlens", cu_seqlens, "q", q.device)
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
-        raise ValueError(
-            f"cu_seqlens must be [sequences + 1], got {list(cu_seqlens.shape)}. "
-            "For sequences of 3 and 5 tokens, pass [0, 3, 8]."
-        )
-    if q.shape[0] != 1:
-        raise ValueError(
-            f"With cu_seqlens the batch size must be 1, got {q.shape[0]}. "
-            "Join the sequences along the time axis."
         )
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from safeops._checks import offsets_fault
 from safeops_kernels.hardware import cdiv
 
 CHUNK = 64
@@ -10,14 +11,7 @@ CHUNK = 64
 
 def check_offsets(cu_seqlens: Tensor, length: int) -> None:
     """For offsets on the CPU, where reading them costs no sync."""
-    if cu_seqlens[0] != 0:
-        fault = f"it starts at {cu_seqlens[0].item()}"
-    elif len(falls := (cu_seqlens[1:] < cu_seqlens[:-1]).nonzero()):
-        place = int(falls[0])
-        fault = f"entries {place} and {place + 1} are {cu_seqlens[place : place + 2].tolist()}"
-    elif int(cu_seqlens[-1]) > length:
-        fault = f"it ends at {cu_seqlens[-1].item()}"
-    else:
+    if (fault := offsets_fault(cu_seqlens, length)) is None:
         return
     raise ValueError(
         f"cu_seqlens must start at 0, never fall, and end at or before time = {length}, but "

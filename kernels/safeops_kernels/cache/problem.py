@@ -45,3 +45,8 @@ def capacity(store: Store, index: Index) -> int:
 
 def position_limit(store: Store, index: Index) -> int:
     return capacity(store, index) if store.held is None else RING_POSITIONS
+
+
+def ring_slack(store: Store) -> int:
+    """The most tokens that a ring takes in a call, without overwriting what they see."""
+    return store.keys.shape[1] - (store.window or 0) + 1
