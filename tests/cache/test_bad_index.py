@@ -135,6 +135,22 @@ def assert_refused(cache, call, message):
     assert all(map(torch.equal, contents(cache), before))
 
 
+@pytest.mark.parametrize("column", [1023, 1024, 1099])
+def test_a_page_missing_far_along_the_table(path, column):
+    mirror = Mirror(1, 1100, 1, page_size=1, **path)
+    index = mirror.index([[1099]])
+    index.page_table[0, column] = -1
+    assert_refused(mirror.cache, lambda: mirror.cache(*mirror.qkv(1, 1), index), "a page from 0")
+
+
+def test_a_page_shared_far_along_the_batch(path):
+    mirror = Mirror(130, 4, 1, **PAGED, **path)
+    index = mirror.index([[0], *[[-1]] * 128, [0]])
+    index.page_table[129] = index.page_table[0]
+    k, v = mirror.qkv(130, 1)[1:]
+    assert_refused(mirror.cache, lambda: mirror.cache.write(k, v, index), "pages of its own")
+
+
 @pytest.mark.parametrize("offsets", [[1, 2, 4], [-1, 2, 4], [0, 3, 2], [0, 2, 5], [0, 2, 2**32]])
 def test_bad_offsets_spoil_the_whole_call(path, offsets):
     mirror = Mirror(2, 8, **path)

@@ -185,10 +185,20 @@ def test_fp8_hides_no_nan_or_infinity(path, value):
     assert not cache(q, k, v, torch.arange(1, device=q.device))[..., 3].isfinite()
 
 
-def test_fp8_keeps_small_weights_in_float16(path):
-    mirror = Mirror(1, 300, 1, group=1, fp8=True, dtype=torch.float16, **path)
+@pytest.mark.parametrize("with_sinks", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.float16, 1 / 200), (torch.bfloat16, 1e-20), (torch.bfloat16, 1e20)],
+    ids=short_id,
+)
+def test_fp8_attends_at_any_size(path, dtype, size, with_sinks):
+    """The kernels multiply in float16, whose range is small."""
+    mirror = Mirror(1, 300, 1, group=1, fp8=True, dtype=dtype, **path)
     q, k, v = mirror.qkv(1, 300)
-    mirror.step([span(0, 300)], qkv=(q, k, v / 200))
+    v[:, ::7] = 0
+    scoring = {"sinks": randn(1, device=q.device)} if with_sinks else {}
+    mirror.step([span(0, 300)], qkv=(q / size, k * size, v * size), **scoring)
+    mirror.step([[299]], qkv=[x[:, :1] for x in (q / size, k * size, v * size)], **scoring)
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])

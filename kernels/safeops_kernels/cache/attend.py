@@ -18,12 +18,12 @@ from torch import Tensor
 
 from safeops_kernels import hardware
 from safeops_kernels.cache import tiles as tiling
-from safeops_kernels.cache.buffers import FP8_MAX, Buffer, buffers
+from safeops_kernels.cache.buffers import Buffer, buffers
 from safeops_kernels.cache.layout import Layout
 from safeops_kernels.cache.locate import Located, find_sequence
 from safeops_kernels.cache.plan import INDEX_SCALARS, count_packed_tiles, find_tile
 from safeops_kernels.cache.problem import Scoring, Store
-from safeops_kernels.cache.softmax import accumulate
+from safeops_kernels.cache.softmax import accumulate, in_float16
 from safeops_kernels.hardware import cdiv, next_power_of_2
 from safeops_kernels.primitives import LAUNCH_OPTIONS, narrow, offsets
 
@@ -104,12 +104,9 @@ def _attend(
     begin = oldest + split * share
     end = tl.minimum(begin + share, length)
 
+    if keys.scales is not None and q.dtype == tl.bfloat16:
+        q, scale = in_float16(q, scale)
     maximum, total = tl.full([BLOCK_M], LOWEST, tl.float32), tl.zeros([BLOCK_M], tl.float32)
-    if sinks_ptr is not None:
-        sinks = tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E
-        sinks = tl.where(split == 0, sinks, float("-inf"))
-        maximum = tl.maximum(maximum, sinks)
-        total = tl.exp2(sinks - maximum)
     softmax = (tl.zeros([BLOCK_M, BLOCK_D], tl.float32), maximum, total)
     queries, slots = (q, p, scale, cap), (keys, values, layout, home, h)
     if BLOCK_M >= 64:
@@ -123,10 +120,19 @@ def _attend(
         diagonal = begin + tl.where(length > 0, below, 0) // BLOCK_N * BLOCK_N
         softmax = accumulate(softmax, queries, slots, begin, diagonal, D, PAGE, BLOCK_N, False)
         begin = diagonal
-    o, maximum, total = accumulate(softmax, queries, slots, begin, end, D, PAGE, BLOCK_N, True)
+    if begin < end:  # or an empty split would still fill the loop's pipeline
+        softmax = accumulate(softmax, queries, slots, begin, end, D, PAGE, BLOCK_N, True)
+    o, maximum, total = softmax
 
+    shrink = 1.0
+    if sinks_ptr is not None:
+        sinks = tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E
+        sinks = tl.where(split == 0, sinks, float("-inf"))
+        new_maximum = tl.maximum(maximum, sinks)
+        shrink = tl.exp2(maximum - new_maximum)
+        maximum, total = new_maximum, total * shrink + tl.exp2(sinks - new_maximum)
     total = tl.where(total == 0, 1.0, total)
-    o *= (1 / (total if values.scales is None else total * FP8_MAX))[:, None]
+    o *= (shrink / total)[:, None]
     o = tl.where((given < 0)[:, None], 0.0, tl.where(bad, float("nan"), o))
     o_rows = ((b * T + offset + t) * (H * G) + head) * splits + split
     tl.store(o_ptr + offsets(o_rows, D, d, 1), narrow(o, o_ptr.dtype.element_ty), inside)
@@ -167,7 +173,7 @@ def attend(store: Store, located: Located, q: Tensor, scoring: Scoring) -> Tenso
     else:
         programs = kv_heads * batch * cdiv(rows, tiles.block_m)
     slots = min(located["L"], store.window or located["L"])
-    splits = tiling.count_splits(gpu, programs, slots // tiles.block_n)
+    splits = tiling.count_splits(gpu, tiles, programs, slots)
 
     scale, softcap, sinks = scoring
     out = parts = q.new_empty(q.shape)

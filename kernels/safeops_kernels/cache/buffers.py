@@ -37,8 +37,9 @@ def buffers(store: problem.Store) -> list[Buffer]:
 def vectors_at(
     buffer: Buffer, row: tl.tensor, slot: tl.tensor, h: tl.tensor, d: tl.tensor
 ) -> tl.tensor:
-    starts = row * buffer.row_stride + slot * buffer.slot_stride + h * buffer.head_stride
-    return buffer.data + offsets(starts, 1, d, buffer.dim_stride)
+    starts = slot * buffer.slot_stride + h * buffer.head_stride
+    in_row = buffer.data + offsets(starts, 1, d, buffer.dim_stride)
+    return in_row + (tl.broadcast_to(row, slot.shape) * buffer.row_stride)[:, None]
 
 
 @triton.jit

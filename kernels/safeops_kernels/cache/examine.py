@@ -46,7 +46,7 @@ def _scan(
 
 
 @triton.jit
-def _lacks_pages(
+def lacks_pages(
     layout: Layout, sequence: tl.tensor, begin: tl.tensor, end: tl.tensor, R: tl.tensor
 ) -> tl.tensor:
     """Whether any of the table's columns begin..end − 1 names no page."""
@@ -98,7 +98,7 @@ def examine(
     if layout.table is not None:
         oldest = 0 if layout.window is None else tl.maximum(start - layout.window + 1, 0)
         end = tl.where((fault == 0) & (count > 0), tl.cdiv(start + count, PAGE), 0)
-        fault = tl.where(_lacks_pages(layout, row, oldest // PAGE, end, R), HOME_RANGE, fault)
+        fault = tl.where(lacks_pages(layout, row, oldest // PAGE, end, R), HOME_RANGE, fault)
     if layout.held is not None:
         base = tl.maximum(start - layout.window + 1, 0)
         start = (start - base).to(tl.int32)

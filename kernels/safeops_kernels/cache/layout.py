@@ -37,6 +37,7 @@ def place(
     row, base, L = home
     slot = n
     if layout.table is not None:
+        n = n.to(tl.uint32)  # which divides in fewer instructions
         row, slot = page_at(layout, row, n // PAGE, mask).to(tl.int64), n % PAGE
     elif layout.held is not None:
         slot += (base % L).to(tl.int32)

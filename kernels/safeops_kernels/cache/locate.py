@@ -12,7 +12,7 @@ import triton.language as tl
 
 from safeops_kernels import hardware
 from safeops_kernels.cache import faults
-from safeops_kernels.cache.examine import examine
+from safeops_kernels.cache.examine import BLOCK, HOME_RANGE, POSITION_RANGE, examine, lacks_pages
 from safeops_kernels.cache.layout import Layout, page_at
 from safeops_kernels.cache.plan import FIELDS, SHARED_HOME, make_plan, read_plan
 from safeops_kernels.cache.problem import Index, Store, capacity
@@ -43,19 +43,44 @@ def _row_is_shared(index: tl.tuple, b: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _page_is_shared(
-    index: tl.tuple, layout: Layout, b: tl.tensor, position: tl.tensor, PAGE: tl.constexpr
+def _pages_written(
+    index: tl.tuple, layout: Layout, sequences: tl.tensor, PAGE: tl.constexpr
 ) -> tl.tensor:
-    """Whether another sequence's one token goes to the page of b's."""
+    """The page of each sequence's one token, or −1."""
     positions_ptr, _, sequence_stride, _, _, N, _, _, L = index
-    page = page_at(layout, b, position // PAGE, position >= 0)
-    users = tl.zeros([128], tl.int32)
-    for first_other in range(0, N, 128):
-        other = first_other + tl.arange(0, 128)
-        p = tl.load(positions_ptr + other.to(tl.int64) * sequence_stride, other < N, -1)
-        live = (p >= 0) & (p < L)
-        users += (live & (page_at(layout, other, p // PAGE, live) == page)).to(tl.int32)
-    return tl.sum(users) > 1
+    p = tl.load(positions_ptr + sequences.to(tl.int64) * sequence_stride, sequences < N, -1)
+    live = (p >= 0) & (p < L)
+    return tl.where(live, page_at(layout, sequences, p.to(tl.uint32) // PAGE, live), -1)
+
+
+@triton.jit
+def _examine_paged_token(
+    index: tl.tuple, layout: Layout, b: tl.tensor, PAGE: tl.constexpr
+) -> tl.tuple:
+    """`examine` for a paged decode step, with shared pages among the faults.
+
+    No key is read until this ends, so the first loads are all issued before any is waited for.
+    """
+    positions_ptr, _, sequence_stride, _, _, N, _, R, L = index
+    column, others = tl.arange(0, BLOCK), tl.arange(0, 128)
+    position = tl.load(positions_ptr + b * sequence_stride)
+    pages = page_at(layout, b, column, column < L // PAGE)
+    written = _pages_written(index, layout, others, PAGE)
+    own = _pages_written(index, layout, b, PAGE)
+
+    start = tl.where((position >= 0) & (position < L), position, -1).to(tl.int32)
+    begin = 0 if layout.window is None else tl.maximum(start - layout.window + 1, 0) // PAGE
+    end = tl.cdiv(start + 1, PAGE)
+    needed = (column >= begin) & (column < end)
+    missing = tl.max((needed & ((pages < 0) | (pages >= R))).to(tl.int32)) > 0
+    if end > BLOCK:
+        missing |= lacks_pages(layout, b, tl.maximum(begin, BLOCK), end, R)
+    users = (written == own).to(tl.int32)
+    for first in range(128, N, 128):
+        users += (_pages_written(index, layout, first + others, PAGE) == own).to(tl.int32)
+    fault = tl.where(missing, HOME_RANGE, tl.where(tl.sum(users) > 1, SHARED_HOME, 0))
+    fault = tl.where(position < 0, 0, tl.where(position >= L, POSITION_RANGE, fault))
+    return b, tl.zeros([], tl.int64), 0, (position >= 0).to(tl.int32), start, fault
 
 
 @triton.jit
@@ -76,16 +101,14 @@ def find_sequence(
     _, rows_ptr, _, _, _, N, T, _, L = index
     if plan_ptr is not None:
         row, base, first, count, start, fault = read_plan(plan_ptr, N, sequence)
+    elif layout.table is not None:
+        row, base, first, count, start, fault = _examine_paged_token(index, layout, sequence, PAGE)
     else:
         found = examine(index, layout, sequence, 0, T, BLOCK_T, PAGE, WRITTEN)
         row, base, first, count, start, fault = found
-        if layout.table is not None or rows_ptr is not None:  # noqa: SIM102 (known when compiling)
+        if rows_ptr is not None:  # noqa: SIM102 (known when compiling)
             if (count > 0) & (fault == 0):
-                if layout.table is not None:
-                    shared = _page_is_shared(index, layout, sequence, start, PAGE)
-                else:
-                    shared = _row_is_shared(index, sequence, row)
-                fault = tl.where(shared, SHARED_HOME, fault)
+                fault = tl.where(_row_is_shared(index, sequence, row), SHARED_HOME, fault)
     bad = fault != 0
     tl.store(fault_ptr, sequence * FAULT_SPAN + fault, bad)
     return (row, base, L), first, tl.where(bad, 0, count), start, bad

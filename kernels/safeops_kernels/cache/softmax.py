@@ -4,9 +4,30 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from safeops_kernels.cache.buffers import FP8_MAX, Buffer, scales_at, vectors_at, widen
+from safeops_kernels.cache.buffers import Buffer, scales_at, vectors_at, widen
 from safeops_kernels.cache.layout import Layout, place
 from safeops_kernels.primitives import INTERPRETED, dot, narrow, offsets
+
+SMALLEST_EXPONENT = tl.constexpr(-90)  # of a scale that is divided out: 2³¹ weights must still sum
+
+
+@triton.jit
+def _exponent(x: tl.tensor) -> tl.tensor:
+    """⌊log2 x⌋ of a positive float32."""
+    return (x.to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@triton.jit
+def _two_to_the(n: tl.tensor) -> tl.tensor:
+    return ((n + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def in_float16(q: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """bfloat16 queries in float16, to which fp8 converts far faster, and a scale for each."""
+    q = q.to(tl.float32)
+    shift = tl.maximum(_exponent(tl.max(tl.abs(q), 1)), -100)[:, None]
+    return (q * _two_to_the(-shift)).to(tl.float16), scale * _two_to_the(shift)
 
 
 @triton.jit
@@ -48,10 +69,7 @@ def accumulate(
     BLOCK_N: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Take in positions begin..end − 1. Unless MASKED, they are whole tiles that every row sees.
-
-    From fp8 values, o comes out FP8_MAX times too large.
-    """
+    """Take in positions begin..end − 1. Unless MASKED, they are whole tiles that every row sees."""
     o, maximum, total = softmax
     q, p, scale, cap = queries
     keys, values, layout, home, h = slots
@@ -60,6 +78,9 @@ def accumulate(
     # Counted from 0: with `begin` as its bound, Triton 3.9 neither vectorises nor prefetches here.
     for step in range(tl.cdiv(end - begin, BLOCK_N)):
         first = begin + step * BLOCK_N
+        if layout.table is not None and layout.window is None:
+            # It is aligned already. Knowing so, the compiler finds slots in pages only once.
+            first &= -BLOCK_N
         n = first + tl.arange(0, BLOCK_N)
         row, slot = place(layout, home, n, n < end, PAGE)
         # Mask the loads too: a zero weight doesn't cancel a NaN in an unused slot.
@@ -70,7 +91,8 @@ def accumulate(
             scores = dot(q, tl.trans(k)) * scale
         else:
             key_scales = tl.load(scales_at(keys, row, slot, h), n < end, 0.0)
-            scores = dot(q, tl.trans(widen(k, q.dtype))) * (key_scales * scale)[None, :]
+            value_scales = tl.load(scales_at(values, row, slot, h), n < end, 0.0)
+            scores = dot(q, tl.trans(widen(k, q.dtype))) * key_scales[None, :] * scale
         if cap is not None:
             scores = cap * _tanh(scores)
         if MASKED:
@@ -78,15 +100,17 @@ def accumulate(
             if layout.window is not None:
                 seen &= n[None, :] > (p - layout.window)[:, None]
             scores = tl.where(seen, scores, float("-inf"))
-        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+        peaks = scores
+        if values.scales is not None and q.dtype == tl.float16:
+            # It is a weight times its value's scale that must fit in float16.
+            peaks += tl.maximum(_exponent(value_scales) + 1, SMALLEST_EXPONENT)[None, :]
+        new_maximum = tl.maximum(maximum, tl.max(peaks, 1))
         weights = tl.exp2(scores - new_maximum[:, None])
         shrink = tl.exp2(maximum - new_maximum)
         if values.scales is None:
             o = dot(narrow(weights, v.dtype), v, o * shrink[:, None])
         else:
-            # Times the scale alone, small weights would vanish in float16.
-            sizes = tl.load(scales_at(values, row, slot, h), n < end, 0.0) * FP8_MAX
-            scaled = narrow(weights * sizes[None, :], q.dtype)
+            scaled = (weights * value_scales[None, :]).to(q.dtype)
             o = dot(scaled, widen(v, q.dtype), o * shrink[:, None])
         total = total * shrink + tl.sum(weights, 1)
         maximum = new_maximum
