@@ -151,7 +151,7 @@ def _merge(
 ) -> None:
     query = tl.program_id(0).to(tl.int64)
     s = query * SPLITS + tl.arange(0, SPLITS)
-    d = tl.arange(0, BLOCK_D)
+    d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     lse = tl.load(lse_ptr + s)
     parts = tl.load(parts_ptr + offsets(s, D, d, 1), (d < D)[None, :], 0.0)
     weights = tl.exp2(lse - tl.max(lse))
@@ -200,12 +200,13 @@ def attend(store: Store, located: Located, q: Tensor, scoring: Scoring) -> Tenso
             **LAUNCH_OPTIONS,
         )
         if splits > 1:
-            _merge[(batch * length * heads,)](
+            columns = min(block_d, tiling.MERGED_AT_ONCE // splits)
+            _merge[batch * length * heads, cdiv(head_dim, columns)](
                 *(parts, lse, out),
                 SPLITS=splits,
                 D=head_dim,
-                BLOCK_D=block_d,
-                num_warps=1 if splits <= 8 else 4,
+                BLOCK_D=columns,
+                num_warps=1,
                 **LAUNCH_OPTIONS,
             )
     return out

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from safeops_kernels.hardware import Hardware
 
 MAX_SPLITS = 64
+MERGED_AT_ONCE = 512  # numbers, by a program of one warp
 WARPS_PER_MULTIPROCESSOR = 8
 
 
@@ -18,7 +19,7 @@ class Tiles(NamedTuple):
 # By (bytes per element of q, BLOCK_D): one for decode, one for prefill.
 LARGE_TILES = {
     (2, 64): (Tiles(16, 64, 4, 3), Tiles(128, 64, 4, 3)),
-    (2, 128): (Tiles(16, 64, 4, 3), Tiles(64, 64, 4, 3)),
+    (2, 128): (Tiles(16, 64, 4, 3), Tiles(128, 64, 8, 3)),
     (2, 256): (Tiles(16, 32, 4, 3), Tiles(64, 32, 4, 2)),
     (4, 64): (Tiles(16, 32, 4, 2), Tiles(32, 32, 4, 2)),
     (4, 128): (Tiles(16, 32, 4, 2), Tiles(32, 32, 4, 2)),
@@ -51,6 +52,6 @@ def choose(
 
 def count_splits(gpu: Hardware, tiles: Tiles, programs: int, slots: int) -> int:
     """The largest power of two that neither overfills the GPU nor leaves a split too little."""
-    room = WARPS_PER_MULTIPROCESSOR * gpu.multiprocessors // tiles.warps
+    room = max(WARPS_PER_MULTIPROCESSOR // tiles.warps, 2) * gpu.multiprocessors
     most = min(room // programs, slots // (2 * tiles.block_n), MAX_SPLITS)
     return 1 << (max(most, 1).bit_length() - 1)
