@@ -49,7 +49,7 @@ _library = torch.library.Library("safeops", "FRAGMENT")
 _DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
 
 
-def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Hidden from dynamo, without the seconds that importing it would add to a first eager call."""
     hidden = torch._compile._disable_dynamo(function)
 
@@ -109,8 +109,8 @@ def define_op(
             return function.apply(*arguments, *defaults[len(arguments) :], keys)
         return below_autograd(keys, *arguments)
 
-    _library.impl(name, _untraced(run), "CompositeExplicitAutograd")
-    _library.impl(name, _untraced(with_autograd), "Autograd", with_keyset=True)
+    _library.impl(name, untraced(run), "CompositeExplicitAutograd")
+    _library.impl(name, untraced(with_autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(f"safeops::{name}", fake, lib=_library)
     return op
 
@@ -131,7 +131,7 @@ def define_mutating_op(
         torch.autograd.graph.increment_version([x for x in changed if x is not None])
         return run(*arguments)
 
-    _library.impl(name, _untraced(call), "CompositeExplicitAutograd")
+    _library.impl(name, untraced(call), "CompositeExplicitAutograd")
     torch.library.register_fake(f"safeops::{name}", fake, lib=_library)
     op: Callable[..., Any] = getattr(torch.ops.safeops, name).default
     return op

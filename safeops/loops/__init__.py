@@ -1,0 +1,5 @@
+"""Loops that torch.compile doesn't unroll."""
+
+from safeops.loops.functions import scan, while_loop
+
+__all__ = ["scan", "while_loop"]

@@ -1,0 +1,210 @@
+"""The public functions: their checks, and the Python loops that they are in eager."""
+
+from __future__ import annotations  # dynamo would trace those of nested functions
+
+import operator
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from safeops._checks import check_size
+from safeops._compat import untraced
+from safeops._compat.loops import Leaves, dynamo_fell_back, in_one_graph
+from safeops.loops import compiled
+from safeops.loops.trees import Structure, shape_text
+
+Carry = TypeVar("Carry")
+
+
+def scan(
+    fn: Callable[[Carry, Any], tuple[Carry, Any]],
+    init: Carry,
+    xs: Any,
+    *,
+    dim: int = 0,
+    reverse: bool = False,
+    unroll: int = 1,
+) -> tuple[Carry, Any]:
+    """Run `carry, y = fn(carry, x)` for each slice x of `xs`. Return the last carry and the ys.
+
+    Args:
+        fn: A pure function. The carry keeps its structure, shapes and dtypes.
+        init: The first carry. Like `xs` and y, it is a pytree of tensors and Nones.
+        xs: Its tensors have one length along `dim`, which may be 0.
+        dim: The axis along which `xs` is sliced and the ys are stacked.
+        reverse: Whether to start from the last slice. Each y still lands in its x's place.
+        unroll: How many steps an iteration of the compiled loop runs.
+
+    >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
+    (tensor(6), tensor([0, 1, 3]))
+    """
+    _check_callable("fn", fn)
+    check_size("unroll", unroll)
+    if isinstance(dim, bool) or not isinstance(dim, int):
+        raise TypeError(f"dim must be an int, got {type(dim).__name__}.")
+    if not isinstance(reverse, bool):
+        raise TypeError(f"reverse must be a bool, got {type(reverse).__name__}.")
+    dim, unroll = operator.index(dim), operator.index(unroll)  # torch.compile specialises on them
+    carry_tree, x_tree = Structure("init", init), Structure("xs", xs)
+    first, sequences = carry_tree.flatten(init), _steps_first(x_tree, xs, dim)
+
+    def step(carry: Leaves, x: Leaves) -> tuple[Leaves, Any]:
+        result = fn(carry_tree.unflatten(carry), x_tree.unflatten(x))
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise TypeError(
+                f"fn must return a pair (carry, y), got {_kind(result)}. "
+                "With nothing to stack, return (carry, None)."
+            )
+        return carry_tree.flatten_like("fn's carry", result[0], "init", carry), result[1]
+
+    if sequences[0].shape[0] == 0:
+        last, ys, y_tree = _scan_nothing(step, first, sequences)
+    elif torch.compiler.is_compiling():
+        loop = partial(compiled.scan, step, first, sequences, reverse, unroll)
+        last, ys, y_tree = in_one_graph(loop)
+    else:
+        last, ys, y_tree = _in_python("scan", _python_scan, step, first, sequences, reverse)
+    for path, y in zip(y_tree.tensor_paths, ys, strict=True):
+        if not -y.ndim <= dim < y.ndim:
+            raise ValueError(
+                f"dim must be from {-y.ndim} to {y.ndim - 1} to stack fn's y{path}, which is "
+                f"{shape_text(y.shape[1:])}, got {dim}. Add axes to it with unsqueeze()."
+            )
+    ys = [y.movedim(0, dim).contiguous() for y in ys]
+    return carry_tree.unflatten(last), y_tree.unflatten(ys)
+
+
+def while_loop(
+    cond: Callable[..., Tensor | bool], body: Callable[..., tuple[Any, ...]], init: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    """Run `carry = body(*carry)` while `cond(*carry)` holds. Return the last carry.
+
+    Args:
+        cond: A pure function that returns a bool tensor with no axes.
+        body: A pure function. The carry keeps its structure, shapes and dtypes.
+        init: The first carry: a tuple of tensors, or of pytrees of them.
+
+    >>> while_loop(lambda x: x < 100, lambda x: (2 * x,), (torch.tensor(3),))
+    (tensor(192),)
+    """
+    _check_callable("cond", cond)
+    _check_callable("body", body)
+    if not isinstance(init, tuple):
+        raise TypeError(f"init must be a tuple, got {_kind(init)}. For one tensor pass (x,).")
+    tree = Structure("init", init)
+    first = tree.flatten(init)
+    if not first:
+        raise ValueError("init must hold a tensor, got none. Carry what cond depends on.")
+
+    def proceed(carry: Leaves) -> Tensor:
+        return _as_flag(cond(*tree.unflatten(carry)))
+
+    def step(carry: Leaves) -> Leaves:
+        result = body(*tree.unflatten(carry))
+        if not isinstance(result, (tuple, list)):
+            raise TypeError(
+                f"body must return a tuple like init, got {_kind(result)}. "
+                "For one tensor return (x,)."
+            )
+        return tree.flatten_like("body's carry", result, "init", carry)
+
+    if torch.compiler.is_compiling():
+        last = in_one_graph(partial(compiled.while_loop, proceed, step, first))
+    else:
+        last = _in_python("while_loop", _python_while_loop, proceed, step, first)
+    carry: tuple[Any, ...] = tree.unflatten(last)
+    return carry
+
+
+def _python_scan(
+    step: compiled.Step, carry: Leaves, xs: Leaves, reverse: bool
+) -> tuple[Leaves, Leaves, Structure]:
+    slices = list(zip(*(x.unbind() for x in xs), strict=True))
+    order = slice(None, None, -1 if reverse else 1)
+    first, *rest = slices[order]
+    carry, y = step(carry, list(first))
+    tree = Structure("fn's y", y)
+    ys = [tree.flatten(y)]
+    for x in rest:
+        carry, y = step(carry, list(x))
+        ys.append(tree.flatten_like("fn's y", y, "the first y", ys[0]))
+    return carry, [torch.stack(column) for column in zip(*ys[order], strict=True)], tree
+
+
+def _scan_nothing(
+    step: compiled.Step, carry: Leaves, xs: Leaves
+) -> tuple[Leaves, Leaves, Structure]:
+    """Only a step can tell what the empty ys look like."""
+    _, y = step([x.clone() for x in carry], [x.new_zeros(x.shape[1:]) for x in xs])
+    tree = Structure("fn's y", y)
+    return carry, [leaf.new_empty(0, *leaf.shape) for leaf in tree.flatten(y)], tree
+
+
+def _python_while_loop(
+    proceed: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], carry: Leaves
+) -> Leaves:
+    while proceed(carry):
+        carry = step(carry)
+    return carry
+
+
+def _in_python(name: str, loop: Callable[..., Any], *arguments: Any) -> Any:
+    if not dynamo_fell_back():
+        return loop(*arguments)
+    result = untraced(loop)(*arguments)  # or dynamo would pick up that frame, and unroll it
+    warnings.warn(
+        f"{name} ran as a Python loop, because torch.compile gave up on it. "
+        "Compile with fullgraph=True to see why.",
+        stacklevel=3,
+    )
+    return result
+
+
+def _steps_first(tree: Structure, xs: Any, dim: int) -> Leaves:
+    """The tensors of xs, with `dim` moved to the front."""
+    tensors, paths = tree.flatten(xs), tree.tensor_paths
+    if not tensors:
+        raise ValueError("xs must hold a tensor, got none. For n steps pass torch.arange(n).")
+    for path, x in zip(paths, tensors, strict=True):
+        if not -x.ndim <= dim < x.ndim:
+            raise ValueError(
+                f"dim must be an axis of xs{path}, which is {shape_text(x.shape)}, got {dim}. "
+                "Pass the axis that counts the steps."
+            )
+        if x.shape[dim] != tensors[0].shape[dim]:
+            raise ValueError(
+                f"xs{path} must be as long along dim {dim} as xs{paths[0]}, which is "
+                f"{shape_text(tensors[0].shape)}, got {shape_text(x.shape)}. Slice or pad them to one length."
+            )
+    return [x.movedim(dim, 0) for x in tensors]
+
+
+def _as_flag(flag: object) -> Tensor:
+    if isinstance(flag, (bool, torch.SymBool)):
+        return torch.scalar_tensor(flag, dtype=torch.bool, device="cpu")
+    if not isinstance(flag, Tensor):
+        raise TypeError(f"cond must return a bool tensor, got {type(flag).__name__}.")
+    if flag.dtype != torch.bool:
+        raise TypeError(
+            f"cond must return a bool tensor, got {flag.dtype}. Compare it, as in x != 0."
+        )
+    if flag.ndim != 0:
+        raise ValueError(
+            f"cond must return a tensor with no axes, got {shape_text(flag.shape)}. "
+            "Reduce it with .any() or .all()."
+        )
+    return flag
+
+
+def _check_callable(name: str, function: object) -> None:
+    if not callable(function):
+        raise TypeError(f"{name} must be callable, got {type(function).__name__}.")
+
+
+def _kind(x: object) -> str:
+    name = type(x).__name__
+    return f"a {name} of {len(x)}" if isinstance(x, (tuple, list)) else name

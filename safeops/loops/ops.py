@@ -1,0 +1,35 @@
+"""The two ops that the compiled loops need."""
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("safeops", "FRAGMENT")
+
+
+def _blocks(length: int, unroll: int, device: torch.device) -> Tensor:
+    """The step at each place of `[iterations, unroll]`. Negative steps pad the first row."""
+    return torch.arange(-(-length % unroll), length, device=device).view(-1, unroll)
+
+
+def _fake_blocks(length: int, unroll: int, device: torch.device) -> Tensor:
+    if isinstance(length, int):
+        iterations = -(-length // unroll)
+    else:
+        # Given the formula, torch would recompile when it comes to 1.
+        iterations = torch.library.get_ctx().new_dynamic_size(min=1)
+    return torch.empty(iterations, unroll, dtype=torch.int64, device=device)
+
+
+def _require_grad(x: Tensor) -> Tensor:
+    """A copy that is a leaf of autograd. Dynamo refuses to trace this, but takes it as an op."""
+    return x.detach().clone().requires_grad_()
+
+
+_library.define("loop_blocks(SymInt length, int unroll, Device device) -> Tensor")
+_library.impl("loop_blocks", _blocks, "CompositeExplicitAutograd")
+torch.library.register_fake("safeops::loop_blocks", _fake_blocks, lib=_library)
+_library.define("loop_require_grad(Tensor x) -> Tensor")
+_library.impl("loop_require_grad", _require_grad, "CompositeImplicitAutograd")
+
+blocks = torch.ops.safeops.loop_blocks.default
+require_grad = torch.ops.safeops.loop_require_grad.default
