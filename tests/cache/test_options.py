@@ -188,7 +188,7 @@ def test_fp8_hides_no_nan_or_infinity(path, value):
 @pytest.mark.parametrize("with_sinks", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "size"),
-    [(torch.float16, 1 / 200), (torch.bfloat16, 1e-20), (torch.bfloat16, 1e20)],
+    [(torch.float16, 1 / 200), (torch.bfloat16, 1e-30), (torch.bfloat16, 1e30)],
     ids=short_id,
 )
 def test_fp8_attends_at_any_size(path, dtype, size, with_sinks):
@@ -199,6 +199,20 @@ def test_fp8_attends_at_any_size(path, dtype, size, with_sinks):
     scoring = {"sinks": randn(1, device=q.device)} if with_sinks else {}
     mirror.step([span(0, 300)], qkv=(q / size, k * size, v * size), **scoring)
     mirror.step([[299]], qkv=[x[:, :1] for x in (q / size, k * size, v * size)], **scoring)
+
+
+@pytest.mark.parametrize(("sharpness", "size"), [(1, 1e-33), (1e9, 1e8), (1e9, 1e-5)])
+def test_fp8_values_of_any_size_under_any_scores(path, sharpness, size):
+    mirror = Mirror(1, 100, 1, group=1, fp8=True, dtype=torch.bfloat16, **path)
+    q, k, v = mirror.qkv(1, 100)
+    mirror.step([span(0, 100)], qkv=(q * sharpness, k, v * size))
+
+
+def test_fp8_keeps_a_querys_small_entries(path):
+    mirror = Mirror(1, 100, 1, group=1, fp8=True, dtype=torch.bfloat16, **path)
+    q, k, v = mirror.qkv(1, 100)
+    q[..., 0], k[..., 0] = 1e8, 0
+    mirror.step([span(0, 100)], qkv=(q, k, v))
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])

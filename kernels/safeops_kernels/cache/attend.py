@@ -23,7 +23,7 @@ from safeops_kernels.cache.layout import Layout
 from safeops_kernels.cache.locate import Located, find_sequence
 from safeops_kernels.cache.plan import INDEX_SCALARS, count_packed_tiles, find_tile
 from safeops_kernels.cache.problem import Scoring, Store
-from safeops_kernels.cache.softmax import accumulate, in_float16
+from safeops_kernels.cache.softmax import accumulate, in_float16, unit_for
 from safeops_kernels.hardware import cdiv, next_power_of_2
 from safeops_kernels.primitives import LAUNCH_OPTIONS, narrow, offsets
 
@@ -107,7 +107,7 @@ def _attend(
     if keys.scales is not None and q.dtype == tl.bfloat16:
         q, scale = in_float16(q, scale)
     maximum, total = tl.full([BLOCK_M], LOWEST, tl.float32), tl.zeros([BLOCK_M], tl.float32)
-    softmax = (tl.zeros([BLOCK_M, BLOCK_D], tl.float32), maximum, total)
+    softmax = (tl.zeros([BLOCK_M, BLOCK_D], tl.float32), total, maximum, total)
     queries, slots = (q, p, scale, cap), (keys, values, layout, home, h)
     if BLOCK_M >= 64:
         # Large tiles are bound by arithmetic, so they skip the masks between the two edges.
@@ -122,7 +122,7 @@ def _attend(
         begin = diagonal
     if begin < end:  # or an empty split would still fill the loop's pipeline
         softmax = accumulate(softmax, queries, slots, begin, end, D, PAGE, BLOCK_N, True)
-    o, maximum, total = softmax
+    o, peak, maximum, total = softmax
 
     shrink = 1.0
     if sinks_ptr is not None:
@@ -133,6 +133,8 @@ def _attend(
         maximum, total = new_maximum, total * shrink + tl.exp2(sinks - new_maximum)
     total = tl.where(total == 0, 1.0, total)
     o *= (shrink / total)[:, None]
+    if values.scales is not None:
+        o *= unit_for(peak)[:, None]
     o = tl.where((given < 0)[:, None], 0.0, tl.where(bad, float("nan"), o))
     o_rows = ((b * T + offset + t) * (H * G) + head) * splits + split
     tl.store(o_ptr + offsets(o_rows, D, d, 1), narrow(o, o_ptr.dtype.element_ty), inside)

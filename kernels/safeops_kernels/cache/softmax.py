@@ -8,26 +8,25 @@ from safeops_kernels.cache.buffers import Buffer, scales_at, vectors_at, widen
 from safeops_kernels.cache.layout import Layout, place
 from safeops_kernels.primitives import INTERPRETED, dot, narrow, offsets
 
-SMALLEST_EXPONENT = tl.constexpr(-90)  # of a scale that is divided out: 2³¹ weights must still sum
+
+@triton.jit
+def unit_for(largest: tl.tensor) -> tl.tensor:
+    """The power of two in which this much is from 2¹⁴ to 2¹⁵, near the top of float16's range."""
+    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 1)
+    return (exponent << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _exponent(x: tl.tensor) -> tl.tensor:
-    """⌊log2 x⌋ of a positive float32."""
-    return (x.to(tl.int32, bitcast=True) >> 23) - 127
-
-
-@triton.jit
-def _two_to_the(n: tl.tensor) -> tl.tensor:
-    return ((n + 127) << 23).to(tl.float32, bitcast=True)
+def _reciprocal(unit: tl.tensor) -> tl.tensor:
+    return ((254 << 23) - unit.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def in_float16(q: tl.tensor, scale: tl.tensor) -> tl.tuple:
     """bfloat16 queries in float16, to which fp8 converts far faster, and a scale for each."""
     q = q.to(tl.float32)
-    shift = tl.maximum(_exponent(tl.max(tl.abs(q), 1)), -100)[:, None]
-    return (q * _two_to_the(-shift)).to(tl.float16), scale * _two_to_the(shift)
+    unit = unit_for(tl.max(tl.abs(q), 1))[:, None]
+    return (q * _reciprocal(unit)).to(tl.float16), scale * unit
 
 
 @triton.jit
@@ -59,7 +58,7 @@ def _tile(
 
 @triton.jit
 def accumulate(
-    softmax: tl.tuple,  # running (o, maximum, total) of each row, with scores in base 2
+    softmax: tl.tuple,  # running (o, peak, maximum, total) of each row, with scores in base 2
     queries: tl.tuple,  # q, its positions, the scale and the cap
     slots: tl.tuple,  # keys, values, their layout, the sequence's home and the head
     begin: tl.tensor,
@@ -69,8 +68,12 @@ def accumulate(
     BLOCK_N: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Take in positions begin..end − 1. Unless MASKED, they are whole tiles that every row sees."""
-    o, maximum, total = softmax
+    """Take in positions begin..end − 1. Unless MASKED, they are whole tiles that every row sees.
+
+    In fp8, a weight times its value's scale may be of any size, yet must fit in float16. So `peak`
+    follows the largest such product, and o is counted in `unit_for(peak)`.
+    """
+    o, peak, maximum, total = softmax
     q, p, scale, cap = queries
     keys, values, layout, home, h = slots
     d = tl.arange(0, q.shape[1])
@@ -92,7 +95,7 @@ def accumulate(
         else:
             key_scales = tl.load(scales_at(keys, row, slot, h), n < end, 0.0)
             value_scales = tl.load(scales_at(values, row, slot, h), n < end, 0.0)
-            scores = dot(q, tl.trans(widen(k, q.dtype))) * key_scales[None, :] * scale
+            scores = dot(q, tl.trans(widen(k, q.dtype))) * (key_scales[None, :] * scale)
         if cap is not None:
             scores = cap * _tanh(scores)
         if MASKED:
@@ -100,18 +103,17 @@ def accumulate(
             if layout.window is not None:
                 seen &= n[None, :] > (p - layout.window)[:, None]
             scores = tl.where(seen, scores, float("-inf"))
-        peaks = scores
-        if values.scales is not None and q.dtype == tl.float16:
-            # It is a weight times its value's scale that must fit in float16.
-            peaks += tl.maximum(_exponent(value_scales) + 1, SMALLEST_EXPONENT)[None, :]
-        new_maximum = tl.maximum(maximum, tl.max(peaks, 1))
+        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
         weights = tl.exp2(scores - new_maximum[:, None])
         shrink = tl.exp2(maximum - new_maximum)
         if values.scales is None:
             o = dot(narrow(weights, v.dtype), v, o * shrink[:, None])
         else:
-            scaled = (weights * value_scales[None, :]).to(q.dtype)
-            o = dot(scaled, widen(v, q.dtype), o * shrink[:, None])
+            scaled, old_unit = weights * value_scales[None, :], unit_for(peak) * shrink
+            peak = tl.maximum(peak * shrink, tl.max(scaled, 1))
+            per_unit = _reciprocal(unit_for(peak))
+            o *= (old_unit * per_unit)[:, None]
+            o = dot((scaled * per_unit[:, None]).to(q.dtype), widen(v, q.dtype), o)
         total = total * shrink + tl.sum(weights, 1)
         maximum = new_maximum
-    return o, maximum, total
+    return o, peak, maximum, total
