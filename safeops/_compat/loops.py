@@ -1,16 +1,12 @@
-"""torch's loop operators, and what it takes of dynamo to use them safely."""
+"""torch's loop operators, and its pytrees."""
 
-from __future__ import annotations  # dynamo would trace those of nested functions
-
-import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-T = TypeVar("T")
 Leaves = list[Tensor]
 
 tree_flatten = _pytree.tree_flatten
@@ -33,47 +29,3 @@ def while_loop(
     cond: Callable[..., Tensor], body: Callable[..., Sequence[Tensor]], init: Leaves
 ) -> Leaves:
     return list(torch._higher_order_ops.while_loop(cond, body, tuple(init)))
-
-
-def in_one_graph(function: Callable[[], T]) -> T:
-    """Trace `function` as fullgraph=True would: with sizes read from data, and no graph break."""
-    if not torch.compiler.is_dynamo_compiling():
-        return function()
-    from torch._dynamo.comptime import comptime
-
-    comptime(_allow_unbacked_sizes)
-    with torch._dynamo.error_on_graph_break(True):
-        return function()
-
-
-def _allow_unbacked_sizes(context: Any) -> None:
-    shapes = torch._guards.TracingContext.get().fake_mode.shape_env
-    shapes.settings = dataclasses.replace(
-        shapes.settings, allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True
-    )
-
-
-def rehearse(function: Callable[[], T]) -> T:
-    """Trace `function` but leave it out of the graph. It must return no tensor and no size."""
-    if not torch.compiler.is_dynamo_compiling():
-        return function()
-    from torch._dynamo.comptime import comptime
-
-    results: list[T] = []
-    comptime(_rehearse)
-    return results[0]
-
-
-def _rehearse(context: Any) -> None:
-    """Dynamo runs this while it traces `rehearse`, whose variables it sees."""
-    from torch._dynamo.variables.higher_order_ops import discard_graph_changes
-
-    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    with discard_graph_changes(frame):
-        result = frame.symbolic_locals["function"].call_function(frame, [], {})
-    frame.symbolic_locals["results"].call_method(frame, "append", [result], {})
-
-
-def dynamo_fell_back() -> bool:
-    """Whether this runs as plain Python although a caller is under torch.compile."""
-    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None

@@ -2,59 +2,54 @@
 
 from __future__ import annotations  # dynamo would trace those of nested functions
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from safeops._compat import loops as operators
 from safeops._compat.loops import Leaves
+from safeops._compat.tracing import Habits, rehearse
 from safeops.loops import ops
 from safeops.loops.trees import Structure
 
+T = TypeVar("T")
 Step = Callable[[Leaves, Leaves], tuple[Leaves, Any]]
 
 
 def scan(
     step: Step, init: Leaves, xs: Leaves, reverse: bool, unroll: int
 ) -> tuple[Leaves, Leaves, Structure]:
-    def trial() -> tuple[Structure, bool]:
-        carry, y = step(_copies(init), [x[0] for x in xs])
-        tree = Structure("fn's y", y)
-        return tree, _needs_grad([*init, *carry, *tree.flatten(y)])
+    init, xs = _copies(init), _copies([x.flip(0) if reverse else x for x in xs])
 
-    tree, training = operators.rehearse(trial)
+    def trial() -> tuple[Structure, list[torch.dtype], bool]:
+        carry, y = step(init, [x[0] for x in xs])
+        tree = Structure("fn's y", y)
+        ys = tree.flatten(y)
+        return tree, [y.dtype for y in ys], _needs_grad(init + carry + ys)
+
+    (tree, y_dtypes, training), habits = rehearse(trial)
+    _check_habits("fn", habits, training)
 
     def flat_step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
         carry, y = step(carry, x)
         return carry, tree.flatten(y)
 
-    if training:
-        init = _with_grad(init)
-    if reverse:
-        xs = [x.flip(0) for x in xs]
-    if unroll == 1:
-        carry, ys = _scan(flat_step, init, xs)
-    else:
-        carry, ys = _scan_blocks(flat_step, init, xs, unroll)
+    def run(step: Step, xs: Leaves) -> tuple[Leaves, Leaves]:
+        if training:
+            return _autocast_inside(_scan_with_grad, [step], init, xs, y_dtypes)
+        with torch.no_grad():
+            return _scan(step, init, xs)
+
+    carry, ys = run(flat_step, xs) if unroll == 1 else _unrolled(run, flat_step, xs, unroll)
     return carry, [y.flip(0) if reverse else y for y in ys], tree
 
 
-def _scan(step: Step, init: Leaves, xs: Leaves) -> tuple[Leaves, Leaves]:
-    # The operator needs a carry.
-    spare = [] if init else [xs[0].new_zeros((), dtype=torch.int64)]
-
-    def copying_step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
-        new, y = step(carry[: len(init)], x)
-        return _copies(new + carry[len(init) :]), _copies(y)
-
-    carry, ys = operators.scan(copying_step, _copies(init + spare), _copies(xs))
-    return carry[: len(init)], ys
-
-
-def _scan_blocks(step: Step, init: Leaves, xs: Leaves, unroll: int) -> tuple[Leaves, Leaves]:
-    """`unroll` steps an iteration.
+def _unrolled(
+    run: Callable[[Step, Leaves], tuple[Leaves, Leaves]], step: Step, xs: Leaves, unroll: int
+) -> tuple[Leaves, Leaves]:
+    """`run(step, xs)`, with `unroll` steps an iteration.
 
     The padding goes first, where each dropped step repeats the first real one. At the end it
     would see a carry that no real step sees, and a NaN from that would reach the gradients.
@@ -68,59 +63,131 @@ def _scan_blocks(step: Step, init: Leaves, xs: Leaves, unroll: int) -> tuple[Lea
         for i in range(unroll):
             new, y = step(carry, [x[i] for x in columns])
             carry = [torch.where(real[i], a, b) for a, b in zip(new, carry, strict=True)]
+            carry = _copies(carry)
             ys.append(y)
         return carry, [torch.stack(column) for column in zip(*ys, strict=True)]
 
-    carry, ys = _scan(block, init, [steps >= 0, *(x[steps.clamp(min=0)] for x in xs)])
-    places = torch.arange(length, device=device) - steps[0, 0]
+    carry, ys = run(block, [steps >= 0, *(x[steps.clamp(min=0)] for x in xs)])
+    places = torch.arange(length, device=device) - steps[0, :1]
     return carry, [y[places // unroll, places % unroll] for y in ys]
+
+
+def _scan_with_grad(
+    step: Step, init: Leaves, xs: Leaves, y_dtypes: list[torch.dtype]
+) -> tuple[Leaves, Leaves]:
+    dtypes = [x.dtype for x in init]
+
+    def float_step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
+        carry, y = step(_from_floats(carry, dtypes), x)
+        return _to_floats(carry), _to_floats(y)
+
+    carry, ys = _scan(float_step, _with_grad(_to_floats(init)), xs)
+    return _from_floats(carry, dtypes), _from_floats(ys, y_dtypes)
+
+
+def _scan(step: Step, init: Leaves, xs: Leaves) -> tuple[Leaves, Leaves]:
+    spare = [] if init else [xs[0].new_zeros((), dtype=torch.float32)]  # it must carry something
+
+    def copying_step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
+        new, y = step(carry[: len(init)], x)
+        return _copies(new + carry[len(init) :]), _copies(y)
+
+    carry, ys = operators.scan(copying_step, init + spare, xs)
+    return carry[: len(init)], ys
 
 
 def while_loop(
     proceed: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], init: Leaves
 ) -> Leaves:
+    init = _copies(init)
+
     def trial() -> bool:
-        proceed(_copies(init))
-        return _needs_grad(init + step(_copies(init)))
+        proceed(init)
+        return _needs_grad(init + step(init))
 
-    def cond(*carry: Tensor) -> Tensor:
-        return proceed(list(carry)).clone()
-
-    def body(*carry: Tensor) -> tuple[Tensor, ...]:
-        return tuple(_copies(step(list(carry))))
-
-    if not operators.rehearse(trial):
+    training, habits = rehearse(trial)
+    _check_habits("cond and body", habits, training)
+    if not training:
         with torch.no_grad():
-            return operators.while_loop(cond, body, _copies(init))
-
-    # After no iteration, the operator's backward still differentiates one. Masking its result
-    # wouldn't do: cond may be all that keeps that step from a NaN or an index out of range.
-    entered = cond(*init)
-
-    def guarded_body(*carry: Tensor) -> tuple[Tensor, ...]:
-        # torch.cond can't be differentiated if it also returns integers.
-        floats = iter(_step_if(entered, step, list(carry), floating=True))
-        with torch.no_grad():
-            others = iter(_step_if(entered, step, list(carry), floating=False))
-        return tuple(next(floats if x.is_floating_point() else others) for x in carry)
-
-    return operators.while_loop(cond, guarded_body, _copies(_with_grad(init)))
+            return _while_loop(proceed, step, init)
+    if habits.draws_random_numbers:
+        raise NotImplementedError(
+            "A compiled while_loop can't differentiate a step that draws random numbers: its "
+            "backward would draw others. Draw them before the loop, or use scan."
+        )
+    return _autocast_inside(_while_loop_with_grad, [proceed, step], init)
 
 
-def _step_if(
-    flag: Tensor, step: Callable[[Leaves], Leaves], carry: Leaves, floating: bool
+def _while_loop_with_grad(
+    proceed: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], init: Leaves
 ) -> Leaves:
-    """The floating-point tensors or else the others, from `step(carry) if flag else carry`."""
+    """After no iteration, the operator's backward still differentiates one, so that one is skipped.
 
-    def part(tensors: Leaves) -> Leaves:
-        return [x for x in tensors if x.is_floating_point() == floating]
+    Masking its result wouldn't do: cond may be all that keeps it from a NaN or a bad index.
+    """
+    dtypes, entered = [x.dtype for x in init], proceed(init).clone()
 
-    if not part(carry):
-        return []
-    return list(torch.cond(flag, lambda: _copies(part(step(carry))), lambda: _copies(part(carry))))
+    def float_step(*carry: Tensor) -> Leaves:
+        return _copies(_to_floats(step(_from_floats(_copies(carry), dtypes))))
+
+    last = _while_loop(
+        lambda carry: proceed(_from_floats(carry, dtypes)),
+        lambda carry: list(torch.cond(entered, float_step, lambda *x: _copies(x), tuple(carry))),
+        _with_grad(_to_floats(init)),
+    )
+    return _from_floats(last, dtypes)
 
 
-def _copies(tensors: Leaves) -> Leaves:
+def _while_loop(
+    proceed: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], init: Leaves
+) -> Leaves:
+    return operators.while_loop(
+        lambda *carry: proceed(list(carry)).clone(),
+        lambda *carry: tuple(_copies(step(list(carry)))),
+        init,
+    )
+
+
+def _autocast_inside(
+    loop: Callable[..., T], functions: list[Callable[..., Any]], *arguments: Any
+) -> T:
+    """`loop(*functions, *arguments)`, with autocast on in the functions alone.
+
+    Around an operator it also applies to the backward, and there with its default dtype.
+    """
+    for device in ("cpu", "cuda", "mps", "xpu"):
+        if torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+            functions = [_under_autocast(function, device, dtype) for function in functions]
+            with torch.autocast(device, dtype, enabled=False):
+                return _autocast_inside(loop, functions, *arguments)
+    return loop(*functions, *arguments)
+
+
+def _under_autocast(
+    function: Callable[..., T], device: str, dtype: torch.dtype
+) -> Callable[..., T]:
+    def call(*arguments: Any) -> T:
+        with torch.autocast(device, dtype, cache_enabled=False):
+            return function(*arguments)
+
+    return call
+
+
+def _check_habits(name: str, habits: Habits, training: bool) -> None:
+    if habits.mutates:
+        raise ValueError(
+            f"{name} must be pure, got a write in place to an argument or a closed-over tensor. "
+            "Return a new tensor in the carry instead."
+        )
+    if training and habits.differentiates_complex:
+        raise NotImplementedError(
+            "A compiled loop can't differentiate complex tensors. "
+            "Pass their real and imaginary parts as real tensors."
+        )
+
+
+def _copies(tensors: Sequence[Tensor]) -> Leaves:
     """The operators refuse tensors that alias each other, and a carry whose strides change."""
     return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
@@ -131,9 +198,32 @@ def _needs_grad(tensors: Leaves) -> bool:
 
 def _with_grad(init: Leaves) -> Leaves:
     """The operators pass no gradient from step to step through a carry that starts without one."""
-    return [
-        ops.require_grad(x)
-        if (x.is_floating_point() or x.is_complex()) and not x.requires_grad
-        else x
-        for x in init
-    ]
+    return [x if x.requires_grad else ops.require_grad(x) for x in init]
+
+
+def _to_floats(tensors: Leaves) -> Leaves:
+    """torch can't differentiate a scan or a cond that returns other dtypes, so they go in disguise.
+
+    Integers and bools are cut into 16-bit digits along a new axis, which float32 holds exactly.
+    """
+
+    def disguise(x: Tensor) -> Tensor:
+        if x.is_complex():
+            return torch.stack([x.real, x.imag], -1)
+        return ((x.long()[..., None] >> _digit_shifts(x.device)) & 0xFFFF).float()
+
+    return [x if x.is_floating_point() else disguise(x) for x in tensors]
+
+
+def _from_floats(tensors: Leaves, dtypes: list[torch.dtype]) -> Leaves:
+    def reveal(x: Tensor, dtype: torch.dtype) -> Tensor:
+        if dtype.is_complex:
+            return torch.complex(x[..., 0], x[..., 1])
+        return (x.long() << _digit_shifts(x.device)).sum(-1).to(dtype)
+
+    pairs = zip(tensors, dtypes, strict=True)
+    return [x if dtype.is_floating_point else reveal(x, dtype) for x, dtype in pairs]
+
+
+def _digit_shifts(device: torch.device) -> Tensor:
+    return torch.arange(0, 64, 16, device=device)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from safeops._checks import check_size
 from safeops._compat import untraced
-from safeops._compat.loops import Leaves, dynamo_fell_back, in_one_graph
+from safeops._compat.loops import Leaves
+from safeops._compat.tracing import dynamo_fell_back, in_one_graph
 from safeops.loops import compiled
 from safeops.loops.trees import Structure, shape_text
 

@@ -1,4 +1,6 @@
-"""The two ops that the compiled loops need."""
+"""The ops that the compiled loops need. Dynamo takes an op as it is, without looking inside."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,8 +23,21 @@ def _fake_blocks(length: int, unroll: int, device: torch.device) -> Tensor:
 
 
 def _require_grad(x: Tensor) -> Tensor:
-    """A copy that is a leaf of autograd. Dynamo refuses to trace this, but takes it as an op."""
+    """A copy that is a leaf of autograd, and whose gradient goes nowhere."""
     return x.detach().clone().requires_grad_()
+
+
+class _KeepLayout(torch.autograd.Function):
+    """The identity, with a gradient that has the input's strides."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return torch.zeros_like(ctx.saved_tensors[0]) + gradient
 
 
 _library.define("loop_blocks(SymInt length, int unroll, Device device) -> Tensor")
@@ -30,6 +45,8 @@ _library.impl("loop_blocks", _blocks, "CompositeExplicitAutograd")
 torch.library.register_fake("safeops::loop_blocks", _fake_blocks, lib=_library)
 _library.define("loop_require_grad(Tensor x) -> Tensor")
 _library.impl("loop_require_grad", _require_grad, "CompositeImplicitAutograd")
+_library.define("loop_keep_layout(Tensor(a) x) -> Tensor(a)")
+_library.impl("loop_keep_layout", _KeepLayout.apply, "CompositeImplicitAutograd")
 
 blocks = torch.ops.safeops.loop_blocks.default
 require_grad = torch.ops.safeops.loop_require_grad.default

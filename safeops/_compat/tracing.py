@@ -1,0 +1,146 @@
+"""What the loops need of dynamo, which is imported only once it is running."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+T = TypeVar("T")
+
+
+def dynamo_fell_back() -> bool:
+    """Whether this runs as plain Python although a caller is under torch.compile."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+# Dynamo runs a function given to `comptime` instead of tracing it, and shows it the caller's
+# variables. So it can have `function` traced under other conditions, and append to `results`.
+
+
+def in_one_graph(function: Callable[[], T]) -> T:
+    """Trace `function` as fullgraph=True would: with sizes read from data, and no graph break."""
+    if not torch.compiler.is_dynamo_compiling():
+        return function()
+    from torch._dynamo.comptime import comptime
+
+    results: list[T] = []
+    with torch._dynamo.error_on_graph_break(True):
+        comptime(_trace_in_one_graph)
+    return results[0]
+
+
+def _trace_in_one_graph(context: Any) -> None:
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    # Inductor's loops read their index with .item(), long after tracing.
+    shapes = frame.output.shape_env
+    shapes.settings = dataclasses.replace(
+        shapes.settings, allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True
+    )
+    with torch._dynamo.config.patch(capture_scalar_outputs=True), _acceptable_closures():
+        result = frame.symbolic_locals["function"].call_function(frame, [], {})
+    frame.symbolic_locals["results"].call_method(frame, "append", [result], {})
+
+
+@contextmanager
+def _acceptable_closures() -> Iterator[None]:
+    """Dynamo hands what a step closes over to the operator. Adapt what the operator would refuse.
+
+    - Symbolic floats, as dynamic=True makes even of a LayerNorm's eps, become constants.
+    - Views are copied, because they may alias each other: `w.T` does at each unrolled step.
+    - In a branch of torch.cond, gradients get the layout that they have in the other branch.
+    """
+    from torch._dynamo.output_graph import SubgraphTracer
+    from torch._dynamo.utils import set_example_value
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    name = "maybe_lift_tracked_freevar_to_input"
+    lift = getattr(SubgraphTracer, name)
+    applied: dict[object, Any] = {}
+
+    def apply_once(function: Callable[[Tensor], Tensor], x: Any) -> Any:
+        key = function, x.node.args if x.node.target is getattr else x.node
+        if key not in applied:
+            applied[key] = x.tracer.create_proxy("call_function", function, (x,), {})
+            with torch._guards.TracingContext.get().fake_mode, torch.enable_grad():
+                set_example_value(applied[key].node, function(x.node.meta["example_value"]))
+        return applied[key]
+
+    def adapt_and_lift(tracer: Any, x: Any) -> Any:
+        if not isinstance(x, torch.fx.Proxy) or x.tracer is tracer:
+            return lift(tracer, x)
+        value = x.node.meta.get("example_value")
+        if isinstance(value, torch.SymFloat) and not free_unbacked_symbols(value):
+            return float(value)
+        if not isinstance(value, Tensor):
+            return lift(tracer, x)
+        x = lift(tracer, apply_once(torch.clone, x) if value._is_view() else x)
+        if value.requires_grad and tracer.source_target is torch.ops.higher_order.cond:
+            return apply_once(torch.ops.safeops.loop_keep_layout.default, x)
+        return x
+
+    with (
+        torch._dynamo.config.patch(specialize_float=True),  # for floats first read in the step
+        mock.patch.object(SubgraphTracer, name, adapt_and_lift),
+    ):
+        yield
+
+
+class Habits(NamedTuple):
+    """What a function does that a loop operator would get wrong."""
+
+    mutates: bool = False
+    draws_random_numbers: bool = False
+    differentiates_complex: bool = False
+
+
+def rehearse(function: Callable[[], T]) -> tuple[T, Habits]:
+    """Trace `function` but leave it out of the graph. It must return no tensor and no size."""
+    if not torch.compiler.is_dynamo_compiling():
+        return function(), Habits()
+    from torch._dynamo.comptime import comptime
+
+    results: list[Any] = []
+    comptime(_trace_and_discard)
+    return results[0], Habits(*results[1])
+
+
+def _trace_and_discard(context: Any) -> None:
+    from torch._dynamo.variables import ConstantVariable
+    from torch._dynamo.variables.higher_order_ops import discard_graph_changes
+
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    with discard_graph_changes(frame), _RandomWatch() as watch:
+        result = frame.symbolic_locals["function"].call_function(frame, [], {})
+        tracer = frame.output.current_tracer
+    inputs = [node.meta["example_value"] for node in tracer.graph.find_nodes(op="placeholder")]
+    habits = (
+        tracer.has_input_mutation().has_mutation,
+        watch.seen,
+        any(isinstance(x, Tensor) and x.is_complex() and x.requires_grad for x in inputs),
+    )
+    for entry in (result, ConstantVariable.create(habits)):
+        frame.symbolic_locals["results"].call_method(frame, "append", [entry], {})
+
+
+class _RandomWatch(TorchDispatchMode):
+    supports_higher_order_operators = True
+    seen = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            defaults = {entry.name: entry.default_value for entry in func._schema.arguments}
+            given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+            self.seen |= given.get("dropout_p") != 0  # attention has the tag either way
+        return func(*args, **kwargs)
