@@ -1,4 +1,4 @@
-"""Every use of a private torch name."""
+"""Every use of a private torch name is in this package."""
 
 import copy
 import dataclasses
@@ -49,6 +49,14 @@ _library = torch.library.Library("safeops", "FRAGMENT")
 _DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
 
 
+def skipped(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep dynamo from compiling this function when it is called from a frame that dynamo skips."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Hidden from dynamo, without the seconds that importing it would add to a first eager call."""
     hidden = torch._compile._disable_dynamo(function)
@@ -56,11 +64,7 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         return (hidden if "torch._dynamo" in sys.modules else function)(*arguments)
 
-    # Or dynamo would compile this frame, when it is reached from one that dynamo skips.
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(call.__code__, skip)
-    return call
+    return skipped(call)
 
 
 def define_op(
@@ -198,28 +202,3 @@ class ModuleWithState(nn.Module):
                 if x is not None:
                     x = x.clone() if x.is_inference() else x
                     self._buffers[name] = x.view(torch.float8_e4m3fn).detach() if name in fp8 else x
-
-
-def _allow_scalar_outputs() -> bool:
-    """Let the graph being traced call .item(), as fullgraph=True does and scan's lowering needs."""
-    context = torch._guards.TracingContext.try_get()
-    if context is not None and context.fake_mode is not None:
-        shapes = context.fake_mode.shape_env
-        if shapes is not None:
-            shapes.settings = dataclasses.replace(shapes.settings, allow_scalar_outputs=True)
-    return True
-
-
-# What torch.compiler.assume_constant_result does, without its second-long import of dynamo:
-# dynamo runs the function while tracing, rather than tracing into it.
-_allow_scalar_outputs._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def scan(
-    step: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], carry: Tensor, xs: Tensor
-) -> tuple[Tensor, Tensor]:
-    """torch's scan operator along axis 0, which must not be empty, with or without fullgraph."""
-    if torch.compiler.is_dynamo_compiling():
-        _allow_scalar_outputs()
-    carry, ys = torch._higher_order_ops.scan(step, carry, xs)
-    return carry, ys

@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from safeops._compat import skipped
+
 T = TypeVar("T")
 
 
+@skipped
 def dynamo_fell_back() -> bool:
     """Whether this runs as plain Python although a caller is under torch.compile."""
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None

@@ -21,6 +21,10 @@ Step = Callable[[Leaves, Leaves], tuple[Leaves, Any]]
 def scan(
     step: Step, init: Leaves, xs: Leaves, reverse: bool, unroll: int
 ) -> tuple[Leaves, Leaves, Structure]:
+    if not init:  # the operator must carry something
+        spare = [xs[0].new_zeros((), dtype=torch.float32)]
+        _, ys, tree = scan(lambda carry, x: (carry, step([], x)[1]), spare, xs, reverse, unroll)
+        return [], ys, tree
     init, xs = _copies(init), _copies([x.flip(0) if reverse else x for x in xs])
 
     def trial() -> tuple[Structure, list[torch.dtype], bool]:
@@ -75,25 +79,26 @@ def _unrolled(
 def _scan_with_grad(
     step: Step, init: Leaves, xs: Leaves, y_dtypes: list[torch.dtype]
 ) -> tuple[Leaves, Leaves]:
-    dtypes = [x.dtype for x in init]
+    dtypes, x_dtypes = [x.dtype for x in init], [x.dtype for x in xs]
+    wanted = [x.requires_grad for x in xs]
 
-    def float_step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
-        carry, y = step(_from_floats(carry, dtypes), x)
-        return _to_floats(carry), _to_floats(y)
+    def float_step(carry: Leaves, inputs: Leaves) -> tuple[Leaves, Leaves]:
+        x = [x if keep else x.detach() for x, keep in zip(inputs, wanted, strict=True)]
+        new, y = step(_from_floats(carry, dtypes), _from_floats(x, x_dtypes))
+        first, *rest = _to_floats(new)
+        # torch 2.11 fails on an input whose gradient doesn't depend on some output's.
+        return [ops.tie(first, carry + inputs), *rest], _to_floats(y)
 
-    carry, ys = _scan(float_step, _with_grad(_to_floats(init)), xs)
+    carry, ys = _scan(float_step, _with_grad(_to_floats(init)), _with_grad(_to_floats(xs)))
     return _from_floats(carry, dtypes), _from_floats(ys, y_dtypes)
 
 
 def _scan(step: Step, init: Leaves, xs: Leaves) -> tuple[Leaves, Leaves]:
-    spare = [] if init else [xs[0].new_zeros((), dtype=torch.float32)]  # it must carry something
-
     def copying_step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
-        new, y = step(carry[: len(init)], x)
-        return _copies(new + carry[len(init) :]), _copies(y)
+        carry, y = step(carry, x)
+        return _copies(carry), _copies(y)
 
-    carry, ys = operators.scan(copying_step, init + spare, xs)
-    return carry[: len(init)], ys
+    return operators.scan(copying_step, init, xs)
 
 
 def while_loop(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from safeops._checks import check_size
-from safeops._compat import untraced
+from safeops._compat import skipped, untraced
 from safeops._compat.loops import Leaves
 from safeops._compat.tracing import dynamo_fell_back, in_one_graph
 from safeops.loops import compiled
@@ -68,7 +68,8 @@ def scan(
         loop = partial(compiled.scan, step, first, sequences, reverse, unroll)
         last, ys, y_tree = in_one_graph(loop)
     else:
-        last, ys, y_tree = _in_python("scan", _python_scan, step, first, sequences, reverse)
+        last, ys, y_tree = _python_scan(step, first, sequences, reverse)
+        _warn_if_compiled("scan")
     for path, y in zip(y_tree.tensor_paths, ys, strict=True):
         if not -y.ndim <= dim < y.ndim:
             raise ValueError(
@@ -116,11 +117,13 @@ def while_loop(
     if torch.compiler.is_compiling():
         last = in_one_graph(partial(compiled.while_loop, proceed, step, first))
     else:
-        last = _in_python("while_loop", _python_while_loop, proceed, step, first)
+        last = _python_while_loop(proceed, step, first)
+        _warn_if_compiled("while_loop")
     carry: tuple[Any, ...] = tree.unflatten(last)
     return carry
 
 
+@untraced  # or dynamo, having given up on the caller, would start here and unroll the loop
 def _python_scan(
     step: compiled.Step, carry: Leaves, xs: Leaves, reverse: bool
 ) -> tuple[Leaves, Leaves, Structure]:
@@ -145,6 +148,7 @@ def _scan_nothing(
     return carry, [leaf.new_empty(0, *leaf.shape) for leaf in tree.flatten(y)], tree
 
 
+@untraced
 def _python_while_loop(
     proceed: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], carry: Leaves
 ) -> Leaves:
@@ -153,16 +157,14 @@ def _python_while_loop(
     return carry
 
 
-def _in_python(name: str, loop: Callable[..., Any], *arguments: Any) -> Any:
-    if not dynamo_fell_back():
-        return loop(*arguments)
-    result = untraced(loop)(*arguments)  # or dynamo would pick up that frame, and unroll it
-    warnings.warn(
-        f"{name} ran as a Python loop, because torch.compile gave up on it. "
-        "Compile with fullgraph=True to see why.",
-        stacklevel=3,
-    )
-    return result
+@skipped
+def _warn_if_compiled(name: str) -> None:
+    if dynamo_fell_back():
+        warnings.warn(
+            f"{name} ran as a Python loop, because torch.compile gave up on it. "
+            "Compile with fullgraph=True to see why.",
+            stacklevel=3,
+        )
 
 
 def _steps_first(tree: Structure, xs: Any, dim: int) -> Leaves:

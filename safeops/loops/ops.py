@@ -40,6 +40,23 @@ class _KeepLayout(torch.autograd.Function):
         return torch.zeros_like(ctx.saved_tensors[0]) + gradient
 
 
+class _Tie(torch.autograd.Function):
+    """The first tensor. The others get gradients of zero, computed from its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *others: Tensor) -> Tensor:
+        ctx.save_for_backward(*others)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        zeros = (
+            torch.zeros_like(x) + gradient.new_zeros((), dtype=x.dtype, device=x.device)
+            for x in ctx.saved_tensors
+        )
+        return gradient, *zeros
+
+
 _library.define("loop_blocks(SymInt length, int unroll, Device device) -> Tensor")
 _library.impl("loop_blocks", _blocks, "CompositeExplicitAutograd")
 torch.library.register_fake("safeops::loop_blocks", _fake_blocks, lib=_library)
@@ -47,6 +64,9 @@ _library.define("loop_require_grad(Tensor x) -> Tensor")
 _library.impl("loop_require_grad", _require_grad, "CompositeImplicitAutograd")
 _library.define("loop_keep_layout(Tensor(a) x) -> Tensor(a)")
 _library.impl("loop_keep_layout", _KeepLayout.apply, "CompositeImplicitAutograd")
+_library.define("loop_tie(Tensor(a) x, Tensor[] others) -> Tensor(a)")
+_library.impl("loop_tie", lambda x, others: _Tie.apply(x, *others), "CompositeImplicitAutograd")
 
 blocks = torch.ops.safeops.loop_blocks.default
 require_grad = torch.ops.safeops.loop_require_grad.default
+tie = torch.ops.safeops.loop_tie.default
