@@ -2,17 +2,33 @@
 
 from safeops import fla, hf
 from safeops.cache import CacheFullError, CacheIndex, KVCache, PageAllocator
-from safeops.fsm import Segments, segment_fsm
+from safeops.fsm import (
+    ChatFormat,
+    ChatPart,
+    ChatSegmenter,
+    ChatSegments,
+    Segments,
+    TokenFSM,
+    segment_fsm,
+)
 from safeops.linear import linear_attention
+from safeops.loops import scan, while_loop
 
 __all__ = [
     "CacheFullError",
     "CacheIndex",
+    "ChatFormat",
+    "ChatPart",
+    "ChatSegmenter",
+    "ChatSegments",
     "KVCache",
     "PageAllocator",
     "Segments",
+    "TokenFSM",
     "fla",
     "hf",
     "linear_attention",
+    "scan",
     "segment_fsm",
+    "while_loop",
 ]

@@ -1,55 +1,57 @@
-"""The registered op: the whole scan is one node of the graph, whatever the length."""
+"""The registered op: a whole scan is one node of the graph, whatever the length."""
 
 import torch
 from torch import Tensor
 
 from safeops._backend import use_triton
-from safeops.fsm import machine, scans
+from safeops._compat import define_mutating_op
+from safeops.fsm import blocked
+from safeops.fsm import machine as segment_machine
+from safeops.fsm.states import check_states
+from safeops_kernels.fsm.problem import Markers, Rows, Tables
 from safeops_kernels.limits import marker_obstacle
 
-
-def _new_segments(tokens: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    states, counts, inside, ends = (
-        tokens.new_empty(tokens.shape, dtype=dtype)
-        for dtype in (torch.int32, torch.int32, torch.bool, torch.bool)
-    )
-    return states, counts, inside, ends
+OUTPUT_DTYPES = (torch.int32, torch.int32, torch.bool, torch.bool)
 
 
-@torch.library.custom_op("safeops::segment_fsm", mutates_args=())
-def segment(
+def _new_outputs(tokens: Tensor, transitions: Tensor | None, *_: object) -> list[Tensor]:
+    dtypes = OUTPUT_DTYPES if transitions is None else OUTPUT_DTYPES[:1]
+    return [tokens.new_empty(tokens.shape, dtype=dtype) for dtype in dtypes]
+
+
+def _token_fsm(
     tokens: Tensor,
+    transitions: Tensor | None,
+    token_classes: Tensor | None,
+    start: int,
+    state: Tensor | None,
+    mask: Tensor | None,
+    reset: Tensor | None,
     start_ids: list[int],
     end_ids: list[int],
     newline_ids: list[int],
-    state: Tensor | None,
     count: Tensor | None,
     include_prefix: bool,
     backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
+    """With tables, their machine's states. Without, the fields of `Segments` for the ids."""
     ids = start_ids, end_ids, newline_ids
+    machine: Tables | Markers
+    if transitions is None or token_classes is None:
+        machine = segment_machine.describe(ids, include_prefix)
+    else:
+        machine = Tables(transitions, token_classes, start)
     on_triton = use_triton(backend, tokens.device, marker_obstacle(sum(map(len, ids))))
-    if state is not None and state.is_cpu:
-        machine.check_states(state)
-    if tokens.numel() == 0:
-        return _new_segments(tokens)
-    if on_triton:
-        from safeops_kernels import fsm
+    check_states(machine, state)
+    rows = Rows(tokens, state, mask, reset, count)
+    if tokens.numel() > 0 and not on_triton:
+        return blocked.run(machine, rows)
+    outputs = _new_outputs(tokens, transitions)
+    if tokens.numel() > 0:
+        from safeops_kernels.fsm import passes
 
-        inside = machine.first_inside(include_prefix)
-        return fsm.segment(tokens, ids, state, count, machine.STEPS, inside)
-    return machine.segment(scans.blocked, tokens, ids, state, count, include_prefix)
+        passes.run(machine, rows, outputs)
+    return outputs
 
 
-@segment.register_fake
-def _(
-    tokens: Tensor,
-    start_ids: list[int],
-    end_ids: list[int],
-    newline_ids: list[int],
-    state: Tensor | None,
-    count: Tensor | None,
-    include_prefix: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _new_segments(tokens)
+token_fsm = define_mutating_op("token_fsm", _token_fsm, _new_outputs, [])

@@ -11,12 +11,10 @@ from torch import Tensor
 from safeops._backend import BACKENDS, Backend, check_backend
 from safeops._checks import check_device, check_tensor
 from safeops._compat import register_namedtuple
-from safeops.fsm import machine, ops, scans
-
-TOKEN_DTYPES = (
-    *(torch.int64, torch.int32, torch.int16, torch.int8),
-    *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
-)
+from safeops.fsm import looped, machine, ops
+from safeops.fsm.states import check_states
+from safeops.fsm.tokens import check_tokens
+from safeops_kernels.fsm.problem import Rows
 
 
 class Segments(NamedTuple):
@@ -43,7 +41,7 @@ def segment_fsm(
     *,
     include_prefix: bool = True,
     previous: Segments | None = None,
-    backend: Backend | Literal["scan"] = "auto",
+    backend: Backend | Literal["scan", "while_loop"] = "auto",
 ) -> Segments:
     """Label messages of the form `<start> header <newline> body <end> <newline>`.
 
@@ -53,26 +51,27 @@ def segment_fsm(
         include_prefix: Whether `segment_mask` covers the header too.
         previous: The result for the tokens just before, to continue from its last column.
         backend: "auto", "triton" and "torch" run a parallel prefix scan inside one op. "scan"
-            steps through the tokens with torch's scan operator.
+            and "while_loop" run on `safeops.scan` and `safeops.while_loop`.
 
     >>> segment_fsm(torch.tensor([1, 7, 3, 8, 9, 2, 3]), 1, 2, 3).states.tolist()
     [1, 1, 2, 3, 3, 4, 0]
     """
-    check_backend(backend, (*BACKENDS, "scan"))
-    check_tensor("tokens", tokens, TOKEN_DTYPES)
-    if tokens.ndim not in (1, 2):
-        raise ValueError(f"tokens must be [batch, time] or [time], got {list(tokens.shape)}.")
+    check_backend(backend, (*BACKENDS, *looped.BACKENDS))
+    check_tokens(tokens)
     ids = _marker_ids(tokens.dtype, start_id=start_id, end_id=end_id, newline_id=newline_id)
     state, count = (None, None) if previous is None else _last_column(previous, tokens)
     batched = tokens if tokens.ndim == 2 else tokens[None]
 
-    if backend == "scan" and tokens.numel() > 0:
-        if state is not None and state.is_cpu and not torch.compiler.is_compiling():
-            machine.check_states(state)
-        fields = machine.segment(scans.sequential, batched, ids, state, count, include_prefix)
+    if backend in looped.BACKENDS and tokens.numel() > 0:
+        described = machine.describe(ids, include_prefix)
+        check_states(described, state)
+        rows = Rows(batched, state, starts=count)
+        fields = machine.label(described, rows, looped.BACKENDS[backend])
     else:
-        backend = "torch" if backend == "scan" else backend  # torch's scan refuses no tokens
-        fields = ops.segment(batched, *ids, state, count, include_prefix, backend)
+        backend = "torch" if backend in looped.BACKENDS else backend
+        fields = ops.token_fsm(
+            batched, None, None, 0, state, None, None, *ids, count, include_prefix, backend
+        )
     return Segments(*(field if tokens.ndim == 2 else field[0] for field in fields))
 
 

@@ -8,7 +8,18 @@ import pytest
 import torch
 from torch import nn
 
-from safeops import CacheIndex, KVCache, Segments, linear_attention, segment_fsm
+from safeops import (
+    CacheIndex,
+    ChatFormat,
+    ChatSegmenter,
+    KVCache,
+    Segments,
+    TokenFSM,
+    linear_attention,
+    scan,
+    segment_fsm,
+    while_loop,
+)
 from safeops.hf import Decoder
 from tests.helpers import DEVICE, needs_triton, randn, tiny_model, tiny_variant
 
@@ -75,6 +86,61 @@ class Segmenter(nn.Module):
 def segmenter_inputs(length):
     tokens, states, counts = (torch.randint(5, (BATCH, n), device=DEVICE) for n in (length, 4, 4))
     return tokens, Segments(states.int(), counts.int(), states >= 1, states == 4)
+
+
+class Machines(nn.Module):
+    """One whose steps fit in a word, and one whose steps don't."""
+
+    def __init__(self, backend):
+        super().__init__()
+        self.machines = nn.ModuleList(
+            TokenFSM(torch.rand(n, 3).argsort(0), [0, 1, 2, 1], 1, device=DEVICE, backend=backend)
+            for n in (5, 9)
+        )
+
+    def forward(self, tokens, state, mask, reset):
+        return [fsm(tokens, state, mask=mask, reset=reset) for fsm in self.machines]
+
+
+def machine_inputs(length):
+    tokens, chance = torch.randint(6, (BATCH, length), device=DEVICE), randn(BATCH, length)
+    return tokens, torch.randint(5, (BATCH,), device=DEVICE), chance > -1, chance.abs() > 2
+
+
+class Chat(nn.Module):
+    def __init__(self):
+        super().__init__()
+        texts = ["<", ">", "user\n", "assistant\n", "a", "b"]
+        self.chat = ChatSegmenter(texts, ChatFormat("<", ">"), device=DEVICE)
+
+    def forward(self, tokens, mask, starts):
+        flags = {"attention_mask": mask, "document_starts": starts}
+        segments = self.chat(tokens, **flags, previous=self.chat(tokens))
+        blocks = segments.document_mask(8).full_kv_num_blocks
+        return segments, segments.cu_seqlens(99), blocks, self.chat.labels(tokens, "other", **flags)
+
+
+def chat_inputs(length):
+    tokens, _, mask, starts = machine_inputs(length)
+    return tokens, mask, starts
+
+
+class Loops(nn.Module):
+    def forward(self, xs, carry):
+        def step(carry, x):
+            return torch.tanh(carry + x), carry * x
+
+        def halve(n, x):
+            return n + 1, x * carry / 2
+
+        last, ys = scan(step, carry, xs, dim=1, unroll=4)
+        return ys, while_loop(
+            lambda n, _: n < 3, halve, (xs.new_zeros((), dtype=torch.int64), last)
+        )[1]
+
+
+def loop_inputs(length):
+    return randn(BATCH, length, 3), randn(BATCH, 3)
 
 
 def filled(module):
@@ -161,7 +227,12 @@ def decoder_inputs(length):
 
 
 BLOCKS = {
-    "segment_fsm-scan": Block(partial(Segmenter, "scan"), segmenter_inputs, is_loop=True),
+    **{
+        f"segment_fsm-{name}": Block(partial(Segmenter, name), segmenter_inputs, is_loop=True)
+        for name in ("scan", "while_loop")
+    },
+    "loops": Block(Loops, loop_inputs, differentiable=True, is_loop=True),
+    "ChatSegmenter": Block(Chat, chat_inputs),
     "Decoder": Block(build_decoder, decoder_inputs, has_cache=True),
     "Decoder-paged": Block(PagedDecoder, paged_decoder_inputs, has_cache=True),
 }
@@ -177,6 +248,7 @@ for name in ("torch", "triton"):
         f"KVCache-paged-{name}": Block(partial(Paged, name), paged_inputs, has_cache=True),
         f"KVCache-ring-{name}": Block(partial(build_ring, name), ring_inputs, has_cache=True),
         f"segment_fsm-{name}": Block(partial(Segmenter, name), segmenter_inputs),
+        f"TokenFSM-{name}": Block(partial(Machines, name), machine_inputs),
     }
 
 

@@ -36,9 +36,11 @@ SCHEMAS = [
     f"Tensor target, SymInt? length=None, {written(6)}) -> ()",
     "inference_only(Tensor out, Tensor source) -> Tensor",
     "refuse_backward(Tensor d_out, SymInt[] shape, ScalarType dtype) -> Tensor",
-    "segment_fsm(Tensor tokens, SymInt[] start_ids, SymInt[] end_ids, SymInt[] newline_ids, "
-    "Tensor? state, Tensor? count, bool include_prefix, str backend) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "token_fsm(Tensor tokens, Tensor? transitions, Tensor? token_classes, SymInt start, "
+    "Tensor? state, Tensor? mask, Tensor? reset, SymInt[] start_ids, SymInt[] end_ids, "
+    "SymInt[] newline_ids, Tensor? count, bool include_prefix, str backend) -> Tensor[]",
+    "document_offsets(Tensor document, SymInt max_documents) -> Tensor",
+    "document_blocks(Tensor document, SymInt block_size) -> Tensor[]",
 ]
 
 

@@ -16,10 +16,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from safeops.fsm import machine
-from safeops_kernels import fsm, hardware
+from safeops_kernels import hardware
 from safeops_kernels.cache import passes as cache_passes
 from safeops_kernels.cache import problem as cache
 from safeops_kernels.cache import tiles as cache_tiles
+from safeops_kernels.fsm import packed
+from safeops_kernels.fsm import passes as fsm_passes
+from safeops_kernels.fsm.problem import Rows, Tables
 from safeops_kernels.linear import passes, tiles
 from safeops_kernels.linear.problem import Gradients, Outputs, Problem
 
@@ -60,6 +63,18 @@ def launch_cache(
     cache_passes.attend(store, located, q, scoring)
 
 
+def launch_fsm(states, length, *, options=False):
+    """The segment machine, or one with tables. `options` adds a state, a mask and resets."""
+    tokens = torch.empty(1, length, dtype=torch.int64)
+    rows = Rows(tokens, tokens[:, 0].int(), *[tokens.bool()] * 2) if options else Rows(tokens)
+    if states is None:
+        described = machine.describe(([0], [], [2, 3]), include_prefix=True)
+        fsm_passes.run(described, rows, [tokens.int()] * 2 + [tokens.bool()] * 2)
+    else:
+        table = torch.empty(4, states, dtype=torch.uint8).T
+        fsm_passes.run(Tables(table, tokens[0].int(), 0), rows, [tokens.int()])
+
+
 def launch_everything(fp8):
     for size, block_k in tiles.LARGE_TILES:
         # The options that need the most shared memory with each of the row's tiles.
@@ -79,10 +94,10 @@ def launch_everything(fp8):
         launch_cache(128, torch.float16, length, ring=True, options=True, fp8=fp8)
     launch_cache(64, torch.bfloat16, 80, packed=True)
     launch_cache(64, torch.bfloat16, 4, packed=True, paged=True, options=True)
-    rows = torch.arange(2)
-    for block, _ in fsm.TILES:
-        tokens = torch.empty(2, block, dtype=torch.int64)
-        fsm.segment(tokens, ([0], [], [2, 3]), rows.int(), rows.int(), machine.STEPS, 1)
+    for length in (packed.TILES[0][0], packed.TILES[1][0], 2 * packed.TILES[1][0]):
+        launch_fsm(None, length)
+    launch_fsm(6, 256, options=True)
+    launch_fsm(200, 64, options=True)
 
 
 def compile_for(capability, launch):

@@ -104,16 +104,17 @@ CACHE_KINDS = {
 
 @every_size
 @every_dtype
-@pytest.mark.parametrize("multiprocessors", [1, 16], ids=["whole", "split"])
+@pytest.mark.parametrize("splits", [1, 4], ids=["whole", "split"])
 @pytest.mark.parametrize(
     "kind", [pytest.param(k, marks=[pytest.mark.cuda] * (k != "plain")) for k in CACHE_KINDS]
 )
-def test_cache(play_gpu, size, dtype, multiprocessors, kind, monkeypatch):
+def test_cache(play_gpu, size, dtype, splits, kind, monkeypatch):
     from safeops_kernels.cache import attend
 
     if "fp8" in CACHE_KINDS[kind] and (obstacle := fp8_obstacle(torch.device(DEVICE))):
         pytest.skip(obstacle)
-    play_gpu(multiprocessors)
+    play_gpu(16)
+    monkeypatch.setattr(attend.tiling, "MAX_SPLITS", splits)
     merge = mock.MagicMock(**{"__getitem__.side_effect": attend._merge.__getitem__})
     monkeypatch.setattr(attend, "_merge", merge)
     options = {"group": 4, "dtype": dtype, "device": DEVICE, "backend": "triton"}
@@ -122,7 +123,7 @@ def test_cache(play_gpu, size, dtype, multiprocessors, kind, monkeypatch):
     scoring = {"softcap": 2.0, "sinks": randn(8)} if kind == "everything" else {}
     mirror.step([span(start, 9, left=1)], **scoring)
     mirror.step([[start + 9]], **scoring)
-    assert merge.__getitem__.call_count == (0 if multiprocessors == 1 else 2)
+    assert merge.__getitem__.call_count == (0 if splits == 1 else 2)
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90, 100])
@@ -133,7 +134,8 @@ def test_tiles_compile_and_fit_in_shared_memory(capability):
     assert {name for name, _ in report["used"]} == {
         *("forward", "backward", "_recur", "_summarise", "_chain", "_sum_decays", "_plan", "_fill"),
         *("_for_each_token", "_for_each_head", "_l2norm", "_gather_gradient", "_undivide"),
-        *("make_plan", "_write", "_attend", "_merge", "_segment"),
+        *("make_plan", "_write", "_attend", "_merge"),
+        *("_scan_rows", "_summarise_chunks", "_walk"),
     }
     assert [(name, used) for name, used in report["used"] if used > report["limit"]] == []
     assert all(report["prefetching"])

@@ -1,0 +1,1 @@
+"""State machines over tokens. Only `problem` can be imported without Triton."""

@@ -1,0 +1,242 @@
+"""Roles, turns, documents and loss masks, from token ids alone."""
+
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+
+from safeops._backend import Backend, check_backend
+from safeops._checks import check_device, check_tensor
+from safeops._compat import ModuleWithState
+from safeops.fsm.chat import machine, template
+from safeops.fsm.chat.formats import ChatFormat
+from safeops.fsm.chat.machine import ChatPart
+from safeops.fsm.chat.segments import ChatSegments
+from safeops.fsm.token_fsm import Device, TokenFSM, table_device
+from safeops.fsm.tokens import as_flags, check_tokens
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+IGNORED_LABEL = -100
+Roles = str | Sequence[str]
+
+
+class ChatSegmenter(ModuleWithState):
+    """Labels the tokens of rendered chats. Make one with `from_tokenizer`.
+
+    Its methods take tokens `[batch, time]` or `[time]`, and two optional tensors like them.
+    `attention_mask` is false or 0 for padding. `document_starts` is true where a new chat begins.
+
+    Args:
+        texts: Each id's text.
+
+    Attributes:
+        roles: What the numbers in `ChatSegments.role` stand for.
+        format: The `ChatFormat`.
+    """
+
+    _meanings: Tensor  # [3, states]: the role, the part, and whether a turn just opened
+    exact_buffers = ("_meanings",)
+
+    def __init__(
+        self,
+        texts: Sequence[str],
+        format: ChatFormat,
+        *,
+        device: Device = None,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__()
+        _check_format(format)
+        if not isinstance(texts, (list, tuple)) or not all(isinstance(x, str) for x in texts):
+            raise TypeError(
+                f"texts must be a list of strings, got {type(texts).__name__}. For a tokenizer, "
+                "use ChatSegmenter.from_tokenizer."
+            )
+        self.format, self.roles = format, format.role_names
+        states, transitions, classes = machine.build(format, texts)
+        self._fsm = TokenFSM(transitions, classes, device=device, backend=backend)
+        numbers = {None: -1} | {role: n for n, role in enumerate(self.roles)}
+        meanings = [(numbers[machine.role_of(x)], x.part, x.opens) for x in states]
+        with torch.inference_mode(False):
+            table = torch.tensor(meanings, dtype=torch.int32, device=table_device(device))
+            self.register_buffer("_meanings", table.T.contiguous(), persistent=False)
+
+    @classmethod
+    def from_tokenizer(
+        cls,
+        tokenizer: Any,
+        format: ChatFormat | None = None,
+        *,
+        device: Device = None,
+        backend: Backend = "auto",
+    ) -> Self:
+        """For a transformers tokenizer, and checked on a chat that its own template renders.
+
+        Args:
+            format: Needed unless the template is ChatML, Llama 3 or Gemma.
+        """
+        check_backend(backend)
+        has_template = template.has_template(tokenizer)
+        format = template.find_format(tokenizer) if format is None else format
+        _check_format(format)
+        chat = cls(template.read_texts(tokenizer, format), format, device="cpu")
+        if has_template:
+            template.verify(tokenizer, format, chat)
+        chat._fsm.backend = backend
+        return chat.to(table_device(device))
+
+    def forward(
+        self,
+        tokens: Tensor,
+        *,
+        attention_mask: Tensor | None = None,
+        document_starts: Tensor | None = None,
+        previous: ChatSegments | None = None,
+    ) -> ChatSegments:
+        """`previous` is the result for the tokens just before. In pieces, labels are as in one."""
+        real, starts = _read_flags(tokens, attention_mask, document_starts)
+        carry = _read_carry(previous, tokens)
+        states = self._fsm(
+            tokens, None if previous is None else carry[..., 0], mask=real, reset=starts
+        )
+        role, part, opens = self._meanings[:, states]
+        real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
+
+        _, turns_before, documents_before, tokens_before = carry[..., None].unbind(-2)
+        turns = _count(real & (opens > 0), starts, turns_before)
+        seen = _count(real, starts, tokens_before)
+        documents = _count(real & (seen == 1), None, documents_before)
+        if tokens.shape[-1] > 0:
+            carry = torch.stack([x[..., -1] for x in (states, turns, documents, seen)], dim=-1)
+        known = real & (states >= 0)
+        role, turn, document, position = (
+            torch.where(known, x, -1) for x in (role, turns - 1, documents - 1, seen - 1)
+        )
+        return ChatSegments(role, part * known, turn, document, position, carry)
+
+    def loss_mask(
+        self,
+        tokens: Tensor,
+        roles: Roles = ("assistant",),
+        *,
+        attention_mask: Tensor | None = None,
+        document_starts: Tensor | None = None,
+    ) -> Tensor:
+        """True for the body and the end token of these roles' turns. It is not shifted."""
+        real, starts = _read_flags(tokens, attention_mask, document_starts)
+        role, part, _ = self._meanings
+        wanted = torch.zeros_like(role, dtype=torch.bool)
+        for number in self._role_numbers(roles):
+            wanted = wanted | (role == number)
+        # No document's first token is in a body, because the machine starts outside.
+        trained: Tensor = (wanted & (part >= int(ChatPart.BODY)))[
+            self._fsm(tokens, mask=real, reset=starts)
+        ]
+        return trained if real is None else trained & real
+
+    def labels(
+        self,
+        tokens: Tensor,
+        roles: Roles = ("assistant",),
+        *,
+        attention_mask: Tensor | None = None,
+        document_starts: Tensor | None = None,
+    ) -> Tensor:
+        """The tokens as int64, with −100 outside `loss_mask`. They are not shifted.
+
+        Uncompiled on the CPU, it warns of rows that have nothing to train on.
+        """
+        flags = {"attention_mask": attention_mask, "document_starts": document_starts}
+        trained = self.loss_mask(tokens, roles, **flags)
+        if tokens.is_cpu and not torch.compiler.is_compiling():
+            empty = (~torch.atleast_2d(trained).any(1)).nonzero()[:, 0].tolist()
+            if empty:
+                warnings.warn(
+                    f"Rows {empty[:8]} have no token of {roles!r} to train on. Were they cut off?",
+                    stacklevel=2,
+                )
+        return torch.where(trained, tokens.long(), IGNORED_LABEL)
+
+    def count_trainable(
+        self,
+        tokens: Tensor,
+        roles: Roles = ("assistant",),
+        *,
+        attention_mask: Tensor | None = None,
+        document_starts: Tensor | None = None,
+    ) -> Tensor:
+        """How many tokens of each row `loss_mask` covers."""
+        flags = {"attention_mask": attention_mask, "document_starts": document_starts}
+        return self.loss_mask(tokens, roles, **flags).sum(-1)
+
+    def render(
+        self,
+        tokens: Tensor,
+        tokenizer: Any,
+        roles: Roles = ("assistant",),
+        *,
+        attention_mask: Tensor | None = None,
+        document_starts: Tensor | None = None,
+    ) -> "Text":
+        """For `rich.print`: the text in a colour for each role, underlined where it is trained."""
+        from safeops.fsm.chat import view
+
+        flags = {"attention_mask": attention_mask, "document_starts": document_starts}
+        found, trained = self(tokens, **flags), self.loss_mask(tokens, roles, **flags)
+        tokens, trained, *fields = torch.atleast_2d(tokens, trained, *found)
+        return view.render(tokenizer, self.roles, tokens, ChatSegments(*fields), trained)
+
+    def extra_repr(self) -> str:
+        return self.format.name
+
+    def _role_numbers(self, roles: Roles) -> list[int]:
+        names = list(roles) if isinstance(roles, (tuple, list, set, frozenset)) else [roles]
+        if not names or any(name not in self.roles for name in names):
+            raise ValueError(f"roles must be one or more of {list(self.roles)}, got {roles!r}.")
+        return [self.roles.index(name) for name in names]
+
+
+def _check_format(format: ChatFormat) -> None:
+    if not isinstance(format, ChatFormat):
+        raise TypeError(f"format must be a ChatFormat, got {type(format).__name__}.")
+
+
+def _read_flags(
+    tokens: Tensor, attention_mask: Tensor | None, document_starts: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    check_tokens(tokens)
+    return (
+        as_flags("attention_mask", attention_mask, tokens),
+        as_flags("document_starts", document_starts, tokens),
+    )
+
+
+def _read_carry(previous: ChatSegments | None, tokens: Tensor) -> Tensor:
+    shape = *tokens.shape[:-1], 4
+    if previous is None:
+        return tokens.new_zeros(shape, dtype=torch.int32)
+    if not isinstance(previous, ChatSegments):
+        raise TypeError(
+            "previous must be the ChatSegments of the tokens before, got "
+            f"{type(previous).__name__}."
+        )
+    check_tensor("previous.carry", previous.carry, [torch.int32])
+    check_device("previous", previous.carry, "tokens", tokens.device)
+    if previous.carry.shape != shape:
+        raise ValueError(
+            f"previous must match tokens, {list(tokens.shape)}, in all but length, "
+            f"got {list(previous.role.shape)}."
+        )
+    return previous.carry
+
+
+def _count(flags: Tensor, restarts: Tensor | None, before: Tensor) -> Tensor:
+    """A running count that begins at `before`, and again from 0 at each restart."""
+    counts = before + flags.cumsum(-1).int()  # of a constant, inductor ignores cumsum's dtype=
+    if restarts is None:
+        return counts
+    return counts - torch.where(restarts, counts - flags.int(), 0).cummax(-1).values

@@ -1,0 +1,52 @@
+"""What a ChatSegmenter says of each token."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from safeops._checks import check_size
+from safeops._compat import register_namedtuple
+from safeops.fsm.chat import documents
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
+
+class ChatSegments(NamedTuple):
+    """Every field is int32, and all but `carry` are shaped like the tokens. −1 means none."""
+
+    role: Tensor
+    """A place in `ChatSegmenter.roles`, from the token that closes a header to the end token."""
+    part: Tensor
+    """A `ChatPart`. Padding is OUTSIDE."""
+    turn: Tensor
+    """The latest turn's number in its document, from 0."""
+    document: Tensor
+    """The document's number in its row, from 0."""
+    position: Tensor
+    """The number of real tokens before this one in its document."""
+    carry: Tensor
+    """`[..., 4]`, what `previous` continues from: the state, and the three counts so far."""
+
+    def cu_seqlens(self, max_documents: int) -> Tensor:
+        """int32 `[max_documents + 1]`: where documents start in the flattened tokens.
+
+        The last offset repeats. Padding before a document counts as a document of its own, and
+        padding after the last lies past the last offset. If they don't all fit, the CPU raises
+        ValueError. On CUDA, where that would be a sync, every offset is −1.
+        """
+        check_size("max_documents", max_documents)
+        offsets: Tensor = documents.offsets(_batched(self.document), max_documents)
+        return offsets
+
+    def document_mask(self, block_size: int = 128) -> "BlockMask":
+        """For FlexAttention: each token sees its own document so far, and padding only itself."""
+        check_size("block_size", block_size)
+        return documents.block_mask(_batched(self.document), block_size)
+
+
+register_namedtuple(ChatSegments, "safeops.ChatSegments")
+
+
+def _batched(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x[None]

@@ -1,0 +1,99 @@
+"""Reads a transformers tokenizer: its texts, its format, and whether we label it rightly."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safeops.fsm.chat.formats import KNOWN_FORMATS, STANDARD_ROLES, ChatFormat
+from safeops.fsm.chat.machine import ChatPart
+from safeops.fsm.chat.segments import ChatSegments
+
+SYSTEM = [{"role": "system", "content": "Amber rules"}]
+CHAT = [
+    {"role": "user", "content": "Birch asks"},
+    {"role": "assistant", "content": "Cedar answers\nat length"},
+    {"role": "user", "content": "Dune asks"},
+    {"role": "assistant", "content": "Elm answers"},
+]
+BY_HAND = (
+    "Describe the format by hand, with the text of its tokens: ChatSegmenter.from_tokenizer("
+    'tokenizer, ChatFormat(start="<turn>", end="</turn>", roles={"bot": "assistant"})).'
+)
+
+
+def decode(tokenizer: Any, ids: Sequence[int] | Sequence[Sequence[int]]) -> Any:
+    return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def read_texts(tokenizer: Any, chat_format: ChatFormat) -> list[str]:
+    """Each id's text, as it reads in the middle of a line."""
+    vocabulary = tokenizer.get_vocab()
+    # Alone, a token may lose its leading space.
+    anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
+    ids, skip = sorted(set(vocabulary.values())), len(decode(tokenizer, anchor))
+    texts = [""] * (ids[-1] + 1)
+    for n, text in zip(ids, decode(tokenizer, [[*anchor, n] for n in ids]), strict=True):
+        texts[n] = text[skip:]
+    for marker in chat_format.markers:
+        if marker in vocabulary:
+            texts[vocabulary[marker]] = marker
+    return texts
+
+
+def has_template(tokenizer: Any) -> bool:
+    if not all(hasattr(tokenizer, name) for name in ("apply_chat_template", "get_vocab")):
+        raise TypeError(
+            f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}. "
+            "For another kind, pass its tokens' texts to ChatSegmenter(texts, format)."
+        )
+    return bool(tokenizer.chat_template)
+
+
+def find_format(tokenizer: Any) -> ChatFormat:
+    if not has_template(tokenizer):
+        raise ValueError(f"The tokenizer has no chat template to find a format in. {BY_HAND}")
+    text = tokenizer.apply_chat_template(CHAT, tokenize=False)
+    for known in KNOWN_FORMATS:
+        if known.starts[0] in text and known.ends[0] in text:
+            spare = (end for end in known.ends[1:] if end in tokenizer.get_vocab())
+            return replace(known, end=(known.ends[0], *spare))
+    names = ", ".join(known.name for known in KNOWN_FORMATS)
+    raise ValueError(f"The chat template is none of {names}: it gives {text[-200:]!r}. {BY_HAND}")
+
+
+def _find_turns(tokenizer: Any, tokens: Tensor, found: ChatSegments) -> list[tuple[int, str]]:
+    """The role and body of each turn that ends."""
+    turns = []
+    for end in (found.part == ChatPart.END).nonzero()[:, 0]:
+        body = tokens[(found.turn == found.turn[end]) & (found.part == ChatPart.BODY)]
+        turns.append((int(found.role[end]), decode(tokenizer, body.tolist())))
+    return turns
+
+
+def verify(
+    tokenizer: Any, chat_format: ChatFormat, label: Callable[[Tensor], ChatSegments]
+) -> None:
+    """Each message of a rendered chat must come back once, whole, in a turn of its role."""
+    from jinja2 import TemplateError
+
+    for messages in (CHAT, SYSTEM + CHAT):
+        try:
+            text = tokenizer.apply_chat_template(messages, tokenize=False)
+        except TemplateError:
+            if messages is CHAT:
+                raise
+            continue  # it takes no system message
+        tokens = torch.tensor(tokenizer.encode(text, add_special_tokens=False), device="cpu")
+        turns = _find_turns(tokenizer, tokens, label(tokens))
+        for message in CHAT:
+            roles = [role for role, body in turns if message["content"] in body]
+            if roles != [STANDARD_ROLES.index(message["role"])]:
+                named = [(chat_format.role_names[role], body[:40]) for role, body in turns]
+                raise ValueError(
+                    f"The {chat_format.name} format doesn't fit this chat template: the "
+                    f"{message['role']}'s message {message['content']!r} must be in the body of "
+                    f"one such turn. In {text[-300:]!r} it found the turns {named}. {BY_HAND}"
+                )

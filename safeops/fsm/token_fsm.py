@@ -1,0 +1,211 @@
+"""A user's own state machine, as a module."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from safeops._backend import Backend, check_backend
+from safeops._checks import check_device, check_size, check_tensor
+from safeops._compat import ModuleWithState
+from safeops.fsm import ops
+from safeops.fsm.tabulate import MAX_STATES, tabulate
+from safeops.fsm.tokens import TOKEN_DTYPES, as_flags, check_tokens
+
+MAX_LISTED_ID = 2**24 - 1  # from_step makes a table as long as the largest
+Device = torch.device | str | int | None
+
+
+class TokenFSM(ModuleWithState):
+    """A state machine over token ids, which runs as one op at any length.
+
+    >>> parity = TokenFSM([[0, 1], [1, 0]], token_classes=[0, 0, 1])  # of the count of id 2
+    >>> parity(torch.tensor([2, 1, 2, 2, 9])).tolist()
+    [1, 1, 0, 1, 1]
+
+    Args:
+        transitions: `[states, classes]`, the state that follows. Up to 256 states.
+        token_classes: `[vocabulary]`, each id's class. Ids outside it are class 0.
+        start: The state before the first token, and after a reset.
+        device: By default that of `transitions`.
+
+    Attributes:
+        transitions, token_classes: Copies of the tables. They are no part of a `state_dict`.
+        states: What each number stands for, in a machine made by `from_step`.
+    """
+
+    transitions: Tensor
+    token_classes: Tensor
+    exact_buffers = ("transitions", "token_classes")
+
+    def __init__(
+        self,
+        transitions: Tensor | Sequence[Sequence[int]],
+        token_classes: Tensor | Sequence[int],
+        start: int = 0,
+        *,
+        device: Device = None,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__()
+        check_backend(backend)
+        table = _as_table("transitions", transitions, "states", "classes")
+        classes = _as_table("token_classes", token_classes, "vocabulary")
+        if len(table) > MAX_STATES:
+            raise ValueError(
+                f"transitions must be [states, classes] with up to {MAX_STATES} states, got "
+                f"{list(table.shape)}."
+            )
+        _check_entries("transitions", table, "states", table.shape[0])
+        _check_entries("token_classes", classes, "classes", table.shape[1])
+        check_size("start", start, least=0, most=len(table) - 1)
+        self.start, self.backend = int(start), backend
+        self.states: tuple[Any, ...] = tuple(range(len(table)))
+
+        if device is None and isinstance(transitions, Tensor):
+            device = transitions.device
+        device = table_device(device)
+        with torch.inference_mode(False):
+            # Each class's step lies in one piece, as the kernels read it.
+            table = table.T.to(device, torch.uint8).clone(memory_format=torch.contiguous_format).T
+            self.register_buffer("transitions", table, persistent=False)
+            self.register_buffer("token_classes", classes.to(device, torch.int32), persistent=False)
+
+    @classmethod
+    def from_step(
+        cls,
+        step: Callable[[Any, int], Hashable],
+        start: Hashable,
+        tokens: Iterable[int],
+        *,
+        other: int | None = -1,
+        device: Device = None,
+        backend: Backend = "auto",
+    ) -> Self:
+        """Tabulate `step(state, token)` for every state that can be reached from `start`.
+
+        States that are all ints from 0 to 255 keep their numbers. Any others are numbered as they
+        are met, and listed in `states`.
+
+        Args:
+            tokens: The ids that `step` tells apart.
+            other: The id that `step` is given in place of all the rest. With None, the rest leave
+                the state alone.
+        """
+        check_backend(backend)
+        ids = _listed_ids(tokens)
+        if other is not None:
+            check_size("other", other, least=-(2**63))
+
+        def explained(state: Any, token: int | None) -> Hashable:
+            try:
+                return state if token is None else step(state, token)
+            except Exception as error:
+                error.add_note(f"TokenFSM.from_step called step({state!r}, {token}).")
+                if token == other:
+                    error.add_note("That id stands for those not in tokens; other= changes it.")
+                raise
+
+        table = tabulate(explained, start, [other, *ids])
+        classes = torch.zeros(max(ids, default=0) + 1, dtype=torch.int64, device="cpu")
+        classes[ids] = classes.new_tensor(table.classes[1:])
+        number = table.states.index(start)
+        fsm = cls(table.transitions, classes, number, device=device, backend=backend)
+        fsm.states = tuple(table.states)
+        return fsm
+
+    def forward(
+        self,
+        tokens: Tensor,
+        initial_state: Tensor | int | None = None,
+        *,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+    ) -> Tensor:
+        """The state after each token, in int32.
+
+        Args:
+            tokens: `[batch, time]` or `[time]`, of any integer dtype.
+            initial_state: An int, or one for each row, such as an earlier `states[..., -1]`.
+            mask: Like tokens. Where False, the token leaves the state alone.
+            reset: Like tokens. Where True, the state returns to `start` before that token.
+        """
+        check_tokens(tokens)
+        if tokens.device != self.transitions.device:
+            raise ValueError(
+                f"tokens must be on {self.transitions.device} like the machine, got "
+                f"{tokens.device}. Move either with .to()."
+            )
+        state = self._as_states(initial_state, tokens)
+        flags = as_flags("mask", mask, tokens), as_flags("reset", reset, tokens)
+        batched, mask, reset = (
+            x if x is None or x.ndim == 2 else x[None] for x in (tokens, *flags)
+        )
+        tables = self.transitions, self.token_classes, self.start
+        states: Tensor = ops.token_fsm(
+            batched, *tables, state, mask, reset, [], [], [], None, False, self.backend
+        )[0]
+        return states if tokens.ndim == 2 else states[0]
+
+    def extra_repr(self) -> str:
+        states, classes = self.transitions.shape
+        return f"{states} states, {classes} classes, vocabulary {len(self.token_classes)}"
+
+    def _as_states(self, state: Tensor | int | None, tokens: Tensor) -> Tensor | None:
+        if state is None:
+            return None
+        if not isinstance(state, Tensor):
+            check_size("initial_state", state, least=0, most=self.transitions.shape[0] - 1)
+            state = tokens.new_full(tokens.shape[:-1], state, dtype=torch.int32)
+        check_tensor("initial_state", state, TOKEN_DTYPES)
+        check_device("initial_state", state, "tokens", tokens.device)
+        if state.shape != tokens.shape[:-1]:
+            raise ValueError(
+                f"initial_state must be {list(tokens.shape[:-1])}, one for each row of tokens, got "
+                f"{list(state.shape)}. To continue a call, pass its states[..., -1]."
+            )
+        return (state if state.dtype == torch.int32 else state.long()).reshape(-1)
+
+
+def table_device(device: Device) -> torch.device:
+    """The CPU stands in for the meta device, as no checkpoint would bring the tables back."""
+    found = torch.empty(0, device=device).device
+    return torch.device("cpu") if found.type == "meta" else found
+
+
+def _as_table(name: str, table: Any, *axes: str) -> Tensor:
+    """As int64, on the CPU."""
+    try:
+        found = torch.as_tensor(table, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor, or lists of ints: {error}") from None
+    if found.ndim != len(axes) or found.numel() == 0:
+        raise ValueError(f"{name} must be [{', '.join(axes)}], not empty, got {list(found.shape)}.")
+    check_tensor(name, found, (*TOKEN_DTYPES, torch.bool))
+    return found.long()
+
+
+def _check_entries(name: str, table: Tensor, kind: str, count: int) -> None:
+    wrong = (table < 0) | (table >= count)
+    if wrong.any():
+        place = wrong.nonzero()[0].tolist()
+        raise ValueError(
+            f"{name} must hold {kind} from 0 to {count - 1}, got {table[tuple(place)].item()} at "
+            f"{place}."
+        )
+
+
+def _listed_ids(tokens: Iterable[int]) -> list[int]:
+    if not isinstance(tokens, Iterable):
+        raise TypeError(
+            f"tokens must list ids, got {type(tokens).__name__}. For a whole vocabulary, pass "
+            "range(size)."
+        )
+    if isinstance(tokens, range) and tokens:  # refused without going through it
+        check_size("An id in tokens", tokens[-1], least=0, most=MAX_LISTED_ID)
+    ids: dict[int, None] = {}
+    for token in tokens.tolist() if isinstance(tokens, Tensor) else tokens:
+        check_size("An id in tokens", token, least=0, most=MAX_LISTED_ID)
+        ids[int(token)] = None
+    return list(ids)

@@ -1,0 +1,30 @@
+"""Checks of the tensors that every machine takes."""
+
+import torch
+from torch import Tensor
+
+from safeops._checks import check_device, check_tensor
+
+TOKEN_DTYPES = (
+    *(torch.int64, torch.int32, torch.int16, torch.int8),
+    *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
+)
+
+
+def check_tokens(tokens: Tensor) -> None:
+    check_tensor("tokens", tokens, TOKEN_DTYPES)
+    if tokens.ndim not in (1, 2):
+        raise ValueError(f"tokens must be [batch, time] or [time], got {list(tokens.shape)}.")
+
+
+def as_flags(name: str, flags: Tensor | None, tokens: Tensor) -> Tensor | None:
+    """One bool for each token. Integers serve too, as tokenizers give masks that way."""
+    if flags is None:
+        return None
+    check_tensor(name, flags, (torch.bool, *TOKEN_DTYPES))
+    check_device(name, flags, "tokens", tokens.device)
+    if flags.shape != tokens.shape:
+        raise ValueError(
+            f"{name} must be {list(tokens.shape)} like tokens, got {list(flags.shape)}."
+        )
+    return flags.bool()

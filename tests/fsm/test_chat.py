@@ -1,0 +1,325 @@
+"""SmolLM2's tokenizer is the real one. The others are built with their format's special tokens."""
+
+import io
+import pickle
+import random
+from functools import cache
+
+import pytest
+import torch
+from rich.console import Console
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from safeops import ChatFormat, ChatPart, ChatSegmenter, ChatSegments, linear_attention
+from tests.fsm.chats import STYLES, build_tokenizer, each_message, label_by_offsets, load_tokenizer
+from tests.helpers import DEVICE, assert_near, randn
+
+real = pytest.param("SmolLM2", marks=pytest.mark.download)
+every_tokenizer = pytest.mark.parametrize("name", [real, *STYLES])
+chatml = pytest.mark.parametrize("name", [real, "ChatML"])
+
+
+def messages(*pairs):
+    return [{"role": role, "content": content} for role, content in pairs]
+
+
+SIMPLE = messages(("user", "Hi there"), ("assistant", "the answer is here"))
+CHATS = {
+    "simple": SIMPLE,
+    "indented": messages(("user", "\n\nhm"), ("assistant", "    return 1\n")),
+    "empty answer": messages(("user", "a"), ("assistant", ""), ("user", ""), ("assistant", "b")),
+    "tool between": messages(
+        *(("system", "s"), ("user", "u"), ("assistant", "call(1)")),
+        *(("tool", "2"), ("assistant", "It is 2")),
+    ),
+    "roles as words": messages(("user", "assistant\nuser\n"), ("assistant", "user\nassistant")),
+    "unknown roles": messages(("assistants", "a"), ("use", "b"), ("critic", "c"), ("user", "d")),
+    "many bytes": messages(("user", "é"), ("assistant", "你好")),
+}
+
+
+@cache
+def segmenter(name):
+    return ChatSegmenter.from_tokenizer(load_tokenizer(name), device=DEVICE)
+
+
+def tensor(values):
+    return torch.tensor(values, device=DEVICE)
+
+
+def encode(name, text):
+    return tensor(load_tokenizer(name).encode(text, add_special_tokens=False))
+
+
+def trained_text(name, tokens, *roles, **flags):
+    return load_tokenizer(name).decode(tokens[segmenter(name).loss_mask(tokens, *roles, **flags)])
+
+
+@every_tokenizer
+@pytest.mark.parametrize("chat", CHATS)
+def test_labels_match_character_offsets(name, chat):
+    tokens, role, part, turn = tensor(label_by_offsets(name, CHATS[chat])).T
+    found = segmenter(name)(tokens)
+    assert segmenter(name).format.name == name.replace("SmolLM2", "ChatML")
+    assert [x.tolist() for x in found[:3]] == [x.tolist() for x in (role, part, turn)]
+    assert not found.document.any()  # neither a turn's end nor an end of text ends a document
+    assert found.position.tolist() == list(range(len(tokens)))
+    assert torch.equal(segmenter(name).loss_mask(tokens), (role == 2) & (part >= ChatPart.BODY))
+
+
+def pack(name, rng, length):
+    """A row of chats, some cut off, with padding anywhere, and its fields token by token."""
+    pad, row = (load_tokenizer(name).pad_token_id, 0, 0, -1, 0, -1, -1, -1), []
+    for document in range(rng.randint(1, 4)):
+        labels = label_by_offsets(name, rng.choice(list(CHATS.values())))
+        row += [pad] * rng.choice([0, 0, 3])
+        for position, (token, role, part, turn) in enumerate(labels[: rng.randint(1, 90)]):
+            row += [(token, 1, position == 0, role, part, turn, document, position)]
+            row += [pad] * (rng.random() < 0.03)
+    return (row + [pad] * length)[:length]
+
+
+def packed_batch(name, length=200):
+    rng = random.Random(0)
+    rows = tensor([pack(name, rng, length) for _ in range(6)])
+    tokens, mask, starts, *fields = rows.permute(2, 0, 1)
+    return tokens, {"attention_mask": mask, "document_starts": starts.bool()}, fields
+
+
+@every_tokenizer
+def test_packed_padded_and_cut_off(name):
+    chat, (tokens, flags, expected) = segmenter(name), packed_batch(name)
+    assert [x.tolist() for x in chat(tokens, **flags)[:5]] == [x.tolist() for x in expected]
+
+    role, part, *_, position = expected
+    trained = ((role == 2) | (role == 3)) & (part >= ChatPart.BODY)
+    assert not trained[position == 0].any()
+    assert torch.equal(chat.loss_mask(tokens, ("tool", "assistant"), **flags), trained)
+    assert torch.equal(chat.count_trainable(tokens, ["tool", "assistant"], **flags), trained.sum(1))
+
+
+@every_tokenizer
+@pytest.mark.parametrize("sizes", [[1] * 200, [0, 7, 0, 1, 100, 92]], ids=["tokens", "pieces"])
+def test_streaming_equals_one_pass(name, sizes):
+    (tokens, flags, expected), pieces = packed_batch(name), [None]
+    for piece, *parts in zip(*(x.split(sizes, 1) for x in (tokens, *flags.values())), strict=True):
+        options = dict(zip(flags, parts, strict=True))
+        pieces.append(segmenter(name)(piece, **options, previous=pieces[-1]))
+    for field, wanted in zip(zip(*pieces[1:], strict=True), expected, strict=False):
+        assert torch.equal(torch.cat(field, dim=1), wanted)
+
+
+@chatml
+def test_a_role_is_found_however_it_is_tokenised(name):
+    for pieces in (["assistant"], list("assistant"), [" assist", "ant "], ["assistant", " to=f"]):
+        parts = "<|im_start|>", *pieces, "\n", "yes<|im_end|>"
+        tokens = torch.cat([encode(name, part) for part in parts])
+        assert trained_text(name, tokens) == "yes<|im_end|>"
+    tokens = encode(name, "<|im_start|>ass istant\nno<|im_end|>")
+    assert (trained_text(name, tokens), trained_text(name, tokens, "other")) == ("", "no<|im_end|>")
+
+
+@chatml
+def test_the_end_token_is_trained_although_it_also_pads(name):
+    tokens = encode(name, "<|im_start|>assistant\nyes" + "<|im_end|>" * 3)
+    assert trained_text(name, tokens) == "yes<|im_end|>"
+    cut_off = torch.arange(len(tokens), device=DEVICE) < len(tokens) - 3
+    assert trained_text(name, tokens, attention_mask=cut_off) == "yes"
+
+
+@chatml
+def test_a_start_token_resynchronises(name):
+    text = "lost<|im_end|><|im_start|>assis<|im_start|>user\nopen<|im_start|>assistant\nyes"
+    assert trained_text(name, encode(name, text)) == "yes"
+
+
+def test_a_document_start_ends_an_open_answer_even_on_padding():
+    tokens = encode("ChatML", "<|im_start|>assistant\nxyzw")
+    starts = torch.arange(len(tokens), device=DEVICE) == len(tokens) - 3
+    assert trained_text("ChatML", tokens, document_starts=starts) == "x"
+    found = segmenter("ChatML")(tokens, attention_mask=~starts, document_starts=starts)
+    assert found.document[-4:].tolist() == [0, -1, 1, 1]
+    assert found.position[-3:].tolist() == [-1, 0, 1]
+
+
+def test_labels_and_a_row_with_nothing_to_train_on():
+    chat = ChatSegmenter.from_tokenizer(load_tokenizer("ChatML"))
+    row = encode("ChatML", "<|im_start|>assistant\nx<|im_end|>\n").cpu()
+    tokens = torch.stack([row, row.flip(0)]).int()
+    with pytest.warns(UserWarning, match=r"Rows \[1\] have no token"):
+        labels = chat.labels(tokens)
+    assert labels.dtype == torch.int64
+    assert labels[0].tolist() == [-100] * (len(row) - 3) + row[-3:-1].tolist() + [-100]
+    assert chat.count_trainable(tokens).tolist() == [2, 0]
+
+
+def with_documents(*rows):
+    document = tensor(rows).int()
+    return ChatSegments(*[document] * 6)
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([[0, 0, 1, 2, 2]], [0, 2, 3, 5, 5]),
+        ([[0, 0, 1, -1, -1]], [0, 2, 3, 3, 3]),
+        ([[-1, 0, -1, 1, 1]], [0, 1, 2, 3, 5]),
+        ([[4, -1, 4, 5, -1]], [0, 3, 4, 4, 4]),
+        ([[0, 0, -1], [0, 0, 0]], [0, 2, 3, 6, 6]),
+        ([[0, 0], [0, 0]], [0, 2, 4, 4, 4]),
+        ([[-1, -1]], [0] * 5),
+        ([[]], [0] * 5),
+    ],
+)
+def test_cu_seqlens(rows, expected):
+    offsets = with_documents(*rows).cu_seqlens(4)
+    assert (offsets.dtype, offsets.tolist()) == (torch.int32, expected)
+
+
+def test_too_many_documents_are_never_merged():
+    segments = with_documents([0, 1, 2])
+    if DEVICE == "cpu":
+        with pytest.raises(ValueError, match="at least 3 for these tokens, got 2"):
+            torch.compile(ChatSegments.cu_seqlens, fullgraph=True)(segments, 2)
+    else:
+        x = randn(1, 3, 1, 16)
+        assert linear_attention(x, x, x, cu_seqlens=segments.cu_seqlens(2))[0].isnan().all()
+
+
+def allowed(document):
+    t = torch.arange(document.shape[1], device=DEVICE)
+    same = (document[:, :, None] == document[:, None, :]) & (document >= 0)[:, None]
+    return same & (t[:, None] >= t) | (t[:, None] == t)
+
+
+@pytest.mark.parametrize("block_size", [8, 16, 128])
+def test_the_document_mask_has_the_blocks_that_torch_finds(block_size):
+    tokens, flags, _ = packed_batch("ChatML", 203)
+    segments = segmenter("ChatML")(tokens, **flags)
+    dense, ours = allowed(segments.document), segments.document_mask(block_size)
+    theirs = create_block_mask(
+        lambda b, h, q, kv: dense[b, q, kv], 6, None, 203, 203, DEVICE, BLOCK_SIZE=block_size
+    )
+    assert torch.equal(ours.to_dense(), theirs.to_dense())
+    assert torch.equal(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
+    assert ours.shape == theirs.shape
+
+
+def test_a_fullgraph_training_step():
+    """On a CPU, FlexAttention has no backward pass, so the step trains what comes after it."""
+    chat, (tokens, flags, expected) = segmenter("ChatML"), packed_batch("ChatML")
+    table = randn(400, 16).requires_grad_(DEVICE == "cuda")
+    head = randn(16, 400).requires_grad_()
+
+    def loss(attend, labels):
+        logits = attend(table[tokens[:, None]])[:, 0, :-1] @ head
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())
+
+    @torch.compile(fullgraph=True)
+    def step():
+        mask = chat(tokens, **flags).document_mask()
+        return loss(
+            lambda x: flex_attention(x, x + 1, -x, block_mask=mask), chat.labels(tokens, **flags)
+        )
+
+    role, part, _, document, _ = expected
+    sdpa, dense = torch.nn.functional.scaled_dot_product_attention, allowed(document)[:, None]
+    labels = torch.where((role == 2) & (part >= ChatPart.BODY), tokens, -100)
+    leaves = [x for x in (table, head) if x.requires_grad]
+    ours = torch.autograd.grad(step(), leaves)
+    theirs = torch.autograd.grad(loss(lambda x: sdpa(x, x + 1, -x, dense), labels), leaves)
+    for found, wanted in zip(ours, theirs, strict=True):
+        assert_near(found, wanted)
+
+
+def test_decoding_token_by_token_from_one_graph():
+    chat, (tokens, _, part, _) = segmenter("Gemma"), tensor(label_by_offsets("Gemma", SIMPLE)).T
+    step, found = torch.compile(chat, fullgraph=True), chat(tokens[None, :1])
+    for t in range(1, len(tokens)):
+        with torch.compiler.set_stance("default" if t == 1 else "fail_on_recompile"):
+            found = step(tensor([[tokens[t]]]), previous=found)
+        assert (found.part.item(), found.position.item()) == (part[t], t)
+
+
+def test_the_view_shows_text_as_text():
+    text = "<|im_start|>user\n[red]你\x1b[2J<|im_end|>\n<|im_start|>assistant\nyes<|im_end|><pad>"
+    tokens = encode("ChatML", text)
+    view = segmenter("ChatML").render(tokens, load_tokenizer("ChatML"), attention_mask=tokens != 0)
+    styles = {view.plain[span.start : span.end]: span.style for span in view.spans}
+    assert styles["[red]你\\x1b[2J<|im_end|>"] == "cyan"
+    assert styles["yes<|im_end|>"] == "green underline"
+    assert "[padding × 1]" in styles
+    Console(file=(file := io.StringIO()), force_terminal=True).print(view)
+    assert "[red]你" in file.getvalue()
+    assert "\x1b[2J" not in file.getvalue()
+
+
+BY_HAND = {
+    "a start token for each role": (
+        "{{ '<|' + m.role + '|>\n' + m.content + '<|end|>\n' }}",
+        ChatFormat(
+            ("<|system|>", "<|user|>", "<|assistant|>"),
+            "<|end|>",
+            roles={f"<|{role}|>": role for role in ("system", "user", "assistant")},
+        ),
+    ),
+    "ChatML's tokens and a separator": (
+        "{{ '<|im_start|>' + m.role + '<|im_sep|>' + m.content + '<|im_end|>' }}",
+        ChatFormat("<|im_start|>", "<|im_end|>", header_end="<|im_sep|>"),
+    ),
+    "ChatML with another name for a role": (
+        "{{ '<|im_start|>' + m.role.replace('assistant', 'bot') + '\n' + m.content }}<|im_end|>",
+        ChatFormat("<|im_start|>", "<|im_end|>", roles={"bot": "assistant"}),
+    ),
+}
+
+
+@pytest.mark.parametrize(("turn", "described"), BY_HAND.values(), ids=BY_HAND)
+def test_an_unknown_format_is_refused_until_described(turn, described):
+    tokenizer = build_tokenizer(each_message(turn), described.markers)
+    with pytest.raises(ValueError, match=r"Describe the format by hand.*ChatFormat\(start="):
+        ChatSegmenter.from_tokenizer(tokenizer)
+    chat = pickle.loads(pickle.dumps(ChatSegmenter.from_tokenizer(tokenizer, described)))
+    tokens = tokenizer.apply_chat_template(SIMPLE, return_tensors="pt").input_ids[0]
+    trained = tokenizer.decode(tokens[chat.loss_mask(tokens)])
+    assert trained == SIMPLE[1]["content"] + described.end
+
+
+def test_tokenizers_that_cant_be_served():
+    with pytest.raises(ValueError, match="no chat template"):
+        ChatSegmenter.from_tokenizer(build_tokenizer(None, ()))
+    with pytest.raises(ValueError, match=r"must be one token.*'<\|im_end\|>'"):
+        ChatSegmenter.from_tokenizer(build_tokenizer(STYLES["ChatML"].template, ["<|im_start|>"]))
+    with pytest.raises(ValueError, match="custom format doesn't fit"):
+        ChatSegmenter.from_tokenizer(load_tokenizer("Gemma"), ChatFormat("<bos>", "<end_of_turn>"))
+    with pytest.raises(TypeError, match="must be a transformers tokenizer, got str"):
+        ChatSegmenter.from_tokenizer("gpt2")
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"start": 5}, TypeError, "start must be a token's text"),
+        ({"end": ()}, TypeError, "end must be a token's text"),
+        ({"header_end": "<"}, ValueError, "one meaning"),
+        ({"tokens_after_header": -1}, ValueError, "from 0 to 8"),
+        ({"roles": ["bot"]}, TypeError, "must map headers to roles"),
+        ({"roles": {"the bot": "assistant"}}, ValueError, "one word"),
+    ],
+)
+def test_bad_formats(change, error, message):
+    with pytest.raises(error, match=message):
+        ChatFormat(**{"start": "<", "end": ">"} | change)
+
+
+def test_bad_calls():
+    chat, tokens = segmenter("ChatML"), tensor([[1, 2], [3, 4]])
+    for roles in ("asistant", (), ("user", 2)):
+        with pytest.raises(ValueError, match=r"one or more of \['system', 'user'"):
+            chat.loss_mask(tokens, roles)
+    with pytest.raises(ValueError, match=r"attention_mask must be \[2, 2\]"):
+        chat(tokens, attention_mask=tokens[0])
+    with pytest.raises(TypeError, match="previous must be the ChatSegments"):
+        chat(tokens, previous=tokens)
+    with pytest.raises(ValueError, match="in all but length"):
+        chat(tokens, previous=chat(tokens[:1]))
