@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -41,6 +42,8 @@ def in_one_graph(function: Callable[[], T]) -> T:
 
 def _trace_in_one_graph(context: Any) -> None:
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    if torch.__version__ < "2.12":  # it ships at DEBUG, and prints each graph of scan's backward
+        logging.getLogger("torch._higher_order_ops.partitioner").setLevel(logging.NOTSET)
     # Inductor's loops read their index with .item(), long after tracing.
     shapes = frame.output.shape_env
     shapes.settings = dataclasses.replace(

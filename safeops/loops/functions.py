@@ -181,7 +181,8 @@ def _steps_first(tree: Structure, xs: Any, dim: int) -> Leaves:
         if x.shape[dim] != tensors[0].shape[dim]:
             raise ValueError(
                 f"xs{path} must be as long along dim {dim} as xs{paths[0]}, which is "
-                f"{shape_text(tensors[0].shape)}, got {shape_text(x.shape)}. Slice or pad them to one length."
+                f"{shape_text(tensors[0].shape)}, got {shape_text(x.shape)}. "
+                "Slice or pad them to one length."
             )
     return [x.movedim(dim, 0) for x in tensors]
 
