@@ -72,7 +72,12 @@ def test_label_chat_recovers_the_messages():
     assert example["messages"] == [message["content"] for message in example["CHAT"]]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def as_parameter(page):
+    marks = [pytest.mark.download] if ".from_pretrained(" in page.read_text() else []
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", [*map(as_parameter, PAGES)])
 def test_code_runs_and_links_resolve(page):
     text, names = page.read_text(), {}
     for code in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):

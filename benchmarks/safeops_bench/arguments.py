@@ -9,15 +9,29 @@ from types import ModuleType
 
 import torch
 
-from safeops_bench import cache, cache_suite, decode, fsm, linear, linear_suite
+from safeops_bench import (
+    cache,
+    cache_suite,
+    compile_time,
+    decode,
+    fsm,
+    fsm_suite,
+    linear,
+    linear_suite,
+    machine,
+)
 
 FLOATS = ("bfloat16", "float16", "float32")
+INTEGERS = ("int64", "int32")
 BLOCKS = {
     "linear": (linear, FLOATS, "linear_attention, forward and backward"),
     "cache": (cache, FLOATS, "KVCache, one decode step's attention"),
-    "fsm": (fsm, ("int64", "int32"), "segment_fsm"),
+    "fsm": (fsm, INTEGERS, "segment_fsm, or scan on its machine"),
+    "machine": (machine, INTEGERS, "TokenFSM"),
     "linear-suite": (linear_suite, FLOATS, "linear_attention at many shapes, with its options"),
     "cache-suite": (cache_suite, FLOATS, "KVCache at many shapes: pages, fp8 and prefill too"),
+    "fsm-suite": (fsm_suite, INTEGERS, "segment_fsm and TokenFSM at many shapes, and scan"),
+    "compile-time": (compile_time, INTEGERS, "compile time by length, beside an unrolled loop's"),
     "decode": (decode, FLOATS, "Decoder, a whole model's step beside transformers' caches"),
 }
 DEFAULT_BLOCKS = ("linear", "cache", "fsm")

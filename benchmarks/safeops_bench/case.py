@@ -22,6 +22,7 @@ class Contender:
     compiled: bool = False  # under torch.compile(fullgraph=True)
     capturable: bool = True  # worth capturing in a CUDA graph
     same_result: bool = True  # False for another function that people use for the same purpose
+    cold_tries: int = 0  # if any, the first call is the fastest of these, with torch's caches off
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Case:
     dtype: torch.dtype | None = None  # if not the first input's
     own_tolerance: float | None = None  # if not that dtype's
     least_runs: int = 0
+    weigh_on_cpu: bool = False  # find peak memory there too, which takes the profiler
 
     def bind(self, function: Callable[..., Any]) -> Callable[[], Sequence[Tensor]]:
         """The call to time. It returns tensors in the order of `expected`."""

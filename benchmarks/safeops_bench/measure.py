@@ -16,11 +16,14 @@ def _measure(case: Case, contender: Contender, tolerance: float) -> Measurement:
     if (function := contender.function) is None:
         return found
     if contender.compiled:
+        torch.compiler.reset()  # or a suite's many shapes would reach the limit on recompiling
         function = torch.compile(function, fullgraph=True, dynamic=False)
     call, device = case.bind(function), case.inputs[0].device
 
     results: list[Tensor] = []
-    found.first_call_s = timing.seconds(lambda: results.extend(call()), device)
+    cold = [timing.cold_seconds(call, device) for _ in range(contender.cold_tries)]
+    first = timing.seconds(lambda: results.extend(call()), device)
+    found.first_call_s = min(cold, default=first)
     if contender.same_result:
         error = case.error(results)
         found.error = error if math.isfinite(error) else None
@@ -30,7 +33,7 @@ def _measure(case: Case, contender: Contender, tolerance: float) -> Measurement:
     results.clear()
 
     found.wall = timing.wall(call, device, case.least_runs)
-    if device.type == "cuda":
+    if device.type == "cuda" or (device.type == "cpu" and case.weigh_on_cpu):
         found.peak_bytes = timing.peak_bytes(call, device)
     if device.type == "cuda" and contender.capturable:
         found.replay = timing.replay(call, device)

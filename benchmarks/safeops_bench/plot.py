@@ -1,4 +1,4 @@
-"""A run as a picture: one panel of bars for each case."""
+"""A run as a picture: a panel of bars for each case, or lines for compile times."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
+from safeops_bench import compile_time
 from safeops_bench.results import Measurement, Result, Run
 from safeops_bench.table import describe_shape
 
@@ -36,10 +37,30 @@ def _draw(axes: Axes, result: Result) -> None:
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
+def _bars(run: Run) -> Figure:
+    figure = Figure(figsize=(8, 0.5 + 1.7 * len(run.results)), layout="constrained")
+    figure.suptitle(f"{run.device}: median time, shorter is better")
+    for place, result in enumerate(run.results, start=1):
+        _draw(figure.add_subplot(len(run.results), 1, place), result)
+    return figure
+
+
+def _lines(run: Run) -> Figure:
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlabel="tokens in a row", ylabel="seconds to compile")
+    axes.set_title(run.device, loc="left", size=10)
+    timed = [result for result in run.results if result.ours.skipped is None]
+    for task in dict.fromkeys(result.task for result in timed):
+        points = [(x.shape["length"], x.ours.first_call_s) for x in timed if x.task == task]
+        axes.plot(*zip(*points, strict=True), marker="o", label=task)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.set_ylim(0)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    return figure
+
+
 def save(run: Run, path: Path) -> None:
     with rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(8, 0.5 + 1.7 * len(run.results)), layout="constrained")
-        figure.suptitle(f"{run.device}: median time, shorter is better")
-        for place, result in enumerate(run.results, start=1):
-            _draw(figure.add_subplot(len(run.results), 1, place), result)
-        figure.savefig(path, dpi=150)
+        draw = _lines if run.results[0].block == compile_time.BLOCK else _bars
+        draw(run).savefig(path, dpi=150)

@@ -30,7 +30,7 @@ class Measurement:
     wall: Timing | None = None
     replay: Timing | None = None
     ratio: float | None = None  # a peer's time over ours
-    peak_bytes: int | None = None  # on CUDA: the most that a call allocates, results included
+    peak_bytes: int | None = None  # the most that a call allocates, results included
 
     @property
     def timing(self) -> Timing | None:

@@ -1,8 +1,11 @@
 """Clocks: wall time with the host's share, and device time by CUDA-graph replay."""
 
 import time
+import warnings
 from collections.abc import Callable
 from functools import cache
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +26,15 @@ def seconds(call: Callable[[], object], device: torch.device) -> float:
     call()
     synchronize()
     return time.perf_counter() - start
+
+
+def cold_seconds(call: Callable[[], object], device: torch.device) -> float:
+    """The same, for a compiled function that has to start from nothing."""
+    torch.compiler.reset()
+    config: Any = torch.compiler.config
+    with config.patch(force_disable_caches=True), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the caches are off
+        return seconds(call, device)
 
 
 def _count_runs(call: Callable[[], object], device: torch.device) -> int:
@@ -64,6 +76,12 @@ def replay(call: Callable[[], object], device: torch.device) -> Timing:
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    if device.type == "cpu":
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            call()
+        assert profile.kineto_results is not None
+        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+        return max(accumulate((x.nbytes() for x in events if x.name() == "[memory]"), initial=0))
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     call()

@@ -1,9 +1,20 @@
 import json
+from functools import partial
 
 import pytest
 import torch
 
-from safeops_bench import cache, cache_suite, decode, fsm, linear, linear_suite, timing
+from safeops_bench import (
+    cache,
+    cache_suite,
+    compile_time,
+    decode,
+    fsm,
+    fsm_suite,
+    linear,
+    linear_suite,
+    timing,
+)
 from safeops_bench.cli import main
 from tests.helpers import DEVICE
 
@@ -85,6 +96,36 @@ def test_the_cache_suite_checks_every_variant(monkeypatch, tmp_path):
         assert "SDPA, " in peer["name"] or peer["ratio"] > 0  # a forced kernel may refuse a shape
 
 
+def test_the_fsm_suite(monkeypatch, tmp_path):
+    monkeypatch.setattr(fsm_suite, "CPU_SIZES", [(2, 40), (1, 1000)])
+    monkeypatch.setattr(fsm, "MOST_LOOPED", 100)
+    saved = tmp_path / "run.json"
+    assert main(["fsm-suite", *CPU, "--json", str(saved)]) == 0
+    results = json.loads(saved.read_text())["results"]
+    assert [result["block"] for result in results] == ["segment_fsm"] * 2 + ["TokenFSM"] * 3 + [
+        "scan"
+    ]
+    assert all(peer["ratio"] > 0 for result in results for peer in result["peers"])
+    assert results[1]["ours"]["peak_bytes"] >= 10 * 1000  # the results
+    assert results[1]["peers"][0]["peak_bytes"] == 8 * 1000
+
+
+def test_compile_time_is_taken_afresh_and_drawn(monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    graphs, torch_compile = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(torch.compiler.config.force_disable_caches)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch_compile, backend=backend))
+    for name, value in {"LENGTHS": (9,), "UNROLLED_LENGTHS": (2, 3), "TRIES": 1}.items():
+        monkeypatch.setattr(compile_time, name, value)
+    assert main(["compile-time", *CPU, "--plot", str(tmp_path / "run.svg")]) == 0
+    assert graphs == [True] * 6
+    assert "where loop, unrolled" in (tmp_path / "run.svg").read_text()
+
+
 def test_a_whole_decode_step(monkeypatch, tmp_path):
     pytest.importorskip("transformers")
     for name in ("CPU_MODEL", "GPU_MODEL"):
@@ -149,6 +190,7 @@ def test_a_shape_that_cant_be_allocated(capsys):
     [
         (["linear", "--length", "0"], "whole number from 1"),
         (["fsm", "--dtype", "float32"], "invalid choice"),
+        (["machine", "--states", "257"], "states must be at most 256"),
         (["cache", "--live", "9", "--capacity", "8"], "live must be at most capacity=8"),
         (["cache", "--heads", "3", "--kv-heads", "2"], "multiple of kv_heads=2"),
         (["--device", "cuda:99"], "this machine has cpu"),

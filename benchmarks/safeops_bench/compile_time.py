@@ -1,0 +1,33 @@
+"""How long the segment machine takes to compile, by length: as an op, as loops, and unrolled."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from safeops_bench import fsm
+from safeops_bench.case import Case, Contender
+
+GPU_SHAPE: dict[str, int] = {}  # it takes no shape options
+CPU_SHAPE = GPU_SHAPE
+
+BLOCK = "compile time"
+BATCH = 8
+LENGTHS = (32, 32768)
+UNROLLED_LENGTHS = (2, 4, 8, 16, 32)
+TRIES = 3
+
+
+def cases(_: dict[str, int], dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
+    backends = ("triton",) * (device.type == "cuda") + ("torch", "scan", "while_loop")
+    ours = {f"segment_fsm, {name}": partial(fsm.ours, backend=name) for name in backends}
+    jobs: list[tuple[str, Callable[..., object], tuple[int, ...], int]] = [
+        *((task, function, LENGTHS, TRIES) for task, function in ours.items()),
+        ("scan, unroll=8", fsm.our_scan(device), LENGTHS, TRIES),
+        ("where loop, unrolled", fsm.where_loop, UNROLLED_LENGTHS, 1),
+    ]
+    for task, function, lengths, tries in jobs:
+        for length in lengths:
+            tokens = torch.randint(fsm.VOCABULARY, (BATCH, length), dtype=dtype, device=device)
+            contender = Contender(task, function, compiled=True, capturable=False, cold_tries=tries)
+            yield fsm.make_case((BLOCK, task), tokens, contender, [])
