@@ -49,13 +49,14 @@ def _trace_in_one_graph(context: Any) -> None:
     shapes.settings = dataclasses.replace(
         shapes.settings, allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True
     )
-    with torch._dynamo.config.patch(capture_scalar_outputs=True), _acceptable_closures():
+    closures = _acceptable_closures(frame.fake_mode)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True), closures:
         result = frame.symbolic_locals["function"].call_function(frame, [], {})
     frame.symbolic_locals["results"].call_method(frame, "append", [result], {})
 
 
 @contextmanager
-def _acceptable_closures() -> Iterator[None]:
+def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
     """Dynamo hands what a step closes over to the operator. Adapt what the operator would refuse.
 
     - Symbolic floats, as dynamic=True makes even of a LayerNorm's eps, become constants.
@@ -74,7 +75,7 @@ def _acceptable_closures() -> Iterator[None]:
         key = function, x.node.args if x.node.target is getattr else x.node
         if key not in applied:
             applied[key] = x.tracer.create_proxy("call_function", function, (x,), {})
-            with torch._guards.TracingContext.get().fake_mode, torch.enable_grad():
+            with fake_mode, torch.enable_grad():
                 set_example_value(applied[key].node, function(x.node.meta["example_value"]))
         return applied[key]
 
@@ -122,7 +123,8 @@ def _trace_and_discard(context: Any) -> None:
     from torch._dynamo.variables.higher_order_ops import discard_graph_changes
 
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    with discard_graph_changes(frame), _RandomWatch() as watch:
+    watch = _RandomWatch()  # type: ignore[no-untyped-call]
+    with discard_graph_changes(frame), watch:
         result = frame.symbolic_locals["function"].call_function(frame, [], {})
         tracer = frame.output.current_tracer
     inputs = [node.meta["example_value"] for node in tracer.graph.find_nodes(op="placeholder")]

@@ -189,7 +189,7 @@ def _steps_first(tree: Structure, xs: Any, dim: int) -> Leaves:
 
 def _as_flag(flag: object) -> Tensor:
     if isinstance(flag, (bool, torch.SymBool)):
-        return torch.scalar_tensor(flag, dtype=torch.bool, device="cpu")
+        return torch.scalar_tensor(flag, dtype=torch.bool, device="cpu")  # type: ignore[arg-type]
     if not isinstance(flag, Tensor):
         raise TypeError(f"cond must return a bool tensor, got {type(flag).__name__}.")
     if flag.dtype != torch.bool:

@@ -57,6 +57,10 @@ class _Tie(torch.autograd.Function):
         return gradient, *zeros
 
 
+def _tie(x: Tensor, others: list[Tensor]) -> Any:
+    return _Tie.apply(x, *others)  # type: ignore[no-untyped-call]
+
+
 _library.define("loop_blocks(SymInt length, int unroll, Device device) -> Tensor")
 _library.impl("loop_blocks", _blocks, "CompositeExplicitAutograd")
 torch.library.register_fake("safeops::loop_blocks", _fake_blocks, lib=_library)
@@ -65,7 +69,7 @@ _library.impl("loop_require_grad", _require_grad, "CompositeImplicitAutograd")
 _library.define("loop_keep_layout(Tensor(a) x) -> Tensor(a)")
 _library.impl("loop_keep_layout", _KeepLayout.apply, "CompositeImplicitAutograd")
 _library.define("loop_tie(Tensor(a) x, Tensor[] others) -> Tensor(a)")
-_library.impl("loop_tie", lambda x, others: _Tie.apply(x, *others), "CompositeImplicitAutograd")
+_library.impl("loop_tie", _tie, "CompositeImplicitAutograd")
 
 blocks = torch.ops.safeops.loop_blocks.default
 require_grad = torch.ops.safeops.loop_require_grad.default
