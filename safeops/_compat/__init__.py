@@ -202,3 +202,21 @@ class ModuleWithState(nn.Module):
                 if x is not None:
                     x = x.clone() if x.is_inference() else x
                     self._buffers[name] = x.view(torch.float8_e4m3fn).detach() if name in fp8 else x
+
+
+class ModuleWithTables(nn.Module):
+    """The tensors named in `tables` follow a move between real devices, and nothing else.
+
+    They aren't buffers, because loaders such as transformers' replace those with empty ones.
+    """
+
+    tables: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with torch.inference_mode(False):
+            for name in self.tables:
+                table = getattr(self, name)
+                if (device := fn(table[:0]).device).type != "meta":
+                    setattr(self, name, table.to(device))
+        nn.Module._apply(self, fn, recurse)
+        return self

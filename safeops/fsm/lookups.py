@@ -14,6 +14,10 @@ from torch.nn.functional import pad
 
 from safeops_kernels.fsm.problem import Rows, Tables
 
+# On a CPU, this many take as long as starting an operation. A batch that would need more at each
+# token is quicker to walk straight through.
+LOOKUPS_PER_OPERATION = 4096
+
 
 class Steps(NamedTuple):
     """Tensors of one shape, with time on the last axis, or on the first once cut into blocks."""
@@ -27,7 +31,7 @@ def _walk(table: Tensor, start: int, steps: Steps, t: int, states: Tensor) -> Te
     if steps.reset is not None:
         states = torch.where(steps.reset[t], start, states)
     places = steps.places[t] + states
-    following = table.index_select(0, places.view(-1)).view(places.shape)
+    following = table.index_select(0, places.reshape(-1)).view(places.shape)
     return following if steps.mask is None else torch.where(steps.mask[t], following, states)
 
 
@@ -40,20 +44,23 @@ def _cut(x: Tensor, block: int) -> Tensor:
 def _scan(table: Tensor, start: int, steps: Steps, state: Tensor) -> Tensor:
     """The states [B, T] after each step, for a table `[classes, states]`."""
     (batch, length), count = steps.places.shape, table.shape[1]
-    block = min(count, length)  # so summaries take no more room than tokens
+    block = min(count, length)  # so that summaries take no more room than tokens
+    if table.is_cpu and batch * count > LOOKUPS_PER_OPERATION:
+        block = length
     steps = Steps._make(None if x is None else _cut(x, block) for x in steps)
-    walk, states = partial(_walk, table.reshape(-1), start, steps), state[:, None]
+    walk, states = partial(_walk, table.reshape(-1), start), state[:, None]
     if length > block:
+        leading = Steps._make(None if x is None else x[:, :, :-1] for x in steps)
         outcomes = torch.arange(count, dtype=torch.int32, device=state.device)[:, None, None]
         for t in range(block):
-            outcomes = walk(t, outcomes)
+            outcomes = walk(leading, t, outcomes)
         summaries = outcomes.permute(1, 2, 0).flatten(0, 1)
-        classes = torch.arange(len(summaries), device=state.device).view(batch, -1)[:, :-1]
+        classes = torch.arange(len(summaries), device=state.device).view(batch, -1)
         exits = _scan(summaries, start, Steps(_places(classes, summaries)), state)
         states = torch.cat([states, exits], dim=1)
     history = []
     for t in range(block):
-        history.append(states := walk(t, states))
+        history.append(states := walk(steps, t, states))
     return torch.stack(history, dim=2).view(batch, -1)[:, :length]
 
 

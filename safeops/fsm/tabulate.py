@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 MAX_STATES = 256
 
 
@@ -15,48 +17,49 @@ class Table(NamedTuple):
 
 def _explore(
     step: Callable[[Any, Any], Hashable], start: Hashable, symbols: Sequence[Any]
-) -> dict[Any, list[Any]]:
-    """Each state that can be reached, with the state that each symbol leads to."""
-    rows: dict[Any, list[Any]] = {}
-    found = [start]
-    known = {_hashable(start): start}
-    for state in found:
-        row = rows[state] = []
+) -> tuple[list[Any], list[bytearray]]:
+    """The states that can be reached, and for each, the place of the one that each symbol gives."""
+    states, places, rows = [start], {_plain(start): 0}, []
+    for state in states:
+        rows.append(row := bytearray())
         for symbol in symbols:
-            following = _hashable(step(state, symbol))
-            if following not in known:
-                if len(known) == MAX_STATES:
+            following = _plain(step(state, symbol))
+            if following not in places:
+                if len(states) == MAX_STATES:
                     raise ValueError(
                         f"A machine can have {MAX_STATES} states, but step reaches more: "
                         f"step({state!r}, {symbol!r}) gave another, {following!r}. "
                         "Put a limit on any counter or history in the state."
                     )
-                known[following] = following
-                found.append(following)
-            row.append(known[following])
-    return rows
+                places[following] = len(states)
+                states.append(following)
+            row.append(places[following])
+    return states, rows
 
 
-def _hashable(state: Any) -> Hashable:
-    # A tensor hashes by its address, so no two would be found equal.
-    if not isinstance(state, Hashable) or getattr(state, "requires_grad", None) is not None:
+def _plain(state: Any) -> Hashable:
+    # None is most likely a missing return. A tensor hashes by its address, so no two are equal.
+    if state is None or type(state).__hash__ is None or isinstance(state, Tensor):
         raise TypeError(
             f"A state must be a plain value such as an int, a string or a tuple, got "
             f"{type(state).__name__}."
         )
-    return state
+    found: Hashable = state
+    return found
 
 
 def tabulate(
     step: Callable[[Any, Any], Hashable], start: Hashable, symbols: Sequence[Any]
 ) -> Table:
     """States that are all ints below MAX_STATES keep their numbers. Otherwise `start` is 0."""
-    rows = _explore(step, start, symbols)
-    states = list(rows)
+    states, rows = _explore(step, start, symbols)
     if all(isinstance(state, Integral) and 0 <= int(state) < MAX_STATES for state in states):
-        states = list(range(max(states) + 1))
-    number = {state: n for n, state in enumerate(states)}
-    numbered = [[number[x] for x in rows.get(state, [state] * len(symbols))] for state in states]
+        numbers = bytes(map(int, states)).ljust(MAX_STATES)
+        reached = {int(x): (x, row.translate(numbers)) for x, row in zip(states, rows, strict=True)}
+        entries = [
+            reached.get(n, (n, bytearray([n]) * len(symbols))) for n in range(max(reached) + 1)
+        ]
+        states, rows = [state for state, _ in entries], [row for _, row in entries]
     columns: dict[tuple[int, ...], int] = {}
-    classes = [columns.setdefault(x, len(columns)) for x in zip(*numbered, strict=True)]
+    classes = [columns.setdefault(x, len(columns)) for x in zip(*rows, strict=True)]
     return Table(states, list(zip(*columns, strict=True)), classes)

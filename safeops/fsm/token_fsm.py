@@ -1,6 +1,8 @@
 """A user's own state machine, as a module."""
 
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from numbers import Integral
 from typing import Any, Self
 
 import torch
@@ -8,16 +10,16 @@ from torch import Tensor
 
 from safeops._backend import Backend, check_backend
 from safeops._checks import check_device, check_size, check_tensor
-from safeops._compat import ModuleWithState
+from safeops._compat import ModuleWithTables
 from safeops.fsm import ops
 from safeops.fsm.tabulate import MAX_STATES, tabulate
-from safeops.fsm.tokens import TOKEN_DTYPES, as_flags, check_tokens
+from safeops.fsm.tokens import TOKEN_DTYPES, as_flags, as_mask, check_tokens
 
 MAX_LISTED_ID = 2**24 - 1  # from_step makes a table as long as the largest
 Device = torch.device | str | int | None
 
 
-class TokenFSM(ModuleWithState):
+class TokenFSM(ModuleWithTables):
     """A state machine over token ids, which runs as one op at any length.
 
     >>> parity = TokenFSM([[0, 1], [1, 0]], token_classes=[0, 0, 1])  # of the count of id 2
@@ -35,9 +37,7 @@ class TokenFSM(ModuleWithState):
         states: What each number stands for, in a machine made by `from_step`.
     """
 
-    transitions: Tensor
-    token_classes: Tensor
-    exact_buffers = ("transitions", "token_classes")
+    tables = ("_steps", "token_classes")
 
     def __init__(
         self,
@@ -68,9 +68,12 @@ class TokenFSM(ModuleWithState):
         device = table_device(device)
         with torch.inference_mode(False):
             # Each class's step lies in one piece, as the kernels read it.
-            table = table.T.to(device, torch.uint8).clone(memory_format=torch.contiguous_format).T
-            self.register_buffer("transitions", table, persistent=False)
-            self.register_buffer("token_classes", classes.to(device, torch.int32), persistent=False)
+            self._steps = table.T.to(device, torch.uint8).contiguous()
+            self.token_classes = classes.to(device, torch.int32).contiguous()
+
+    @property
+    def transitions(self) -> Tensor:
+        return self._steps.T
 
     @classmethod
     def from_step(
@@ -110,6 +113,14 @@ class TokenFSM(ModuleWithState):
         table = tabulate(explained, start, [other, *ids])
         classes = torch.zeros(max(ids, default=0) + 1, dtype=torch.int64, device="cpu")
         classes[ids] = classes.new_tensor(table.classes[1:])
+        if table.states != list(range(len(table.states))) and all(
+            isinstance(state, Integral) for state in table.states
+        ):
+            warnings.warn(
+                f"The states run from {min(table.states)} to {max(table.states)}, so they can't "
+                "keep their numbers. Results are places in the machine's .states.",
+                stacklevel=2,
+            )
         number = table.states.index(start)
         fsm = cls(table.transitions, classes, number, device=device, backend=backend)
         fsm.states = tuple(table.states)
@@ -138,7 +149,7 @@ class TokenFSM(ModuleWithState):
                 f"{tokens.device}. Move either with .to()."
             )
         state = self._as_states(initial_state, tokens)
-        flags = as_flags("mask", mask, tokens), as_flags("reset", reset, tokens)
+        flags = as_mask("mask", mask, tokens), as_flags("reset", reset, tokens)
         batched, mask, reset = (
             x if x is None or x.ndim == 2 else x[None] for x in (tokens, *flags)
         )

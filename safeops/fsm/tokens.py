@@ -1,5 +1,7 @@
 """Checks of the tensors that every machine takes."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -17,14 +19,21 @@ def check_tokens(tokens: Tensor) -> None:
         raise ValueError(f"tokens must be [batch, time] or [time], got {list(tokens.shape)}.")
 
 
-def as_flags(name: str, flags: Tensor | None, tokens: Tensor) -> Tensor | None:
-    """One bool for each token. Integers serve too, as tokenizers give masks that way."""
+def as_flags(
+    name: str, flags: Tensor | None, tokens: Tensor, dtypes: Sequence[torch.dtype] = (torch.bool,)
+) -> Tensor | None:
+    """One bool for each token. Integers might be ids of documents rather than flags."""
     if flags is None:
         return None
-    check_tensor(name, flags, (torch.bool, *TOKEN_DTYPES))
+    check_tensor(name, flags, dtypes)
     check_device(name, flags, "tokens", tokens.device)
     if flags.shape != tokens.shape:
         raise ValueError(
             f"{name} must be {list(tokens.shape)} like tokens, got {list(flags.shape)}."
         )
     return flags.bool()
+
+
+def as_mask(name: str, mask: Tensor | None, tokens: Tensor) -> Tensor | None:
+    """Tokenizers give masks as integers."""
+    return as_flags(name, mask, tokens, (torch.bool, *TOKEN_DTYPES))

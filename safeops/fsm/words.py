@@ -8,10 +8,13 @@ from torch.nn.functional import pad
 from safeops_kernels.fsm.problem import FIELD, FIELD_MASK, Rows, Tables, pack
 
 BLOCK = 8
+# As an int, it would be converted anew at each of a scan's many small operations.
+_MASK = torch.tensor(FIELD_MASK, dtype=torch.int32, device="cpu")
 
 
 def apply(steps: Tensor, fields: Tensor) -> Tensor:
-    return steps.bitwise_right_shift(fields).bitwise_and(FIELD_MASK)
+    shifted = steps.bitwise_right_shift(fields)
+    return shifted & FIELD_MASK if torch.compiler.is_compiling() else shifted.bitwise_and_(_MASK)
 
 
 def _places(states: int, like: Tensor) -> Tensor:

@@ -254,14 +254,19 @@ def test_the_view_shows_text_as_text():
     assert "\x1b[2J" not in file.getvalue()
 
 
+ROLE_TOKENS = {f"<|{role}|>": role for role in ("system", "user", "assistant")}
 BY_HAND = {
+    "a header of one token": (
+        "{{ '<|' + m.role + '|>' + m.content + '<|end|>' }}",
+        ChatFormat(tuple(ROLE_TOKENS), "<|end|>", tuple(ROLE_TOKENS), roles=ROLE_TOKENS),
+    ),
+    "a token for each role after the start": (
+        "{{ '<|turn|><|' + m.role + '|>' + m.content + '<|end|>' }}",
+        ChatFormat("<|turn|>", "<|end|>", tuple(ROLE_TOKENS), roles=ROLE_TOKENS),
+    ),
     "a start token for each role": (
         "{{ '<|' + m.role + '|>\n' + m.content + '<|end|>\n' }}",
-        ChatFormat(
-            ("<|system|>", "<|user|>", "<|assistant|>"),
-            "<|end|>",
-            roles={f"<|{role}|>": role for role in ("system", "user", "assistant")},
-        ),
+        ChatFormat(tuple(ROLE_TOKENS), "<|end|>", roles=ROLE_TOKENS),
     ),
     "ChatML's tokens and a separator": (
         "{{ '<|im_start|>' + m.role + '<|im_sep|>' + m.content + '<|im_end|>' }}",
@@ -285,6 +290,17 @@ def test_an_unknown_format_is_refused_until_described(turn, described):
     assert trained == SIMPLE[1]["content"] + described.end
 
 
+@pytest.mark.parametrize(
+    "header", ["m.role.replace('system', 'assistant') + '\n'", "m.role + '\n<|pause|>\n'"]
+)
+def test_a_format_that_would_train_too_much_is_refused(header):
+    turn = "<|im_start|>{{ " + header + " + m.content }}<|im_end|>"
+    described = ChatFormat("<|im_start|>", "<|im_end|>", tokens_after_header=int("pause" in header))
+    tokenizer = build_tokenizer(each_message(turn), [*described.markers, "<|pause|>"])
+    with pytest.raises(ValueError, match="doesn't fit this chat template"):
+        ChatSegmenter.from_tokenizer(tokenizer, described)
+
+
 def test_tokenizers_that_cant_be_served():
     with pytest.raises(ValueError, match="no chat template"):
         ChatSegmenter.from_tokenizer(build_tokenizer(None, ()))
@@ -301,7 +317,7 @@ def test_tokenizers_that_cant_be_served():
     [
         ({"start": 5}, TypeError, "start must be a token's text"),
         ({"end": ()}, TypeError, "end must be a token's text"),
-        ({"header_end": "<"}, ValueError, "one meaning"),
+        ({"header_end": ">"}, ValueError, "no other meaning"),
         ({"tokens_after_header": -1}, ValueError, "from 0 to 8"),
         ({"roles": ["bot"]}, TypeError, "must map headers to roles"),
         ({"roles": {"the bot": "assistant"}}, ValueError, "one word"),
@@ -319,6 +335,8 @@ def test_bad_calls():
             chat.loss_mask(tokens, roles)
     with pytest.raises(ValueError, match=r"attention_mask must be \[2, 2\]"):
         chat(tokens, attention_mask=tokens[0])
+    with pytest.raises(TypeError, match="document_starts must be bool"):
+        chat.loss_mask(tokens, document_starts=torch.ones_like(tokens))  # as ids of documents
     with pytest.raises(TypeError, match="previous must be the ChatSegments"):
         chat(tokens, previous=tokens)
     with pytest.raises(ValueError, match="in all but length"):

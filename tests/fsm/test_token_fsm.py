@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from safeops import TokenFSM, segment_fsm
+from safeops import ChatPart, TokenFSM, segment_fsm
 from safeops.fsm import reference
 from safeops.fsm.machine import TABLE
 from safeops.fsm.tokens import TOKEN_DTYPES
@@ -106,7 +106,7 @@ def test_masks_and_resets_by_hand(backend, states):
     tokens, mask, reset = torch.tensor(
         [[0, 0, 0, 0, 0, 0], [1, 0, 1, 1, 0, 1], [0, 0, 0, 1, 1, 0]], device=DEVICE
     )
-    assert counter(tokens, 3, mask=mask, reset=reset).tolist() == [4, 4, 5, 2, 1, 2]
+    assert counter(tokens, 3, mask=mask, reset=reset > 0).tolist() == [4, 4, 5, 2, 1, 2]
 
 
 @every_backend
@@ -154,6 +154,11 @@ def test_an_initial_state_that_is_no_state(backend, states, wrong, monkeypatch):
     assert (found[1] == -1).all()
 
 
+def test_a_wide_batch_in_pytorch():
+    tokens = random_tokens(90, 70)
+    assert_matches_reference(permutations(50, "torch"), tokens, reset=chance(0.01, tokens))
+
+
 def test_from_step_gives_the_segment_machine():
     def step(state, token):
         return TABLE[state][{11: 0, 5: 1, 8: 2}.get(token, 3)]
@@ -174,6 +179,13 @@ def test_from_step_keeps_ints_and_numbers_other_states():
     pairs = TokenFSM.from_step(step, (False, False), np.array([4]))
     assert pairs.start == 0
     assert [pairs.states[n] for n in pairs(tokens)] == [(0, 1), (1, 0), (0, 1), (1, 1)]
+
+
+def test_from_step_keeps_enums_and_warns_of_ints_that_it_renumbers():
+    parts = TokenFSM.from_step(lambda *_: ChatPart.END, ChatPart.HEADER, [])
+    assert parts.states[parts(torch.tensor([0]))].name == "END"
+    with pytest.warns(UserWarning, match="from -1 to 1"):
+        assert TokenFSM.from_step(lambda state, _: max(state - 1, -1), 1, []).states == (1, 0, -1)
 
 
 def test_from_step_and_unlisted_ids():
@@ -199,6 +211,7 @@ def test_from_step_stops_past_256_states():
     [
         (lambda *_: [], [], TypeError, "plain value.*got list"),
         (lambda *_: torch.ones(()), [], TypeError, "plain value.*got Tensor"),
+        (lambda *_: None, [], TypeError, "plain value.*got NoneType"),
         (max, 50, TypeError, r"pass range\(size\)"),
         (max, [-3], ValueError, "at least 0"),
         (max, ["a"], TypeError, "must be an int"),
@@ -238,7 +251,7 @@ def test_bad_tables(change, error, message):
         ({"initial_state": 2}, ValueError, "at most 1"),
         ({"initial_state": torch.ones(2, 3).int()}, ValueError, r"states\[..., -1\]"),
         ({"mask": torch.ones(3).bool()}, ValueError, r"mask must be \[2, 3\] like tokens"),
-        ({"reset": torch.ones(2, 3)}, TypeError, "reset must be bool or"),
+        ({"reset": torch.ones(2, 3).long()}, TypeError, "reset must be bool,"),
     ],
 )
 def test_bad_calls(change, error, message):
@@ -256,6 +269,9 @@ def test_the_tables_outlive_their_sources_casts_and_meta_initialisation(dtype):
         machines = [TokenFSM(table, classes), TokenFSM(table.tolist(), [0, 1])]
     table.zero_(), classes.zero_()
     for fsm in machines:
-        fsm = pickle.loads(pickle.dumps(copy.deepcopy(fsm.half()))).to_empty(device=DEVICE)
+        fsm = (
+            pickle.loads(pickle.dumps(copy.deepcopy(fsm.half()))).to("meta").to_empty(device=DEVICE)
+        )
         assert fsm(torch.tensor([1, 0, 1], device=DEVICE)).tolist() == [1, 1, 0]
         assert not fsm.state_dict()
+        assert not list(fsm.buffers())  # which transformers' from_pretrained would empty

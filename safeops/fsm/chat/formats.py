@@ -20,23 +20,24 @@ class ChatFormat:
 
     Args:
         start, end: A token's text, or a tuple of them.
-        header_end: The token that closes a header. By default, the first that holds a newline.
+        header_end: Likewise, what closes a header. By default, the first token that holds a
+            newline. A start token that is also listed here is a whole header.
         tokens_after_header: How many more tokens are the header's, such as Llama 3's blank line.
         roles: Headers that aren't simply "system", "user", "assistant" or "tool", and the role that
-            each means. A header is one word, or a start token that stands for a role by itself.
+            each means. A header is one word, or a start or header_end token of its own.
         name: For messages.
     """
 
     start: str | tuple[str, ...]
     end: str | tuple[str, ...]
-    header_end: str | None = None
+    header_end: str | tuple[str, ...] | None = None
     tokens_after_header: int = 0
     roles: Mapping[str, str] = field(default_factory=dict)
     name: str = "custom"
 
     def __post_init__(self) -> None:
-        if len(set(self.markers)) < len(self.markers):
-            raise ValueError(f"A token must have one meaning, got {list(self.markers)}.")
+        if both := set(self.ends) & {*self.starts, *self.header_ends}:
+            raise ValueError(f"An end token must have no other meaning, got {sorted(both)}.")
         if type(self.tokens_after_header) is not int or not 0 <= self.tokens_after_header <= 8:
             raise ValueError(
                 f"tokens_after_header must be from 0 to 8, got {self.tokens_after_header!r}."
@@ -46,7 +47,7 @@ class ChatFormat:
         for header, role in self.roles.items():
             if not (isinstance(header, str) and isinstance(role, str)):
                 raise TypeError(f"roles must map strings to strings, got {header!r}: {role!r}.")
-            if header.split() != [header] and header not in self.starts:
+            if header.split() != [header] and header not in self.markers:
                 raise ValueError(f"A header in roles must be one word, got {header!r}.")
 
     @property
@@ -58,9 +59,12 @@ class ChatFormat:
         return _as_texts("end", self.end)
 
     @property
+    def header_ends(self) -> tuple[str, ...]:
+        return () if self.header_end is None else _as_texts("header_end", self.header_end)
+
+    @property
     def markers(self) -> tuple[str, ...]:
-        closing = () if self.header_end is None else _as_texts("header_end", [self.header_end])
-        return *self.starts, *self.ends, *closing
+        return tuple(dict.fromkeys([*self.starts, *self.ends, *self.header_ends]))
 
     @property
     def headers(self) -> dict[str, str]:

@@ -44,7 +44,7 @@ class _Grammar:
     def __init__(self, chat_format: ChatFormat) -> None:
         self.format, self.starts, self.ends = chat_format, chat_format.starts, chat_format.ends
         self.markers, self.headers = chat_format.markers, chat_format.headers
-        self.words = [header for header in self.headers if header not in self.starts]
+        self.words = [header for header in self.headers if header not in self.markers]
 
     def symbol(self, text: str) -> Symbol:
         if text in self.markers:
@@ -59,17 +59,21 @@ class _Grammar:
     def step(self, state: State, symbol: Symbol) -> State:
         text, is_marker = symbol
         if is_marker and text in self.starts:
-            return State(ChatPart.HEADER, self.headers.get(text), opens=True)
+            state = State(ChatPart.HEADER, self.headers.get(text))
+            closes = text in self.format.header_ends
+            return (self._read(state, "\n") if closes else state)._replace(opens=True)
         if state.part in (ChatPart.OUTSIDE, ChatPart.END):
             return State(ChatPart.OUTSIDE)
         if is_marker and text in self.ends:
             return State(ChatPart.END, self._named(state).role)
         if state.part == ChatPart.BODY or state.left == 0:
             return State(ChatPart.BODY, state.role)
+        state = state._replace(opens=False)
         if state.left is not None:
             return state._replace(left=state.left - 1)
-        state = state._replace(opens=False)
-        for character in "\n" if is_marker else text:
+        if is_marker:
+            return self._read(state._replace(role=self.headers.get(text, state.role)), "\n")
+        for character in text:
             state = self._read(state, character)
         return state
 
@@ -97,7 +101,7 @@ def build(chat_format: ChatFormat, texts: Sequence[str]) -> Table:
     if missing := [text for text in grammar.markers if Symbol(text, True) not in numbers]:
         raise ValueError(
             f"Each marker of a chat format must be one token, but the vocabulary has no "
-            f"{missing[0]!r}. Add it to the tokenizer as a special token."
+            f"{missing[0]!r}. A marker that takes several tokens can't be followed."
         )
     table = tabulate(grammar.step, State(ChatPart.OUTSIDE), list(numbers))
     return table._replace(classes=[table.classes[number] for number in of_tokens])

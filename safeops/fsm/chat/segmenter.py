@@ -9,13 +9,13 @@ from torch import Tensor
 
 from safeops._backend import Backend, check_backend
 from safeops._checks import check_device, check_tensor
-from safeops._compat import ModuleWithState
+from safeops._compat import ModuleWithTables
 from safeops.fsm.chat import machine, template
 from safeops.fsm.chat.formats import ChatFormat
 from safeops.fsm.chat.machine import ChatPart
 from safeops.fsm.chat.segments import ChatSegments
 from safeops.fsm.token_fsm import Device, TokenFSM, table_device
-from safeops.fsm.tokens import as_flags, check_tokens
+from safeops.fsm.tokens import as_flags, as_mask, check_tokens
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -24,11 +24,11 @@ IGNORED_LABEL = -100
 Roles = str | Sequence[str]
 
 
-class ChatSegmenter(ModuleWithState):
+class ChatSegmenter(ModuleWithTables):
     """Labels the tokens of rendered chats. Make one with `from_tokenizer`.
 
     Its methods take tokens `[batch, time]` or `[time]`, and two optional tensors like them.
-    `attention_mask` is false or 0 for padding. `document_starts` is true where a new chat begins.
+    `attention_mask` is false or 0 for padding. `document_starts` is True where a new chat begins.
 
     Args:
         texts: Each id's text.
@@ -38,8 +38,7 @@ class ChatSegmenter(ModuleWithState):
         format: The `ChatFormat`.
     """
 
-    _meanings: Tensor  # [3, states]: the role, the part, and whether a turn just opened
-    exact_buffers = ("_meanings",)
+    tables = ("_meanings",)
 
     def __init__(
         self,
@@ -63,7 +62,8 @@ class ChatSegmenter(ModuleWithState):
         meanings = [(numbers[machine.role_of(x)], x.part, x.opens) for x in states]
         with torch.inference_mode(False):
             table = torch.tensor(meanings, dtype=torch.int32, device=table_device(device))
-            self.register_buffer("_meanings", table.T.contiguous(), persistent=False)
+            # [3, states]: the role, the part, and whether a turn just opened.
+            self._meanings = table.T.contiguous()
 
     @classmethod
     def from_tokenizer(
@@ -210,7 +210,7 @@ def _read_flags(
 ) -> tuple[Tensor | None, Tensor | None]:
     check_tokens(tokens)
     return (
-        as_flags("attention_mask", attention_mask, tokens),
+        as_mask("attention_mask", attention_mask, tokens),
         as_flags("document_starts", document_starts, tokens),
     )
 

@@ -20,7 +20,8 @@ CHAT = [
 ]
 BY_HAND = (
     "Describe the format by hand, with the text of its tokens: ChatSegmenter.from_tokenizer("
-    'tokenizer, ChatFormat(start="<turn>", end="</turn>", roles={"bot": "assistant"})).'
+    'tokenizer, ChatFormat(start="<turn>", end="</turn>", roles={"bot": "assistant"})). If a '
+    "header doesn't end at its first newline, see header_end and tokens_after_header."
 )
 
 
@@ -73,6 +74,15 @@ def _find_turns(tokenizer: Any, tokens: Tensor, found: ChatSegments) -> list[tup
     return turns
 
 
+def _is_found(message: dict[str, str], turns: list[tuple[int, str]]) -> bool:
+    holders = [(role, body) for role, body in turns if message["content"] in body]
+    roles = [role for role, _ in holders]
+    if message["role"] == "system":  # templates drop it, or put it in the user's turn
+        return STANDARD_ROLES.index("assistant") not in roles
+    # A newline would be the rest of the header.
+    return roles == [STANDARD_ROLES.index(message["role"])] and holders[0][1][0] != "\n"
+
+
 def verify(
     tokenizer: Any, chat_format: ChatFormat, label: Callable[[Tensor], ChatSegments]
 ) -> None:
@@ -88,12 +98,11 @@ def verify(
             continue  # it takes no system message
         tokens = torch.tensor(tokenizer.encode(text, add_special_tokens=False), device="cpu")
         turns = _find_turns(tokenizer, tokens, label(tokens))
-        for message in CHAT:
-            roles = [role for role, body in turns if message["content"] in body]
-            if roles != [STANDARD_ROLES.index(message["role"])]:
+        for message in messages:
+            if not _is_found(message, turns):
                 named = [(chat_format.role_names[role], body[:40]) for role, body in turns]
                 raise ValueError(
                     f"The {chat_format.name} format doesn't fit this chat template: the "
-                    f"{message['role']}'s message {message['content']!r} must be in the body of "
+                    f"{message['role']}'s message {message['content']!r} must be the body of "
                     f"one such turn. In {text[-300:]!r} it found the turns {named}. {BY_HAND}"
                 )
