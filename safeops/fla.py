@@ -4,8 +4,11 @@ They all run `linear_attention`, which picks its own algorithm. So fla's chunk, 
 fused_recurrent forms differ here only in their arguments.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from safeops._checks import FLOAT_DTYPES, check_tensor
 from safeops.linear import linear_attention
@@ -13,11 +16,13 @@ from safeops.linear.ops import state_shape
 from safeops_kernels.linear.problem import state_dtype
 
 __all__ = [
+    "chunk_gated_delta_rule",
     "chunk_linear_attn",
     "chunk_retention",
     "chunk_simple_gla",
     "fused_chunk_linear_attn",
     "fused_chunk_simple_gla",
+    "fused_recurrent_gated_delta_rule",
     "fused_recurrent_linear_attn",
     "fused_recurrent_simple_gla",
 ]
@@ -26,10 +31,11 @@ __all__ = [
 State = Tensor | tuple[Tensor | None, Tensor | None] | None
 
 
-def _check_tokens(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _check_tokens(q: Tensor, k: Tensor, v: Tensor, grouped: bool = False) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, x, FLOAT_DTYPES)
-    if not (q.ndim == v.ndim == 4 and k.shape == q.shape and v.shape[:3] == q.shape[:3]):
+    alike = 2 if grouped else 3
+    if not (q.ndim == v.ndim == 4 and k.shape == q.shape and v.shape[:alike] == q.shape[:alike]):
         raise ValueError(
             "q and k must be [batch, time, heads, key_dim] and v [batch, time, heads, value_dim], "
             f"got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
@@ -61,6 +67,31 @@ def _join(state: State, q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tens
     products = _widened("initial_state[0]", products, shape, q)
     keys = _widened("initial_state[1]", keys, keys_shape, q)
     return torch.cat([products, keys[:, 0, :, :, None]], dim=3)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor | None,
+    output_final_state: bool,
+    state_v_first: bool,
+    cu_seqlens: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    if state is not None:
+        count, heads, *sides = _state_shape(q, v, cu_seqlens)
+        shape = count, heads, *(reversed(sides) if state_v_first else sides)
+        state = _widened("initial_state", state, shape, q)
+        state = state.mT if state_v_first else state
+    out, state = linear_attention(
+        *(q, k, v),
+        initial_state=state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        **options,
+    )
+    return out, state.mT.contiguous() if state_v_first and state is not None else state
 
 
 def _refuse_unserved(reverse: bool, out: Tensor | None) -> None:
@@ -147,20 +178,8 @@ def chunk_simple_gla(
     if g is not None and g_gamma is not None:
         raise ValueError("Pass g or g_gamma, not both.")
     _check_tokens(q, k, v)
-    if initial_state is not None:
-        count, heads, *sides = _state_shape(q, v, cu_seqlens)
-        shape = count, heads, *(reversed(sides) if state_v_first else sides)
-        initial_state = _widened("initial_state", initial_state, shape, q)
-        initial_state = initial_state.mT if state_v_first else initial_state
-    out, state = linear_attention(
-        *(q, k, v),
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        log_decay=g_gamma if g is None else g,
-        cu_seqlens=cu_seqlens,
-    )
-    return out, state.mT.contiguous() if state_v_first and state is not None else state
+    states = initial_state, output_final_state, state_v_first
+    return _attend(q, k, v, *states, cu_seqlens, scale=scale, log_decay=g_gamma if g is None else g)
 
 
 def fused_chunk_simple_gla(
@@ -216,4 +235,79 @@ def chunk_retention(
     g_gamma = torch.log1p(-torch.exp2(-5 - heads))
     return chunk_simple_gla(
         q, k, v, None, g_gamma, scale, initial_state, output_final_state, False, cu_seqlens
+    )
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """With use_gate_in_kernel, the log decay is `−exp(A_log) · softplus(g + dt_bias)`."""
+    if gk is not None or gv is not None:
+        raise NotImplementedError("gk and gv aren't served: there is one decay for each head.")
+    _check_tokens(q, k, v, grouped=True)
+    wide = state_dtype(q)
+    if use_gate_in_kernel:
+        if g is None or A_log is None:
+            raise ValueError("use_gate_in_kernel=True needs both g and A_log.")
+        g = -A_log.to(wide).exp() * softplus(g.to(wide) + (0 if dt_bias is None else dt_bias))
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+        raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True.")
+    beta = v.new_ones(v.shape[:3]) if beta is None else beta
+    if use_beta_sigmoid_in_kernel:
+        beta = beta.to(wide).sigmoid() * (2 if allow_neg_eigval else 1)
+    options = {"scale": scale, "log_decay": g, "beta": beta, "qk_l2norm": use_qk_l2norm_in_kernel}
+    return _attend(q, k, v, initial_state, output_final_state, state_v_first, cu_seqlens, **options)
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: object = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Those of its arguments that only tune fla have no effect here."""
+    if cp_context is not None or return_intermediate_states:
+        raise NotImplementedError("cp_context and return_intermediate_states aren't served.")
+    return fused_recurrent_gated_delta_rule(
+        *(q, k, v, g, None, None, beta, scale, initial_state, output_final_state),
+        *(use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log, dt_bias),
+        *(use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, cu_seqlens),
     )

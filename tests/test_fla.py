@@ -46,6 +46,47 @@ def test_results_are_flas():
     assert_near(fla.chunk_retention(q, k, v, chunk_size=32)[0], expected.transpose(1, 2))
 
 
+@pytest.mark.parametrize(
+    "function", [fla.chunk_gated_delta_rule, fla.fused_recurrent_gated_delta_rule]
+)
+def test_the_delta_rules_results_are_flas(function):
+    q, k, v, state, g, beta = make_call(SHAPE, decay="token", beta=1).values()
+    options = {"g": g, "beta": beta, "initial_state": state, "output_final_state": True}
+    expected = original("gated_delta_rule.naive", "naive_recurrent_gated_delta_rule")(
+        q, k, v, **options
+    )
+    for result, wanted in zip(function(q, k, v, **options), expected, strict=True):
+        assert_near(result, wanted)
+
+
+def test_the_delta_rules_activations_compile_to_one_graph():
+    q, k, v, state, offsets = make_call(SHAPE, group=2, offsets=[0, 30, 70]).values()
+    g, beta, (rate, bias) = randn(1, 70, 4), randn(1, 70, 4), randn(2, 4)
+    switches = ("use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel", "use_gate_in_kernel")
+    options = dict.fromkeys([*switches, "allow_neg_eigval", "state_v_first"], True)
+    compiled = torch.compile(fla.chunk_gated_delta_rule, fullgraph=True, backend="aot_eager")
+    out, final = compiled(
+        q,
+        k,
+        v,
+        g,
+        beta,
+        None,
+        state.mT,
+        True,
+        cu_seqlens=offsets,
+        A_log=rate,
+        dt_bias=bias,
+        **options,
+    )
+    gates = {"log_decay": -rate.exp() * (g + bias).exp().log1p(), "beta": 2 * beta.sigmoid()}
+    expected = reference.linear_attention(
+        q, k, v, state, **gates, qk_l2norm=True, cu_seqlens=offsets
+    )
+    assert_near(out, expected[0])
+    assert_near(final, expected[1].mT)
+
+
 def test_normalized_results_are_flas():
     q, k, v, state, _ = make_call(SHAPE, normalize=True).values()
     options = {"initial_state": (state[..., :-1], state[:, None, :, :, -1]), "normalize": True}
@@ -133,6 +174,9 @@ def test_a_transposed_state_in_another_dtype(function):
         (fla.fused_recurrent_simple_gla, {"reverse": True}, NotImplementedError, "reverse"),
         (fla.fused_recurrent_simple_gla, {"out": randn(1)}, NotImplementedError, "out="),
         (fla.chunk_simple_gla, {"g": randn(1), "g_gamma": randn(2)}, ValueError, "not both"),
+        (fla.fused_recurrent_gated_delta_rule, {"gk": randn(1)}, NotImplementedError, "gk and gv"),
+        (fla.fused_recurrent_gated_delta_rule, {"use_gate_in_kernel": True}, ValueError, "A_log"),
+        (fla.fused_recurrent_gated_delta_rule, {"allow_neg_eigval": True}, ValueError, "sigmoid"),
         (fla.chunk_simple_gla, {"head_first": True}, TypeError, "head_first"),
         (fla.chunk_retention, {"q": torch.ones(3, device=DEVICE)}, ValueError, "q and k must be"),
         (

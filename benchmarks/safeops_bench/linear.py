@@ -17,13 +17,21 @@ from safeops_bench.case import Case, Contender, for_reference
 
 GPU_SHAPE = {"batch": 8, "length": 4096, "heads": 16, "dim": 128}
 CPU_SHAPE = {"batch": 1, "length": 2048, "heads": 8, "dim": 64}
-VARIANTS = ("plain", "decay", "normalize", "packed")
+VARIANTS = ("plain", "decay", "normalize", "packed", "delta")
+GATED = ("decay", "delta")
 PACKED_LENGTHS = (64, 8192)
 MAX_SCORES = 2**29  # elements that the quadratic form may allocate
 
 
-def _ours(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, **options: Any) -> Tensor:
-    return linear_attention(q, k, v, log_decay=g, **options)[0]
+def _ours(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    return linear_attention(q, k, v, log_decay=g, beta=beta, **options)[0]
 
 
 def _quadratic(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -32,7 +40,7 @@ def _quadratic(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return out.transpose(1, 2)
 
 
-def _softmax(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None) -> Tensor:
+def _softmax(q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 
@@ -46,6 +54,11 @@ def _fla(name: str) -> Callable[..., Tensor]:
         return out
 
     return call
+
+
+def _fla_delta(*inputs: Tensor) -> Tensor:
+    out: Tensor = import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule(*inputs)[0]
+    return out
 
 
 def _with_fla_gates_allowed(cases: Iterator[Case]) -> Iterator[Case]:
@@ -63,6 +76,8 @@ def _has_fla(device: torch.device) -> bool:
 def _peers(q: Tensor, variant: str, compiled: bool) -> list[Contender]:
     if variant in ("normalize", "packed"):
         return [Contender("safeops, plain", _ours, compiled=compiled, same_result=False)]
+    if _has_fla(q.device) and variant == "delta":
+        return [Contender("fla chunk", _fla_delta)]
     if _has_fla(q.device):
         return [Contender(f"fla {name}", _fla(name)) for name in ("chunk", "fused_chunk")]
     batch, length, heads, _ = q.shape
@@ -90,8 +105,8 @@ def _expected(inputs: list[Tensor], d_out: Tensor, options: dict[str, Any]) -> l
     options = {
         name: for_reference(x) if isinstance(x, Tensor) else x for name, x in options.items()
     }
-    g = leaves[3] if len(leaves) > 3 else None
-    out, _ = linear_attention(*leaves[:3], log_decay=g, backend="torch", **options)
+    options |= dict(zip(("q", "k", "v", "log_decay", "beta"), leaves, strict=False))
+    out, _ = linear_attention(backend="torch", **options)
     return [out.detach(), *torch.autograd.grad(out, leaves, for_reference(d_out).double())]
 
 
@@ -104,8 +119,11 @@ def _cases(
         options["cu_seqlens"] = _mixed_offsets(shape["length"], device)
     q, k, v, d_out = (torch.randn(*shape.values(), dtype=dtype, device=device) for _ in range(4))
     inputs = [q, k, v]
-    if variant == "decay":
+    if variant in GATED:
         inputs.append(logsigmoid(torch.randn(q.shape[:3], device=device)) / 16)
+    if variant == "delta":
+        k /= k.norm(dim=3, keepdim=True)
+        inputs.append(torch.randn(q.shape[:3], device=device).sigmoid())
     if variant == "normalize":
         options["normalize"] = True
         q.abs_()  # as after a feature map
@@ -130,4 +148,4 @@ def cases(
     compiled: bool = True,
 ) -> Iterator[Case]:
     found = _cases(shape, dtype, device, variant, compiled)
-    return _with_fla_gates_allowed(found) if variant == "decay" and _has_fla(device) else found
+    return _with_fla_gates_allowed(found) if variant in GATED and _has_fla(device) else found

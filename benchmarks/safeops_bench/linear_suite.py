@@ -1,6 +1,6 @@
 """linear_attention at the shapes and in the variants that docs/benchmarks.md reports."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -21,11 +21,17 @@ GPU_JOBS = [
     (NARROW, "normalize"),
     (LONG, "packed"),
 ]
-CPU_JOBS = [((1, 8192, 8, 64), variant) for variant in linear.VARIANTS]
+CPU_JOBS = [((1, 8192, 8, 64), variant) for variant in linear.VARIANTS if variant != "delta"]
 
 
 def cases(_: dict[str, int], dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
-    for sizes, variant in GPU_JOBS if device.type == "cuda" else CPU_JOBS:
+    return run(GPU_JOBS if device.type == "cuda" else CPU_JOBS, dtype, device)
+
+
+def run(
+    jobs: Sequence[tuple[Sequence[int], str]], dtype: torch.dtype, device: torch.device
+) -> Iterator[Case]:
+    for sizes, variant in jobs:
         shape = dict(zip(linear.GPU_SHAPE, sizes, strict=True))
         # Uncompiled like the peers, so that wall times compare.
         yield from linear.cases(shape, dtype, device, variant, compiled=False)

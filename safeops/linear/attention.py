@@ -26,6 +26,7 @@ def linear_attention(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
     normalize: bool = False,
     eps: float = 1e-10,
     qk_l2norm: bool = False,
@@ -44,11 +45,13 @@ def linear_attention(
             float64 inputs). Defaults to zeros.
         output_final_state: Also return the state after each sequence's last token.
         log_decay: `[value_heads]` or `[batch, time, value_heads]`, at most 0. `-inf` forgets all.
+        beta: `[batch, time, value_heads]`, for the delta rule: write `beta_t · (v_t − Sᵀ k_t)` in
+            place of v_t. It is stable while `beta_t · ‖k_t‖²` is from 0 to 2.
         normalize: Divide by `scale · q_t·z + eps`, where z is the decayed sum of keys. The state
             holds z as an extra last column.
         qk_l2norm: First replace q and k by `x / sqrt(sum(x²) + 1e-6)`.
         cu_seqlens: `[sequences + 1]`, the offsets of sequences packed into a batch of 1.
-        head_first: The time and head axes of q, k, v, log_decay and out are swapped.
+        head_first: The time and head axes of q, k, v, the gates and out are swapped.
         backend: "auto" picks Triton on CUDA within the kernels' limits, and PyTorch otherwise.
 
     Returns:
@@ -76,6 +79,8 @@ def linear_attention(
     _check_shapes(q, k, v, head_first)
     if log_decay is not None:
         _check_log_decay(log_decay, v, head_first)
+    if beta is not None:
+        _check_beta(beta, v, head_first, normalize)
     if cu_seqlens is not None:
         check_cu_seqlens(cu_seqlens, q.shape[0], "q", q.device)
     if initial_state is not None:
@@ -84,7 +89,7 @@ def linear_attention(
 
     out, final_state, _ = ops.forward(
         *(q, k, v, initial_state, scale, output_final_state, head_first, backend),
-        *(log_decay, normalize, eps, qk_l2norm, cu_seqlens),
+        *(log_decay, normalize, eps, qk_l2norm, cu_seqlens, beta),
     )
     return out, final_state if output_final_state else None
 
@@ -127,6 +132,19 @@ def _check_log_decay(log_decay: Tensor, v: Tensor, head_first: bool) -> None:
         raise ValueError(
             f"log_decay must be [value_heads] = [{heads}] or [{axes}] = {list(v.shape[:3])}, "
             f"got {list(log_decay.shape)}. There is no decay for each key dimension."
+        )
+
+
+def _check_beta(beta: Tensor, v: Tensor, head_first: bool, normalize: bool) -> None:
+    check_tensor("beta", beta, FLOAT_DTYPES)
+    check_device("beta", beta, "q", v.device)
+    if beta.shape != v.shape[:3]:
+        axes = "batch, value_heads, time" if head_first else "batch, time, value_heads"
+        raise ValueError(f"beta must be [{axes}] = {list(v.shape[:3])}, got {list(beta.shape)}.")
+    if normalize:
+        raise ValueError(
+            "The delta rule has no sum of keys to divide by, so beta can't go with normalize=True. "
+            "Use qk_l2norm=True instead."
         )
 
 

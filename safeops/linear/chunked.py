@@ -5,11 +5,15 @@ token to its end (tail):
 
     O = scale · (lead · Q S + (pairs · Q Kᵀ) V)          S ← total · S + (tail · K)ᵀ V
 
-To normalize, V has an extra column of ones, so that O's last column is the denominator.
+To normalize, V has an extra column of ones, so that O's last column is the denominator. For the
+delta rule, V is replaced by the corrections U, which solve a triangular system:
+
+    U = β (V − lead · K S − N U)                         N = pairs · K Kᵀ, below the diagonal
 """
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from einops import reduce
@@ -29,6 +33,12 @@ def _exp(x: Tensor) -> Tensor:
 
 def _inverse_norm(x: Tensor) -> Tensor:
     return (x.square().sum(3, keepdim=True) + L2NORM_EPS).rsqrt()
+
+
+def _solve(matrix: Tensor, right: Tensor, *, upper: bool) -> Tensor:
+    """(I + matrix)⁻¹ right, for a strictly triangular matrix."""
+    found: Tensor = torch.linalg.solve_triangular(matrix, right, upper=upper, unitriangular=True)
+    return found
 
 
 class _Chunk:
@@ -53,6 +63,17 @@ class _Chunk:
             self.pairs = _exp(g.expand(-1, -1, -1, g.shape[2]).tril(-1).cumsum(2)).tril_()
             self.lead, self.tail = _exp(g.cumsum(2)), self.pairs[:, :, -1:].mT
             self.log_total = g.sum(2, keepdim=True)
+        self.beta = None
+        if problem.beta is not None:
+            self.beta = walk.read(problem.beta[..., None], step).to(dtype)
+
+    def correct(self, state: Tensor) -> None:
+        """For the delta rule, replace v. What each token's key got wrong is kept as `errors`."""
+        if self.beta is not None:
+            self.overlaps = self.scores(self.k, self.k).tril_(-1)
+            missing = self.v - self.since_start(self.k @ state)
+            self.errors = _solve(self.overlaps * self.beta.mT, missing, upper=False)
+            self.v = self.beta * self.errors
 
     def scores(self, left: Tensor, right: Tensor) -> Tensor:
         scores = left @ right.mT
@@ -107,6 +128,7 @@ def _states(
     for step in steps:
         chunk = _Chunk(problem, walk, step)
         state = walk.enter(state, problem.initial_state, step, reverse=False)
+        chunk.correct(state)
         yield step, chunk, state
         state = chunk.advance(state)
         walk.leave(state, final, step, reverse=False)
@@ -155,21 +177,24 @@ class _Seeds:
         return torch.cat([gradient, self.walk.read(self.d_denominator, step)], dim=3)
 
 
-def _d_log_decay(
-    chunk: _Chunk, scores: Tensor, d_result: Tensor, state: Tensor, d_state: Tensor
-) -> Tensor:
+class _Read(NamedTuple):
+    """One way in which a chunk's tokens read the state: by q, or in the delta rule by k too."""
+
+    query: Tensor
+    scores: Tensor
+    gradient: Tensor  # of what they read
+
+
+def _d_log_decay(chunk: _Chunk, reads: list[_Read], state: Tensor, d_state: Tensor) -> Tensor:
     """A token's decay scales every term that was written before it and is read at or after it."""
-    written = torch.cat(
-        [
-            (chunk.since_start(chunk.q @ state) * d_result).sum(3, keepdim=True),
-            (scores * (d_result @ chunk.v.mT))[..., :-1],
-        ],
-        dim=3,
-    )
     spanning = _exp(chunk.log_total) * (state * d_state).sum((2, 3), keepdim=True)
     leaving = (chunk.until_end(chunk.k @ d_state) * chunk.v).sum(3, keepdim=True)
-    read_later = torch.cat([spanning, leaving[:, :, :-1]], dim=2).cumsum(2)
-    return written.cumsum(3).tril_().sum(2)[..., None] + read_later
+    total = torch.cat([spanning, leaving[:, :, :-1]], dim=2).cumsum(2)
+    for query, scores, gradient in reads:
+        earlier = (chunk.since_start(query @ state) * gradient).sum(3, keepdim=True)
+        written = torch.cat([earlier, (scores * (gradient @ chunk.v.mT))[..., :-1]], dim=3)
+        total += written.cumsum(3).tril_().sum(2)[..., None]
+    return total
 
 
 def backward(
@@ -181,15 +206,17 @@ def backward(
 ) -> None:
     """`outputs` are the forward pass's, and are needed only with normalize.
 
-    dq is found going forward in time, and the rest going backward. Only log_decay's gradient
-    needs the states on the way back: they are recomputed, from one kept every √steps steps.
+    dq is found going forward in time, and the rest going backward. Only the gates' gradients
+    need the states on the way back: they are recomputed, from one kept every √steps steps.
     """
-    dq, dk, dv, d_initial, d_log_decay = gradients
+    dq, dk, dv, d_initial, d_log_decay, d_beta = gradients
     per_token = None
     if d_log_decay is not None:
         shape = (*problem.v.shape[:3], 1)
         per_token = d_out.new_empty(shape, dtype=state_dtype(d_out))
-    walk, d_state = _start(problem, dq, dk, dv, per_token)
+    d_beta = None if d_beta is None else d_beta[..., None]
+    needs_states = per_token is not None or d_beta is not None
+    walk, d_state = _start(problem, dq, dk, dv, per_token, d_beta)
     walk.pass_through(d_final, d_initial)
     seeds, span = _Seeds(problem, outputs, d_out, walk), math.isqrt(walk.steps)
     kept: dict[int, Tensor] = {}
@@ -197,14 +224,14 @@ def backward(
     def backward_in_time() -> Iterator[tuple[int, _Chunk, Tensor | None]]:
         for start in reversed(range(0, walk.steps, span)):
             steps = range(start, min(start + span, walk.steps))
-            if per_token is None:
+            if not needs_states:
                 yield from ((step, _Chunk(problem, walk, step), None) for step in reversed(steps))
             else:
                 yield from reversed(list(_states(problem, walk, kept.pop(start), steps)))
 
     with without_autocast(d_out.device):
         for step, chunk, state in _states(problem, walk, d_state, range(walk.steps)):
-            if per_token is not None and step % span == 0:
+            if needs_states and step % span == 0:
                 kept[step] = state
             d_result = seeds(step, chunk, state)
             result = chunk.since_start(d_result @ state.mT)
@@ -214,16 +241,23 @@ def backward(
         for step, chunk, before in backward_in_time():
             d_state = walk.enter(d_state, d_final, step, reverse=True)
             d_result = seeds(step, chunk)
-            result = chunk.until_end(chunk.v @ d_state.mT)
-            result += chunk.scores(d_result, chunk.v).mT @ chunk.q
-            walk.write(dk, step, chunk.gather(result, chunk.given_k))
-            scores = chunk.scores(chunk.q, chunk.k)
-            result = chunk.until_end(chunk.k @ d_state)
-            result += scores.mT @ d_result
-            walk.write(dv, step, result[..., : dv.shape[3]])
+            reads = [_Read(chunk.q, chunk.scores(chunk.q, chunk.k), d_result)]
+            d_keys = chunk.until_end(chunk.v @ d_state.mT)
+            d_values = chunk.until_end(chunk.k @ d_state).add_(reads[0].scores.mT @ d_result)
+            if chunk.beta is not None and d_beta is not None and before is not None:
+                adjoint = _solve((chunk.beta * chunk.overlaps).mT, d_values, upper=True)
+                walk.write(d_beta, step, (adjoint * chunk.errors).sum(3, keepdim=True))
+                d_values = chunk.beta * adjoint
+                reads.append(_Read(chunk.k, chunk.overlaps, -d_values))
+                erasing = chunk.scores(d_values, chunk.v).tril_(-1)
+                d_keys -= chunk.since_start(d_values @ before.mT) + (erasing + erasing.mT) @ chunk.k
+            d_keys += chunk.scores(d_result, chunk.v).mT @ chunk.q
+            walk.write(dk, step, chunk.gather(d_keys, chunk.given_k))
+            walk.write(dv, step, d_values[..., : dv.shape[3]])
             if per_token is not None and before is not None:
-                walk.write(per_token, step, _d_log_decay(chunk, scores, d_result, before, d_state))
-            d_state = chunk.carry(d_state, chunk.since_start(chunk.q).mT @ d_result)
+                walk.write(per_token, step, _d_log_decay(chunk, reads, before, d_state))
+            updates = (chunk.since_start(read.query).mT @ read.gradient for read in reads)
+            d_state = chunk.carry(d_state, sum(updates, start=next(updates)))
             walk.leave(d_state, d_initial, step, reverse=True)
 
     if d_log_decay is not None and per_token is not None:

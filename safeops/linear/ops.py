@@ -42,8 +42,8 @@ def _new_like(x: Tensor) -> Tensor:
 
 
 @cache
-def _kernels() -> ModuleType:
-    return import_module("safeops_kernels.linear.passes")
+def _kernels(delta_rule: bool) -> ModuleType:
+    return import_module(f"safeops_kernels.{'delta' if delta_rule else 'linear'}.passes")
 
 
 def _pose(
@@ -57,6 +57,7 @@ def _pose(
     eps: float,
     qk_l2norm: bool,
     cu_seqlens: Tensor | None,
+    beta: Tensor | None,
 ) -> tuple[Problem, ModuleType | None]:
     """The problem and its back end, which is None if no sequence has a token."""
     q, k, v = (x.transpose(1, 2) for x in tokens) if head_first else tokens
@@ -66,13 +67,14 @@ def _pose(
         check_offsets(cu_seqlens, v.shape[1])
     scale = q.shape[3] ** -0.5 if scale is None else scale
     state = _contiguous(initial_state)
-    problem = Problem(q, k, v, state, log_decay, cu_seqlens, scale, normalize, eps, qk_l2norm)
+    beta = None if beta is None else _time_first(beta, head_first)
+    problem = Problem(q, k, v, state, log_decay, cu_seqlens, scale, normalize, eps, qk_l2norm, beta)
 
     obstacle = attention_obstacle(q.dtype, q.shape[1], q.shape[3], v.shape[3])
     on_triton = use_triton(backend, q.device, obstacle)
     if v.numel() == 0 or (cu_seqlens is not None and cu_seqlens.shape[0] == 1):
         return problem, None
-    return problem, _kernels() if on_triton else chunked
+    return problem, _kernels(beta is not None) if on_triton else chunked
 
 
 def _pass_through(state: Tensor | None, target: Tensor | None, *others: Tensor) -> None:
@@ -106,6 +108,7 @@ def _new_outputs(
     eps: float = 1e-10,
     qk_l2norm: bool = False,
     cu_seqlens: Tensor | None = None,
+    beta: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     shape = state_shape(q, v, head_first, normalize, cu_seqlens) if output_final_state else 0
     scalars = _time_first(v, not head_first).shape[:3] if normalize else 0
@@ -127,9 +130,10 @@ def _forward(
     eps: float = 1e-10,
     qk_l2norm: bool = False,
     cu_seqlens: Tensor | None = None,
+    beta: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """out, the final state, and normalize's denominators for the backward pass."""
-    options = log_decay, normalize, eps, qk_l2norm, cu_seqlens
+    options = log_decay, normalize, eps, qk_l2norm, cu_seqlens, beta
     problem, path = _pose((q, k, v), initial_state, scale, head_first, backend, *options)
     _warn_of_swapped_axes(problem.v.shape[2], problem.v.shape[1], head_first)
     out, final_state, denominator = results = _new_outputs(
@@ -169,13 +173,18 @@ def _new_gradients(
     backend: str,
     log_decay: Tensor | None = None,
     decay_needs_gradient: bool = False,
-    *_: object,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    dq, dk, dv, d_initial, d_log_decay = (
+    out: Tensor | None = None,
+    denominator: Tensor | None = None,
+    eps: float = 1e-10,
+    qk_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
+    beta: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    dq, dk, dv, d_initial, d_log_decay, d_beta = (
         q.new_empty(0) if x is None else _new_like(x)
-        for x in (q, k, v, initial_state, log_decay if decay_needs_gradient else None)
+        for x in (q, k, v, initial_state, log_decay if decay_needs_gradient else None, beta)
     )
-    return dq, dk, dv, d_initial, d_log_decay
+    return dq, dk, dv, d_initial, d_log_decay, d_beta
 
 
 def _backward(
@@ -195,9 +204,10 @@ def _backward(
     eps: float = 1e-10,
     qk_l2norm: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of q, k, v, initial_state and log_decay. Pass out only with normalize."""
-    options = log_decay, out is not None, eps, qk_l2norm, cu_seqlens
+    beta: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of q, k, v, initial_state, log_decay and beta. Pass out only with normalize."""
+    options = log_decay, out is not None, eps, qk_l2norm, cu_seqlens, beta
     problem, path = _pose((q, k, v), initial_state, scale, head_first, backend, *options)
     results = _new_gradients(
         d_out,
@@ -211,10 +221,12 @@ def _backward(
         backend,
         log_decay,
         decay_needs_gradient,
+        beta=beta,
     )
     dq, dk, dv = (_time_first(x, head_first) for x in results[:3])
     d_initial = None if initial_state is None else results[3]
     d_log_decay = _time_first(results[4], head_first) if decay_needs_gradient else None
+    d_beta = None if beta is None else _time_first(results[5], head_first)
     if path is None:
         _pass_through(d_final, d_initial, *results)
     else:
@@ -225,16 +237,16 @@ def _backward(
             else Outputs(_time_first(out, head_first), None, _contiguous(denominator)),
             _time_first(d_out, head_first),
             _contiguous(d_final),
-            Gradients(dq, dk, dv, d_initial, d_log_decay),
+            Gradients(dq, dk, dv, d_initial, d_log_decay, d_beta),
         )
     return results
 
 
 def _save(ctx: Any, inputs: list[Any], output: tuple[Tensor, Tensor, Tensor]) -> None:
     q, k, v, initial_state, scale, ctx.has_final_state, head_first, backend = inputs[:8]
-    log_decay, normalize, ctx.eps, ctx.qk_l2norm, cu_seqlens = inputs[8:]
+    log_decay, normalize, ctx.eps, ctx.qk_l2norm, cu_seqlens, beta = inputs[8:]
     quotient = (output[0], output[2]) if normalize else (None, None)
-    ctx.save_for_backward(q, k, v, initial_state, log_decay, cu_seqlens, *quotient)
+    ctx.save_for_backward(q, k, v, initial_state, log_decay, cu_seqlens, beta, *quotient)
     ctx.options = scale, head_first, backend
     ctx.decay_needs_gradient = log_decay is not None and log_decay.requires_grad
     ctx.mark_non_differentiable(output[2])
@@ -244,24 +256,25 @@ def _save(ctx: Any, inputs: list[Any], output: tuple[Tensor, Tensor, Tensor]) ->
 def _differentiate(
     ctx: Any, d_out: Tensor | None, d_final: Tensor | None, _: None
 ) -> tuple[Tensor | None, ...]:
-    q, k, v, initial_state, log_decay, cu_seqlens, out, denominator = ctx.saved_tensors
-    dq, dk, dv, d_initial, d_log_decay = backward(
+    q, k, v, initial_state, log_decay, cu_seqlens, beta, out, denominator = ctx.saved_tensors
+    dq, dk, dv, d_initial, d_log_decay, d_beta = backward(
         torch.zeros_like(v) if d_out is None else d_out,
         d_final if ctx.has_final_state else None,
-        *(q, k, v, initial_state, *ctx.options),
-        *(
-            log_decay,
-            ctx.decay_needs_gradient,
-            out,
-            denominator,
-            ctx.eps,
-            ctx.qk_l2norm,
-            cu_seqlens,
-        ),
+        *(q, k, v, initial_state, *ctx.options, log_decay, ctx.decay_needs_gradient),
+        *(out, denominator, ctx.eps, ctx.qk_l2norm, cu_seqlens, beta),
     )
     d_initial = None if initial_state is None else d_initial
     d_log_decay = d_log_decay if ctx.decay_needs_gradient else None
-    return dq, dk, dv, d_initial, *[None] * 4, d_log_decay, *[None] * 4
+    return (
+        dq,
+        dk,
+        dv,
+        d_initial,
+        *[None] * 4,
+        d_log_decay,
+        *[None] * 4,
+        None if beta is None else d_beta,
+    )
 
 
 def _refuse(*_: object) -> NoReturn:

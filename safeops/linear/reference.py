@@ -14,6 +14,7 @@ def linear_attention(
     scale: float | None = None,
     *,
     log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
     normalize: bool = False,
     eps: float = 1e-10,
     qk_l2norm: bool = False,
@@ -37,11 +38,15 @@ def linear_attention(
         states = initial_state.double()
 
     outs, finals = [v[:, :0, :, :value_dim]], [states[:0]]
-    tokens = list(zip(q.unbind(1), k.unbind(1), v.unbind(1), decay.unbind(1), strict=True))
+    betas = [None] * length if beta is None else beta.double().unbind(1)
+    tokens = list(zip(q.unbind(1), k.unbind(1), v.unbind(1), decay.unbind(1), betas, strict=True))
     for n, (start, stop) in enumerate(bounds):
         state = states[n * batch : (n + 1) * batch]
-        for q_t, k_t, v_t, decay_t in tokens[start:stop]:
-            state = decay_t[..., None, None] * state + k_t[..., :, None] * v_t[..., None, :]
+        for q_t, k_t, v_t, decay_t, beta_t in tokens[start:stop]:
+            state, u = decay_t[..., None, None] * state, v_t[..., None, :]
+            if beta_t is not None:
+                u = beta_t[..., None, None] * (u - k_t[..., None, :] @ state)
+            state = state + k_t[..., :, None] * u
             out = scale * (q_t[..., None, :] @ state).transpose(1, 2)
             outs.append(out[..., :-1] / (out[..., -1:] + eps) if normalize else out)
         finals.append(state)

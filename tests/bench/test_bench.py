@@ -75,7 +75,7 @@ def test_the_linear_suite_checks_every_variant(monkeypatch, tmp_path, capsys):
     assert main(["linear-suite", *CPU, "--json", str(saved)]) == 0
     results = json.loads(saved.read_text())["results"]
     assert [result["task"] for result in results[::2]] == [
-        *("forward", "forward, decay", "forward, normalize", "forward, packed")
+        *("forward", "forward, decay", "forward, normalize", "forward, packed", "forward, delta")
     ]
     assert all(0 < result["ours"]["error"] < 1e-5 for result in results)
     assert all(result["peers"][-1]["ratio"] > 0 for result in results)

@@ -74,6 +74,24 @@ def linear_option_inputs(length):
     return q, k, randn(1, length, 2, 8), state, log_decay, offsets.to(DEVICE)
 
 
+class DeltaRule(Linear):
+    def forward(self, q, k, v, state, log_decay, cu_seqlens, beta):
+        options = {
+            "log_decay": log_decay,
+            "beta": beta,
+            "cu_seqlens": cu_seqlens,
+            "qk_l2norm": True,
+        }
+        return linear_attention(
+            q, k, v, initial_state=state, output_final_state=True, backend=self.backend, **options
+        )
+
+
+def delta_rule_inputs(length):
+    q, k, v, state, *others = linear_option_inputs(length)
+    return q - 1, k - 1, v, state[..., :8].clone(), *others, randn(1, length, 2).sigmoid()
+
+
 class Segmenter(nn.Module):
     def __init__(self, backend):
         super().__init__()
@@ -243,6 +261,9 @@ for name in ("torch", "triton"):
         ),
         f"linear_attention-options-{name}": Block(
             partial(LinearWithOptions, name), linear_option_inputs, differentiable=True
+        ),
+        f"linear_attention-delta-{name}": Block(
+            partial(DeltaRule, name), delta_rule_inputs, differentiable=True
         ),
         f"KVCache-{name}": Block(partial(build_cache, name), cache_inputs, has_cache=True),
         f"KVCache-paged-{name}": Block(partial(Paged, name), paged_inputs, has_cache=True),

@@ -16,13 +16,13 @@ SCORING = "SymInt? window=None, float? softcap=None, Tensor? sinks=None"
 SCHEMAS = [
     "linear_attention(Tensor q, Tensor k, Tensor v, Tensor? initial_state, float? scale, "
     "bool output_final_state, bool head_first, str backend, Tensor? log_decay=None, "
-    "bool normalize=False, float eps=1e-10, bool qk_l2norm=False, Tensor? cu_seqlens=None) "
-    "-> (Tensor, Tensor, Tensor)",
+    "bool normalize=False, float eps=1e-10, bool qk_l2norm=False, Tensor? cu_seqlens=None, "
+    "Tensor? beta=None) -> (Tensor, Tensor, Tensor)",
     "linear_attention_backward(Tensor d_out, Tensor? d_final, Tensor q, Tensor k, Tensor v, "
     "Tensor? initial_state, float? scale, bool head_first, str backend, Tensor? log_decay=None, "
     "bool decay_needs_gradient=False, Tensor? out=None, Tensor? denominator=None, "
-    "float eps=1e-10, "
-    "bool qk_l2norm=False, Tensor? cu_seqlens=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "float eps=1e-10, bool qk_l2norm=False, Tensor? cu_seqlens=None, Tensor? beta=None) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     "kv_write(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor k, Tensor v, "
     f"Tensor positions, Tensor? rows, str backend, {INDEX}, {written(10)}, "
     "SymInt? window=None) -> ()",
@@ -39,6 +39,10 @@ SCHEMAS = [
     "token_fsm(Tensor tokens, Tensor? transitions, Tensor? token_classes, SymInt start, "
     "Tensor? state, Tensor? mask, Tensor? reset, SymInt[] start_ids, SymInt[] end_ids, "
     "SymInt[] newline_ids, Tensor? count, bool include_prefix, str backend) -> Tensor[]",
+    "loop_blocks(SymInt length, int unroll, Device device) -> Tensor",
+    "loop_require_grad(Tensor x) -> Tensor",
+    "loop_keep_layout(Tensor(a) x) -> Tensor(a)",
+    "loop_tie(Tensor(a) x, Tensor[] others) -> Tensor(a)",
     "document_offsets(Tensor document, SymInt max_documents) -> Tensor",
     "document_blocks(Tensor document, SymInt block_size) -> Tensor[]",
 ]

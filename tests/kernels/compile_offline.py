@@ -20,6 +20,8 @@ from safeops_kernels import hardware
 from safeops_kernels.cache import passes as cache_passes
 from safeops_kernels.cache import problem as cache
 from safeops_kernels.cache import tiles as cache_tiles
+from safeops_kernels.delta import passes as delta_passes
+from safeops_kernels.delta import tiles as delta_tiles
 from safeops_kernels.fsm import packed
 from safeops_kernels.fsm import passes as fsm_passes
 from safeops_kernels.fsm.problem import Rows, Tables
@@ -43,6 +45,14 @@ def launch_linear(size, dtype, *, decay=None, normalize=False, packed=False, len
     passes.forward(problem, outputs)
     gradients = Gradients(x, x, x, state, {"token": gates, "head": torch.empty(1)}.get(decay))
     passes.backward(problem, outputs if normalize else None, x, state, gradients)
+
+
+def launch_delta(size, dtype, *, length=80):
+    """With enough heads for the widest tiles."""
+    x, gate = torch.empty(1, length, 8, size, dtype=dtype), torch.empty(1, length, 8)
+    problem = Problem(x, x, x, None, gate, None, 1.0, False, 0.0, False, beta=gate)
+    delta_passes.forward(problem, Outputs(x, None, None))
+    delta_passes.backward(problem, None, x, None, Gradients(x, x, x, None, gate, gate))
 
 
 def launch_cache(
@@ -83,6 +93,9 @@ def launch_everything(fp8):
     launch_linear(128, torch.float16, decay="token", length=80)
     launch_linear(64, torch.bfloat16, decay="token", normalize=True, packed=True)
     launch_linear(256, torch.bfloat16, decay="token", normalize=True, length=1)
+    for size, block_k in delta_tiles.LARGE_TILES:
+        launch_delta(block_k, DTYPES[size])
+    launch_delta(64, torch.bfloat16, length=1)
     for size, block_d in cache_tiles.LARGE_TILES:
         # Pages and fp8 change a tile's shared memory. The other options don't.
         for length in (1, 80):

@@ -93,6 +93,26 @@ def test_linear_attention_on_a_few_tokens(size, dtype, options):
         assert_near(result, wanted)
 
 
+@every_size
+@every_dtype
+@pytest.mark.parametrize("width", [None, 64, 32, 16], ids=lambda width: f"width={width}")
+@pytest.mark.cuda
+def test_delta_rule(play_gpu, size, dtype, width):
+    """The widest state that a GPU takes, and each that a part-filled one narrows it to."""
+    if width is not None and dtype == torch.float32:
+        pytest.skip("float32 has one width")
+    play_gpu(1 if width is None else 6 * size // width)
+    options = {"decay": "token", "beta": 2, "offsets": [0, 30, 30, 390]}
+    assert_matches_when_long(on("triton"), make_call((1, 400, 2, size, size), dtype, **options))
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 99], ids=["wide", "narrow"])
+def test_delta_rule_with_partial_tiles(play_gpu, multiprocessors):
+    play_gpu(multiprocessors)
+    call = make_call((1, 67, 1, 80, 72), torch.bfloat16, decay="token", beta=1)
+    assert_matches_when_long(on("triton"), call)
+
+
 CACHE_KINDS = {
     "plain": {},
     "paged": {"page_size": 16},
@@ -135,6 +155,7 @@ def test_tiles_compile_and_fit_in_shared_memory(capability):
         *("forward", "backward", "_recur", "_summarise", "_chain", "_sum_decays", "_plan", "_fill"),
         *("_for_each_token", "_for_each_head", "_l2norm", "_gather_gradient", "_undivide"),
         *("make_plan", "_write", "_attend", "_merge"),
+        *("solve", "sweep_forward", "sweep_backward", "mix_tokens", "meet_states"),
         *("_scan_rows", "_summarise_chunks", "_walk"),
     }
     assert [(name, used) for name, used in report["used"] if used > report["limit"]] == []

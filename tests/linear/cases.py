@@ -8,18 +8,27 @@ from safeops import linear_attention
 from safeops.linear import reference
 from tests.helpers import DEVICE, assert_near, randn
 
-DIFFERENTIABLE = ("q", "k", "v", "initial_state", "log_decay")
+DIFFERENTIABLE = ("q", "k", "v", "initial_state", "log_decay", "beta")
 EVERYTHING = {"decay": "token", "normalize": True, "qk_l2norm": True, "group": 2}
 
 
 def make_call(
-    shape, dtype=torch.float32, *, decay=None, group=1, offsets=None, state=True, **options
+    shape,
+    dtype=torch.float32,
+    *,
+    decay=None,
+    beta=None,
+    group=1,
+    offsets=None,
+    state=True,
+    **options,
 ):
     """Keyword arguments for shape = (batch, time, heads, key_dim, value_dim).
 
     decay is None, "head" or "token". With normalize, q, k and z are positive, as feature maps
     make them: a denominator near zero would magnify any rounding without bound. And
     one head's decay has one number as its gradient, which may cancel by chance: use several.
+    beta is the largest that it may be. With it, keys have length 1 unless they will be normalised.
     """
     batch, length, heads, key_dim, value_dim = shape
     normalize, wide = options.get("normalize", False), torch.promote_types(dtype, torch.float32)
@@ -34,6 +43,10 @@ def make_call(
     if decay is not None:
         sizes = (batch, length, heads * group) if decay == "token" else (heads * group,)
         call["log_decay"] = -randn(*sizes, dtype=wide).abs() / 32
+    if beta is not None:
+        call["beta"] = beta * randn(batch, length, heads * group, dtype=wide).sigmoid()
+        if not options.get("qk_l2norm"):
+            call["k"] = torch.nn.functional.normalize(k.to(wide), dim=3).to(dtype)
     if offsets is not None:
         call["cu_seqlens"] = torch.tensor(offsets, device=DEVICE)
     return call | options
@@ -73,7 +86,9 @@ def assert_matches(function, call, exact=reference.linear_attention):
     if "final_state" in results:
         assert results["final_state"].dtype == torch.promote_types(dtype, torch.float32)
     for name, result in results.items():
-        assert_near(result, expected[name], dtype, times=1 + (name == "log_decay"), name=name)
+        assert_near(
+            result, expected[name], dtype, times=1 + (name in ("log_decay", "beta")), name=name
+        )
     return results
 
 

@@ -124,11 +124,7 @@ def differentiate(
         gradients.log_decay.copy_(total)
     if problem.cu_seqlens is not None:
         _fill(cuts, (dq, dk, dv), gradients)
-    if group > 1 or problem.qk_l2norm:
-        for parts, source, result in zip((dq, dk), given, results, strict=False):
-            rows.gather_gradient(parts, source if problem.qk_l2norm else None, result)
-    for result, gradient in zip(results, gradients[:3], strict=True):
-        tokens.deliver(result, gradient)
+    rows.deliver_gradients(problem, given, (dq, dk), results, gradients)
 
 
 def _fill(cuts: segments.Cuts, swept: tuple[Tokens, ...], gradients: Gradients) -> None:

@@ -27,8 +27,8 @@ SMALLEST_DIVISOR = 2.0**-40
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
-    few = problem.cu_seqlens is None and problem.v.shape[1] <= recurrent.MOST_TOKENS
-    launching_on(problem.v, recurrent.forward if few else _sweep_forward, problem, outputs)
+    launch = recurrent.forward if recurrent.suits(problem) else _sweep_forward
+    launching_on(problem.v, launch, problem, outputs)
 
 
 def _sweep_forward(problem: Problem, outputs: Outputs) -> None:

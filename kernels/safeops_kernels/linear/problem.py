@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     normalize: bool
     eps: float
     qk_l2norm: bool
+    beta: Tensor | None = None  # [B, T, HV], for the delta rule
 
     @property
     def state_shape(self) -> tuple[int, int, int]:
@@ -48,3 +49,4 @@ class Gradients(NamedTuple):
     v: Tensor
     initial_state: Tensor | None
     log_decay: Tensor | None  # [B, T, HV], or [HV] for the sum over all tokens
+    beta: Tensor | None = None

@@ -1,6 +1,6 @@
 """The recurrence itself, token by token: a forward pass over a few tokens in one launch.
 
-    S ← a_t S + k_t v_tᵀ          o_t = scale · Sᵀ q_t
+    S ← a_t S       u = v_t, or β_t (v_t − Sᵀ k_t)       S ← S + k_t uᵀ       o_t = scale · Sᵀ q_t
 
 Such a call does little but read and write the state. Every option is served here, on tensors as
 they come, because another launch or a copy would cost as much again.
@@ -18,17 +18,19 @@ from safeops_kernels.primitives import LAUNCH_OPTIONS, given, narrow, or_absent
 
 MOST_TOKENS = 8
 _TILE = 4096  # elements of the state that one program holds
-_STRIDES = [f"{x}_{axis}" for x in "qkvo" for axis in "bthd"] + ["g_b", "g_t", "g_h"]
+_STRIDES = [f"{x}_{axis}" for x in "qkvo" for axis in "bthd"]
+_STRIDES += [f"{x}_{axis}" for x in "gb" for axis in "bth"]
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["T", "H", "group", *"qkvog", *_STRIDES])
+@triton.jit(do_not_specialize=["T", "H", "group", *"qkvog", "beta", *_STRIDES])
 def _recur(
     q: tl.tensor, q_b: tl.int64, q_t: tl.int64, q_h: tl.int64, q_d: tl.int64,
     k: tl.tensor, k_b: tl.int64, k_t: tl.int64, k_h: tl.int64, k_d: tl.int64,
     v: tl.tensor, v_b: tl.int64, v_t: tl.int64, v_h: tl.int64, v_d: tl.int64,
     o: tl.tensor, o_b: tl.int64, o_t: tl.int64, o_h: tl.int64, o_d: tl.int64,
     g: tl.tensor, g_b: tl.int64, g_t: tl.int64, g_h: tl.int64,
+    beta: tl.tensor, b_b: tl.int64, b_t: tl.int64, b_h: tl.int64,
     initial: tl.tensor, final: tl.tensor, denominators: tl.tensor,
     scale: tl.float32, eps: tl.float32, T: tl.tensor, H: tl.tensor, group: tl.tensor,
     SHAPE: tl.constexpr, L2NORM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
@@ -58,6 +60,9 @@ def _recur(
         kept, lost = 1.0, 0.0
         if g is not None:
             kept, lost = split_decay(tl.load(g + b * g_b + t * g_t + h * g_h).to(tl.float32))
+        if beta is not None:
+            value -= (kept + lost) * tl.sum(key[:, None] * S, 0)
+            value *= tl.load(beta + b * b_b + t * b_t + h * b_h).to(tl.float32)
         S = S * kept + (S * lost + key[:, None] * value[None, :])
         out = scale * tl.sum(query[:, None] * S, 0)
         if denominators is not None:
@@ -73,6 +78,10 @@ def _recur(
             store_key_sum(final, i, SHAPE, z)
 
 
+def suits(problem: Problem) -> bool:
+    return problem.cu_seqlens is None and problem.v.shape[1] <= MOST_TOKENS
+
+
 def forward(problem: Problem, outputs: Outputs) -> None:
     q, k, v, initial_state, log_decay = problem[:5]
     batch, length, heads, value_dim = v.shape
@@ -83,6 +92,8 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         *(argument for x in (q, k, v, outputs.out) for argument in (x, *x.stride())),
         log_decay,
         *((0, 0, 0) if log_decay is None else log_decay.stride()),
+        problem.beta,
+        *((0, 0, 0) if problem.beta is None else problem.beta.stride()),
         or_absent(initial_state),
         or_absent(outputs.final_state),
         outputs.denominator,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from safeops_kernels.hardware import cdiv, next_power_of_2
 from safeops_kernels.linear import tokens
-from safeops_kernels.linear.problem import L2NORM_EPS
+from safeops_kernels.linear.problem import L2NORM_EPS, Gradients, Problem
 from safeops_kernels.linear.tokens import Tokens, head_of
 from safeops_kernels.primitives import LAUNCH_OPTIONS, narrow, offsets
 
@@ -94,10 +94,25 @@ def _gather_gradient(
     _store(dxs, place, D, dx)
 
 
-def gather_gradient(parts: Tokens, normed: Tokens | None, result: Tokens) -> None:
-    """Sum each group of value heads, and go back through the l2norm of `normed` if given."""
-    group = parts.data.shape[2] // result.data.shape[2]
-    _launch(_gather_gradient, result, parts, normed, result, group)
+def deliver_gradients(
+    problem: Problem,
+    given: tuple[Tokens, ...],
+    parts: tuple[Tokens, Tokens],
+    results: tuple[Tokens, ...],
+    gradients: Gradients,
+) -> None:
+    """Sum dq and dk over each group of value heads, go back through l2norm, and hand all over.
+
+    `given` starts with q and k. `parts` are their gradients for each value head, and `results` are
+    from `tokens.writable`.
+    """
+    group = problem.v.shape[2] // problem.q.shape[2]
+    if group > 1 or problem.qk_l2norm:
+        for part, source, result in zip(parts, given, results, strict=False):
+            normed = source if problem.qk_l2norm else None
+            _launch(_gather_gradient, result, part, normed, result, group)
+    for result, gradient in zip(results, gradients[:3], strict=True):
+        tokens.deliver(result, gradient)
 
 
 @triton.jit(do_not_specialize=["T", "H"])

@@ -103,6 +103,13 @@ def piece_of(segment: Segment, sequence: tl.tensor) -> Piece:
     return Piece(sequence, start, length, opens, closes, scalars, blocks)
 
 
+@triton.jit
+def uncut_bounds(plan: tl.tensor, sequence: tl.tensor) -> tl.tuple:
+    """A packed sequence's offsets, from the plan of one segment. Zeros if any offset is bad."""
+    bounds, good = plan + _RANGES + 2 + sequence, tl.load(plan + _BAD) == 0
+    return tl.where(good, tl.load(bounds), 0), tl.where(good, tl.load(bounds + 1), 0)
+
+
 @triton.jit(do_not_specialize=["T", "L", "N", "stride"])
 def _plan(
     plan: tl.tensor,

@@ -1,0 +1,1 @@
+"""The gated delta rule. It takes the problems, tokens and states of `safeops_kernels.linear`."""

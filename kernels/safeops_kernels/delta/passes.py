@@ -1,0 +1,148 @@
+"""The delta rule's forward and backward passes. Their kernels run in this order:
+
+    segments.cut, rows     as for the additive variants: offsets, and l2norm
+    solve                  each chunk's triangular system, all at once
+    sweep_forward          the pass itself; or in the backward pass, each chunk's state
+    sweep_backward         each chunk's state's gradient
+    gradients              the tokens' gradients, all at once
+    rows                   sums dq and dk over grouped heads, and goes back through l2norm
+
+No kernel uses atomics: every run gives the same bits.
+"""
+
+import torch
+import triton
+from torch import Tensor
+
+from safeops_kernels import hardware
+from safeops_kernels.delta import sweeps, tiles
+from safeops_kernels.delta.chunks import GATES, Numbering
+from safeops_kernels.delta.gradients import meet_states, mix_tokens
+from safeops_kernels.delta.solve import solve
+from safeops_kernels.hardware import cdiv
+from safeops_kernels.linear import recurrent, rows, segments, tokens
+from safeops_kernels.linear.problem import Gradients, Outputs, Problem
+from safeops_kernels.linear.tokens import Tokens
+from safeops_kernels.primitives import LAUNCH_OPTIONS, launching_on, or_absent
+
+
+class _Solved:
+    """A problem whose chunks are ready to be swept."""
+
+    def __init__(self, problem: Problem) -> None:
+        assert problem.beta is not None
+        (batch, length, heads, value_dim), key_dim = problem.v.shape, problem.q.shape[3]
+        self.problem, self.gpu = problem, hardware.describe(problem.v.device)
+        count, dtype = problem.packed or batch, problem.v.dtype
+        self.tiles = tiles.choose(self.gpu, dtype, key_dim, value_dim, count * heads)
+        self.block_k, chunk = tiles.block_k_for(key_dim), self.tiles.chunk
+        self.blocks = cdiv(value_dim, self.tiles.sweep.block_v)
+        self.cuts = segments.cut(problem.v, problem.cu_seqlens, length)
+        chunks = length // chunk + count if problem.packed else count * cdiv(length, chunk)
+        group, self.slots = heads // problem.q.shape[2], heads * chunks
+        self.numbering = Numbering(self.cuts.plan, length, count, heads, chunks, group)
+
+        self.q, self.k, self.v = self.given = tuple(map(tokens.readable, problem[:3]))
+        if problem.qk_l2norm:
+            self.q, self.k = rows.l2norm(self.q), rows.l2norm(self.k)
+        wide = torch.float64 if dtype == torch.float32 else torch.float32  # as in `sum_decays`
+        self.gates = problem.v.new_empty(self.slots, GATES.value, chunk, dtype=wide)
+        self.matrices = problem.v.new_empty(self.slots, 2, chunk, chunk)
+        decay_strides = (0, 0, 0) if problem.log_decay is None else problem.log_decay.stride()
+        solve[(self.slots,)](
+            *(*self.numbering, self.q, self.k, or_absent(problem.log_decay), *decay_strides),
+            *(problem.beta, *problem.beta.stride(), self.gates, self.matrices, problem.scale),
+            K=key_dim,
+            C=chunk,
+            BLOCK_K=self.block_k,
+            maxnreg=self.tiles.solving_registers,
+            **LAUNCH_OPTIONS,
+        )
+
+    def new_history(self) -> Tensor:
+        value_rows = self.blocks * self.tiles.sweep.block_v
+        return self.problem.v.new_empty(self.slots, value_rows, self.block_k)
+
+    def sweep(
+        self,
+        kernel: triton.JITFunction,
+        source: Tokens,
+        target: Tokens,
+        states: tuple[Tensor | None, Tensor | None],
+        history: Tensor | None,
+    ) -> None:
+        chosen, numbering = self.tiles.sweep, self.numbering
+        kernel[(numbering.sequences * numbering.heads * self.blocks,)](
+            *(*numbering, self.q, self.k, source, target, self.gates, self.matrices),
+            *(*map(or_absent, states), history, self.problem.scale),
+            SHAPE=self.problem.state_shape,
+            C=self.tiles.chunk,
+            BLOCK_K=self.block_k,
+            BLOCK_V=chosen.block_v,
+            STAGES=chosen.stages,
+            TMA=self.gpu.uses_tma and self.matrices.itemsize == 2,
+            num_warps=chosen.warps,
+            **LAUNCH_OPTIONS,
+        )
+
+    def fill(self, token_results: list[Tensor], states: Tensor | None) -> None:
+        """For packed sequences, write what no chunk does."""
+        if self.problem.packed:
+            for x in token_results:
+                segments.fill_tokens(self.cuts, x)
+            if states is not None:
+                segments.fill_if_bad(self.cuts, states.flatten(2))
+
+
+def forward(problem: Problem, outputs: Outputs) -> None:
+    launch = recurrent.forward if recurrent.suits(problem) else _forward
+    launching_on(problem.v, launch, problem, outputs)
+
+
+def _forward(problem: Problem, outputs: Outputs) -> None:
+    solved, out = _Solved(problem), tokens.writable(outputs.out)
+    states = problem.initial_state, outputs.final_state
+    solved.sweep(sweeps.sweep_forward, solved.v, out, states, None)
+    solved.fill([out.data[0]], outputs.final_state)
+    tokens.deliver(out, outputs.out)
+
+
+def backward(
+    problem: Problem, _: None, d_out: Tensor, d_final: Tensor | None, gradients: Gradients
+) -> None:
+    launching_on(problem.v, _backward, problem, d_out, d_final, gradients)
+
+
+def _backward(
+    problem: Problem, d_out: Tensor, d_final: Tensor | None, gradients: Gradients
+) -> None:
+    solved, do = _Solved(problem), tokens.readable(d_out)
+    batch, length, heads, _ = d_out.shape
+    u, adjoint = tokens.allocate(d_out), tokens.allocate(d_out)
+    states, d_states = solved.new_history(), solved.new_history()
+    solved.sweep(sweeps.sweep_forward, solved.v, u, (problem.initial_state, None), states)
+    solved.sweep(sweeps.sweep_backward, do, adjoint, (d_final, gradients.initial_state), d_states)
+
+    dq, dk, dv = results = tuple(map(tokens.writable, gradients[:3]))
+    if solved.numbering.group > 1:
+        dq, dk = (tokens.allocate(x, heads) for x in gradients[:2])
+    d_gates = [d_out.new_empty(batch, heads, length, dtype=torch.float32) for _ in range(2)]
+    mixers = solved.matrices  # which the sweeps have finished with
+    shared = *solved.numbering, solved.q, solved.k, do, u, adjoint, solved.gates, mixers, *d_gates
+    for kernel, blocks, own in (
+        (mix_tokens, solved.tiles.mixing, (solved.v, dv)),
+        (meet_states, solved.tiles.meeting, (dq, dk, states, d_states, *states.shape[1:])),
+    ):
+        kernel[(solved.slots,)](
+            *(*shared, problem.scale, *own, problem.state_shape, solved.tiles.chunk),
+            *(blocks.block_k, blocks.block_v, blocks.stages),
+            maxnreg=blocks.registers,
+            **LAUNCH_OPTIONS,
+        )
+
+    swept = [x.data[0] for x in (dq, dk, dv)] + [x.permute(2, 1, 0) for x in d_gates]
+    solved.fill(swept, gradients.initial_state)
+    for target, found in zip((gradients.log_decay, gradients.beta), d_gates, strict=True):
+        if target is not None:
+            target.copy_(found.mT.sum_to_size(target.shape))
+    rows.deliver_gradients(problem, solved.given, (dq, dk), results, gradients)

@@ -1,0 +1,145 @@
+import pytest
+import torch
+
+from safeops import linear_attention
+from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, assert_near, randn, short_id
+from tests.linear.cases import assert_matches, differentiate, make_call, on
+
+pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
+SHAPE = (
+    2,
+    135,
+    1 + (DEVICE == "cuda"),
+    24,
+    40 if DEVICE == "cuda" else 12,
+)  # the interpreter is slow
+
+
+def test_a_key_that_is_written_again_holds_its_last_value(backend):
+    k = torch.eye(16, device=DEVICE)[torch.arange(100) % 7][None, :, None]
+    v = randn(1, 100, 1, 16)
+    out, state = on(backend, scale=1.0)(k, k, v, beta=torch.ones(1, 100, 1, device=DEVICE))
+    assert_near(out, v)
+    assert_near(state[0, 0, :7], v[0, [98, 99, 93, 94, 95, 96, 97], 0])
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"state": False},
+        {"decay": "head", "scale": 0.3, "group": 3},
+        {"decay": "token", "qk_l2norm": True, "group": 2},
+    ],
+    ids=short_id,
+)
+def test_values_and_gradients(backend, dtype, options):
+    assert_matches(on(backend), make_call(SHAPE, dtype, beta=2, **options))
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 8, 9, 63, 64, 65])
+def test_lengths(backend, length):
+    assert_matches(
+        on(backend), make_call((2, length, 2, 16, 8), beta=1, decay="token", qk_l2norm=True)
+    )
+
+
+@pytest.mark.parametrize("sizes", [(1, 3), (8, 100), (100, 60), (130, 1)], ids=short_id)
+def test_head_sizes(backend, sizes):
+    assert_matches(on(backend), make_call((1, 70, 2, *sizes), beta=1, decay="token"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_id)
+@pytest.mark.parametrize(
+    "offsets", [[0, 3, 3, 8], [0, 0, 64, 65, 130, 150, 150], [0, 150], [0, 0]], ids=short_id
+)
+def test_packed(backend, dtype, offsets):
+    options = {"decay": "token", "qk_l2norm": True, "group": 2, "offsets": offsets}
+    call = make_call((1, 150, 1, 16, 24), dtype, beta=2, **options)
+    results = assert_matches(on(backend), call)
+    for name in ("q", "k", "v", "log_decay", "beta"):
+        call[name][:, offsets[-1] :] = torch.nan
+    seeds = {name: torch.ones_like(results[name]) for name in ("out", "final_state")}
+    assert all(x.isfinite().all() for x in differentiate(on(backend), call, seeds)[0].values())
+
+
+def test_bad_offsets_give_nan_on_a_gpu(backend, monkeypatch):
+    monkeypatch.setattr("safeops.linear.ops.check_offsets", lambda *_: None)
+    call = make_call((1, 70, 1, 16, 16), beta=1, decay="head", offsets=[0, 2**30, 60])
+    assert all(x.isnan().all() for x in differentiate(on(backend), call)[0].values())
+
+
+@every_dtype
+@pytest.mark.parametrize(("distinct", "beta"), [(1, 1.0), (3, 0.99)])
+def test_repeated_keys(backend, dtype, distinct, beta):
+    """Each token undoes the last, so what is left is a small difference of many terms."""
+    call = make_call((1, 200, 1, 32, 32), dtype, beta=1, decay="token")
+    call["k"] = call["k"][:, torch.randint(distinct, (200,))]
+    assert_matches(on(backend), call | {"beta": torch.full_like(call["beta"], beta)})
+
+
+@pytest.mark.parametrize("beta", [0.0, 2.0])
+def test_the_ends_of_betas_range(backend, beta):
+    call = make_call(SHAPE, beta=1, decay="token")
+    assert_matches(on(backend), call | {"beta": torch.full_like(call["beta"], beta)})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_id)
+@pytest.mark.parametrize("strong", [-20.0, -1e4, -torch.inf])
+def test_strong_decay(backend, dtype, strong):
+    call = make_call(SHAPE, dtype, beta=1, decay="token")
+    call["log_decay"][0, [5, 64, 100]] = strong
+    call["log_decay"][1, :, 0] = strong
+    assert_matches(on(backend), call)
+
+
+def test_layouts_and_narrow_gates(backend):
+    call = make_call(SHAPE, torch.bfloat16, beta=1, decay="token", group=2)
+    call |= {name: call[name].bfloat16() for name in ("beta", "log_decay")}
+
+    def head_first(initial_state, **tokens):
+        swapped = {name: x.transpose(1, 2).contiguous() for name, x in tokens.items()}
+        out, state = on(backend, head_first=True)(**swapped, initial_state=initial_state)
+        return out.transpose(1, 2), state
+
+    assert_matches(head_first, call)
+
+
+def test_pieces_equal_one_call(backend):
+    def in_pieces(initial_state, **tokens):
+        outs, state = [], initial_state
+        for piece in (slice(0, 1), slice(1, 3), slice(3, 70), slice(70, 71)):
+            out, state = on(backend)(
+                **{n: x[:, piece] for n, x in tokens.items()}, initial_state=state
+            )
+            outs.append(out)
+        return torch.cat(outs, dim=1), state
+
+    assert_matches(in_pieces, make_call((1, 71, 2, 16, 16), beta=2, decay="token"))
+
+
+def test_every_run_gives_the_same_bits(backend):
+    call = make_call(SHAPE, torch.bfloat16, beta=1, decay="head", group=2)
+    first, seeds = differentiate(on(backend), call)
+    again, _ = differentiate(on(backend), call, seeds)
+    assert all(torch.equal(first[name], again[name]) for name in first)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"beta": 0.5}, TypeError, "beta must be a tensor"),
+        (
+            {"beta": randn(2)},
+            ValueError,
+            r"beta must be \[batch, time, value_heads\] = \[1, 3, 2\]",
+        ),
+        ({"normalize": True}, ValueError, "can't go with normalize"),
+    ],
+)
+def test_bad_input(backend, change, error, message):
+    with pytest.raises(error, match=message):
+        linear_attention(
+            **make_call((1, 3, 2, 8, 8), beta=1, state=False) | change, backend=backend
+        )
