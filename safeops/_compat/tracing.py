@@ -6,6 +6,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
@@ -44,6 +45,8 @@ def _trace_in_one_graph(context: Any) -> None:
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     if torch.__version__ < "2.12":  # it ships at DEBUG, and prints each graph of scan's backward
         logging.getLogger("torch._higher_order_ops.partitioner").setLevel(logging.NOTSET)
+    if torch.__version__ < "2.16":
+        _donate_nothing(frame.output)
     # Inductor's loops read their index with .item(), long after tracing.
     shapes = frame.output.shape_env
     shapes.settings = dataclasses.replace(
@@ -53,6 +56,21 @@ def _trace_in_one_graph(context: Any) -> None:
     with torch._dynamo.config.patch(capture_scalar_outputs=True), closures:
         result = frame.symbolic_locals["function"].call_function(frame, [], {})
     frame.symbolic_locals["results"].call_method(frame, "append", [result], {})
+
+
+def _donate_nothing(output: Any) -> None:
+    """Have this graph's backward pass reuse none of its inputs' memory.
+
+    Inductor takes the places of the inputs that it may overwrite for places in each subgraph too.
+    A loop's body then overwrites tensors that later steps, or the user, still need.
+    """
+    compile_graph = type(output).call_user_compiler
+
+    def call(*arguments: Any) -> Any:
+        with import_module("torch._functorch.config").patch(donated_buffer=False):
+            return compile_graph(output, *arguments)
+
+    output.call_user_compiler = call
 
 
 @contextmanager

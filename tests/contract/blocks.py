@@ -134,8 +134,7 @@ class Chat(nn.Module):
     def forward(self, tokens, mask, starts):
         flags = {"attention_mask": mask, "document_starts": starts}
         segments = self.chat(tokens, **flags, previous=self.chat(tokens))
-        blocks = segments.document_mask(8).full_kv_num_blocks
-        return segments, segments.cu_seqlens(99), blocks, self.chat.labels(tokens, "other", **flags)
+        return segments, segments.cu_seqlens(99), self.chat.labels(tokens, "other", **flags)
 
 
 def chat_inputs(length):

@@ -98,6 +98,8 @@ def test_3_graph_size_ignores_the_length(block):
         def count_nodes(graph, _):
             parts = [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
             sizes.append(sum(len(part.graph.nodes) for part in parts))
+            if block.is_loop:  # what it saves for the backward pass has sizes that only a run gives
+                return make_boxed_func(graph)
             values = [
                 node.meta["val"] if node else None for node in graph.graph.output_node().args[0]
             ]

@@ -43,6 +43,7 @@ SCHEMAS = [
     "loop_require_grad(Tensor x) -> Tensor",
     "loop_keep_layout(Tensor(a) x) -> Tensor(a)",
     "loop_tie(Tensor(a) x, Tensor[] others) -> Tensor(a)",
+    "running_count(Tensor flags, Tensor? restarts, Tensor before) -> Tensor",
     "document_offsets(Tensor document, SymInt max_documents) -> Tensor",
     "document_blocks(Tensor document, SymInt block_size) -> Tensor[]",
 ]

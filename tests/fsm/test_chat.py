@@ -203,6 +203,10 @@ def test_the_document_mask_has_the_blocks_that_torch_finds(block_size):
     assert torch.equal(ours.to_dense(), theirs.to_dense())
     assert torch.equal(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
     assert ours.shape == theirs.shape
+    checked = torch.library.opcheck(
+        torch.ops.safeops.document_blocks, (segments.document, block_size)
+    )
+    assert set(checked.values()) == {"SUCCESS"}
 
 
 def test_a_fullgraph_training_step():

@@ -11,6 +11,7 @@ from tests.loops.plain import (
     compile_counting,
     double,
     doubles,
+    gradients,
     integer,
     plain_scan,
     plain_while_loop,
@@ -89,12 +90,26 @@ def test_autocast_and_a_default_device():
 
     def program(loop, x):
         with torch.autocast(DEVICE, torch.float16):
-            init = (torch.tensor(0), x)
+            init = (x.new_zeros((), dtype=torch.int64), x)
             return loop(lambda i, x: i < 3, lambda i, x: (i + 1, layer(x).float().tanh()), init)
 
     with torch.device(DEVICE):
         result, expected = prepare(program, fullgraph=True)(x), program(plain_while_loop, x)
     assert_same(result, expected, list(layer.parameters()), torch.float16)
+
+
+def test_the_backward_overwrites_no_closed_over_tensor():
+    def program(outer, inner, xs, factor):
+        last, ys = inner(lambda c, x: (torch.tanh(c + x), c * x), factor, xs, unroll=4)
+        init = (xs.new_zeros((), dtype=torch.int64), last)
+        return ys, outer(lambda n, _: n < 3, lambda n, x: (n + 1, x * factor / 2), init)
+
+    inputs = doubles(5, 4), doubles(4)
+    copies = [x.detach().clone().requires_grad_() for x in inputs]
+    result = torch.compile(program, fullgraph=True)(while_loop, scan, *inputs)
+    expected = gradients(program(plain_while_loop, plain_scan, *copies), copies)
+    assert_same(gradients(result, inputs), expected)
+    assert all(map(torch.equal, inputs, copies))
 
 
 def test_a_scan_within_a_while_loop():

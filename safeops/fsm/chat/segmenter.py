@@ -11,6 +11,7 @@ from safeops._backend import Backend, check_backend
 from safeops._checks import check_device, check_tensor
 from safeops._compat import ModuleWithTables
 from safeops.fsm.chat import machine, template
+from safeops.fsm.chat.counting import running_count
 from safeops.fsm.chat.formats import ChatFormat
 from safeops.fsm.chat.machine import ChatPart
 from safeops.fsm.chat.segments import ChatSegments
@@ -107,9 +108,9 @@ class ChatSegmenter(ModuleWithTables):
         real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
 
         _, turns_before, documents_before, tokens_before = carry[..., None].unbind(-2)
-        turns = _count(real & (opens > 0), starts, turns_before)
-        seen = _count(real, starts, tokens_before)
-        documents = _count(real & (seen == 1), None, documents_before)
+        turns = running_count(real & (opens > 0), starts, turns_before)
+        seen = running_count(real, starts, tokens_before)
+        documents = running_count(real & (seen == 1), None, documents_before)
         if tokens.shape[-1] > 0:
             carry = torch.stack([x[..., -1] for x in (states, turns, documents, seen)], dim=-1)
         known = real & (states >= 0)
@@ -232,11 +233,3 @@ def _read_carry(previous: ChatSegments | None, tokens: Tensor) -> Tensor:
             f"got {list(previous.role.shape)}."
         )
     return previous.carry
-
-
-def _count(flags: Tensor, restarts: Tensor | None, before: Tensor) -> Tensor:
-    """A running count that begins at `before`, and again from 0 at each restart."""
-    counts = before + flags.cumsum(-1).int()  # of a constant, inductor ignores cumsum's dtype=
-    if restarts is None:
-        return counts
-    return counts - torch.where(restarts, counts - flags.int(), 0).cummax(-1).values
