@@ -78,7 +78,8 @@ def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
     """Dynamo hands what a step closes over to the operator. Adapt what the operator would refuse.
 
     - Symbolic floats, as dynamic=True makes even of a LayerNorm's eps, become constants.
-    - Views are copied, because they may alias each other: `w.T` does at each unrolled step.
+    - Tensors are copied, at no cost under inductor. Views may alias each other, as `w.T` does at
+      each unrolled step. And the backward would see whatever is written to one after the loop.
     - In a branch of torch.cond, gradients get the layout that they have in the other branch.
     """
     from torch._dynamo.output_graph import SubgraphTracer
@@ -88,13 +89,15 @@ def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
     name = "maybe_lift_tracked_freevar_to_input"
     lift = getattr(SubgraphTracer, name)
     applied: dict[object, Any] = {}
+    copy = torch.ops.safeops.loop_copy.default
 
     def apply_once(function: Callable[[Tensor], Tensor], x: Any) -> Any:
-        key = function, x.node.args if x.node.target is getattr else x.node
+        value = x.node.meta["example_value"]
+        key = function, x.node.args if x.node.target is getattr else x.node, value._version
         if key not in applied:
             applied[key] = x.tracer.create_proxy("call_function", function, (x,), {})
-            with fake_mode, torch.enable_grad():
-                set_example_value(applied[key].node, function(x.node.meta["example_value"]))
+            with fake_mode:
+                set_example_value(applied[key].node, function(value))
         return applied[key]
 
     def adapt_and_lift(tracer: Any, x: Any) -> Any:
@@ -105,7 +108,7 @@ def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
             return float(value)
         if not isinstance(value, Tensor):
             return lift(tracer, x)
-        x = lift(tracer, apply_once(torch.clone, x) if value._is_view() else x)
+        x = lift(tracer, x if x.node.target is copy else apply_once(copy, x))
         if value.requires_grad and tracer.source_target is torch.ops.higher_order.cond:
             return apply_once(torch.ops.safeops.loop_keep_layout.default, x)
         return x
@@ -141,23 +144,24 @@ def _trace_and_discard(context: Any) -> None:
     from torch._dynamo.variables.higher_order_ops import discard_graph_changes
 
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    watch = _RandomWatch()  # type: ignore[no-untyped-call]
+    watch = _HabitWatch()  # type: ignore[no-untyped-call]
     with discard_graph_changes(frame), watch:
         result = frame.symbolic_locals["function"].call_function(frame, [], {})
         tracer = frame.output.current_tracer
     inputs = [node.meta["example_value"] for node in tracer.graph.find_nodes(op="placeholder")]
     habits = (
-        tracer.has_input_mutation().has_mutation,
-        watch.seen,
+        tracer.has_input_mutation().has_mutation or watch.updates_statistics,
+        watch.draws,
         any(isinstance(x, Tensor) and x.is_complex() and x.requires_grad for x in inputs),
     )
     for entry in (result, ConstantVariable.create(habits)):
         frame.symbolic_locals["results"].call_method(frame, "append", [entry], {})
 
 
-class _RandomWatch(TorchDispatchMode):
+class _HabitWatch(TorchDispatchMode):
     supports_higher_order_operators = True
-    seen = False
+    draws = False
+    updates_statistics = False  # batch norm's schema doesn't declare that it writes
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -165,8 +169,11 @@ class _RandomWatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+        if isinstance(func, torch._ops.OpOverload):
             defaults = {entry.name: entry.default_value for entry in func._schema.arguments}
             given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
-            self.seen |= given.get("dropout_p") != 0  # attention has the tag either way
+            if torch.Tag.nondeterministic_seeded in func.tags:
+                self.draws |= given.get("dropout_p") != 0  # attention has the tag either way
+            if given.get("running_mean") is not None and given.get("training"):
+                self.updates_statistics = True
         return func(*args, **kwargs)

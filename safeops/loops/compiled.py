@@ -16,6 +16,7 @@ from safeops.loops.trees import Structure
 
 T = TypeVar("T")
 Step = Callable[[Leaves, Leaves], tuple[Leaves, Any]]
+Kind = tuple[torch.dtype, bool]  # a tensor's dtype, and whether it needs a gradient
 
 
 def scan(
@@ -27,13 +28,13 @@ def scan(
         return [], ys, tree
     init, xs = _copies(init), _copies([x.flip(0) if reverse else x for x in xs])
 
-    def trial() -> tuple[Structure, list[torch.dtype], bool]:
-        carry, y = step(init, [x[0] for x in xs])
+    def trial() -> tuple[Structure, list[Kind], list[Kind]]:
+        kinds, y = _settle(lambda carry: step(carry, [x[0] for x in xs]), init)
         tree = Structure("fn's y", y)
-        ys = tree.flatten(y)
-        return tree, [y.dtype for y in ys], _needs_grad(init + carry + ys)
+        return tree, kinds, _kinds(tree.flatten(y))
 
-    (tree, y_dtypes, training), habits = rehearse(trial)
+    (tree, kinds, y_kinds), habits = rehearse(trial)
+    training = _training(kinds + y_kinds)
     _check_habits("fn", habits, training)
 
     def flat_step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
@@ -42,7 +43,7 @@ def scan(
 
     def run(step: Step, xs: Leaves) -> tuple[Leaves, Leaves]:
         if training:
-            return _autocast_inside(_scan_with_grad, [step], init, xs, y_dtypes)
+            return _autocast_inside(_scan_with_grad, [step], init, xs, kinds, y_kinds)
         with torch.no_grad():
             return _scan(step, init, xs)
 
@@ -77,20 +78,18 @@ def _unrolled(
 
 
 def _scan_with_grad(
-    step: Step, init: Leaves, xs: Leaves, y_dtypes: list[torch.dtype]
+    step: Step, init: Leaves, xs: Leaves, kinds: list[Kind], y_kinds: list[Kind]
 ) -> tuple[Leaves, Leaves]:
-    dtypes, x_dtypes = [x.dtype for x in init], [x.dtype for x in xs]
-    wanted = [x.requires_grad for x in xs]
+    x_kinds = _kinds(xs)
 
     def float_step(carry: Leaves, inputs: Leaves) -> tuple[Leaves, Leaves]:
-        x = [x if keep else x.detach() for x, keep in zip(inputs, wanted, strict=True)]
-        new, y = step(_from_floats(carry, dtypes), _from_floats(x, x_dtypes))
+        new, y = step(_from_floats(carry, kinds), _from_floats(inputs, x_kinds))
         first, *rest = _to_floats(new)
         # torch 2.11 fails on an input whose gradient doesn't depend on some output's.
         return [ops.tie(first, carry + inputs), *rest], _to_floats(y)
 
     carry, ys = _scan(float_step, _with_grad(_to_floats(init)), _with_grad(_to_floats(xs)))
-    return _from_floats(carry, dtypes), _from_floats(ys, y_dtypes)
+    return _from_floats(carry, kinds), _from_floats(ys, y_kinds)
 
 
 def _scan(step: Step, init: Leaves, xs: Leaves) -> tuple[Leaves, Leaves]:
@@ -106,11 +105,12 @@ def while_loop(
 ) -> Leaves:
     init = _copies(init)
 
-    def trial() -> bool:
+    def trial() -> list[Kind]:
         proceed(init)
-        return _needs_grad(init + step(init))
+        return _settle(lambda carry: (step(carry), None), init)[0]
 
-    training, habits = rehearse(trial)
+    kinds, habits = rehearse(trial)
+    training = _training(kinds)
     _check_habits("cond and body", habits, training)
     if not training:
         with torch.no_grad():
@@ -120,27 +120,30 @@ def while_loop(
             "A compiled while_loop can't differentiate a step that draws random numbers: its "
             "backward would draw others. Draw them before the loop, or use scan."
         )
-    return _autocast_inside(_while_loop_with_grad, [proceed, step], init)
+    return _autocast_inside(_while_loop_with_grad, [proceed, step], init, kinds)
 
 
 def _while_loop_with_grad(
-    proceed: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], init: Leaves
+    proceed: Callable[[Leaves], Tensor],
+    step: Callable[[Leaves], Leaves],
+    init: Leaves,
+    kinds: list[Kind],
 ) -> Leaves:
     """After no iteration, the operator's backward still differentiates one, so that one is skipped.
 
     Masking its result wouldn't do: cond may be all that keeps it from a NaN or a bad index.
     """
-    dtypes, entered = [x.dtype for x in init], proceed(init).clone()
+    entered = proceed(init).clone()
 
     def float_step(*carry: Tensor) -> Leaves:
-        return _copies(_to_floats(step(_from_floats(_copies(carry), dtypes))))
+        return _copies(_to_floats(step(_from_floats(_copies(carry), kinds))))
 
     last = _while_loop(
-        lambda carry: proceed(_from_floats(carry, dtypes)),
+        lambda carry: proceed(_from_floats(carry, kinds)),
         lambda carry: list(torch.cond(entered, float_step, lambda *x: _copies(x), tuple(carry))),
         _with_grad(_to_floats(init)),
     )
-    return _from_floats(last, dtypes)
+    return _from_floats(last, kinds)
 
 
 def _while_loop(
@@ -197,8 +200,22 @@ def _copies(tensors: Sequence[Tensor]) -> Leaves:
     return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
-def _needs_grad(tensors: Leaves) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+def _kinds(tensors: Leaves) -> list[Kind]:
+    return [(x.dtype, x.requires_grad) for x in tensors]
+
+
+def _training(kinds: list[Kind]) -> bool:
+    return torch.is_grad_enabled() and any(needs_grad for _, needs_grad in kinds)
+
+
+def _settle(step: Callable[[Leaves], tuple[Leaves, T]], carry: Leaves) -> tuple[list[Kind], T]:
+    """The carry's kinds, and a y, once the need for a gradient has spread as far as it will."""
+    while True:
+        new, y = step(carry)
+        new = [a if a.requires_grad else b for a, b in zip(new, carry, strict=True)]
+        if _kinds(new) == _kinds(carry):
+            return _kinds(carry), y
+        carry = new
 
 
 def _with_grad(init: Leaves) -> Leaves:
@@ -220,14 +237,16 @@ def _to_floats(tensors: Leaves) -> Leaves:
     return [x if x.is_floating_point() else disguise(x) for x in tensors]
 
 
-def _from_floats(tensors: Leaves, dtypes: list[torch.dtype]) -> Leaves:
-    def reveal(x: Tensor, dtype: torch.dtype) -> Tensor:
+def _from_floats(tensors: Leaves, kinds: list[Kind]) -> Leaves:
+    def reveal(x: Tensor, dtype: torch.dtype, needs_grad: bool) -> Tensor:
+        x = x if needs_grad else x.detach()
+        if dtype.is_floating_point:
+            return x
         if dtype.is_complex:
             return torch.complex(x[..., 0], x[..., 1])
         return (x.long() << _digit_shifts(x.device)).sum(-1).to(dtype)
 
-    pairs = zip(tensors, dtypes, strict=True)
-    return [x if dtype.is_floating_point else reveal(x, dtype) for x, dtype in pairs]
+    return [reveal(x, *kind) for x, kind in zip(tensors, kinds, strict=True)]
 
 
 def _digit_shifts(device: torch.device) -> Tensor:

@@ -57,6 +57,16 @@ class _Tie(torch.autograd.Function):
         return gradient, *zeros
 
 
+def _copy(x: Tensor) -> Tensor:
+    with torch.enable_grad():  # it is made at the first use, and serves the later ones too
+        return x.clone()
+
+
+def _keep_layout(x: Tensor) -> Any:
+    with torch.enable_grad():  # likewise
+        return _KeepLayout.apply(x)  # type: ignore[no-untyped-call]
+
+
 def _tie(x: Tensor, others: list[Tensor]) -> Any:
     return _Tie.apply(x, *others)  # type: ignore[no-untyped-call]
 
@@ -66,8 +76,10 @@ _library.impl("loop_blocks", _blocks, "CompositeExplicitAutograd")
 torch.library.register_fake("safeops::loop_blocks", _fake_blocks, lib=_library)
 _library.define("loop_require_grad(Tensor x) -> Tensor")
 _library.impl("loop_require_grad", _require_grad, "CompositeImplicitAutograd")
+_library.define("loop_copy(Tensor x) -> Tensor")
+_library.impl("loop_copy", _copy, "CompositeImplicitAutograd")
 _library.define("loop_keep_layout(Tensor(a) x) -> Tensor(a)")
-_library.impl("loop_keep_layout", _KeepLayout.apply, "CompositeImplicitAutograd")
+_library.impl("loop_keep_layout", _keep_layout, "CompositeImplicitAutograd")
 _library.define("loop_tie(Tensor(a) x, Tensor[] others) -> Tensor(a)")
 _library.impl("loop_tie", _tie, "CompositeImplicitAutograd")
 

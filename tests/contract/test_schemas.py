@@ -41,6 +41,7 @@ SCHEMAS = [
     "SymInt[] newline_ids, Tensor? count, bool include_prefix, str backend) -> Tensor[]",
     "loop_blocks(SymInt length, int unroll, Device device) -> Tensor",
     "loop_require_grad(Tensor x) -> Tensor",
+    "loop_copy(Tensor x) -> Tensor",
     "loop_keep_layout(Tensor(a) x) -> Tensor(a)",
     "loop_tie(Tensor(a) x, Tensor[] others) -> Tensor(a)",
     "running_count(Tensor flags, Tensor? restarts, Tensor before) -> Tensor",

@@ -101,6 +101,17 @@ def test_what_an_operator_would_get_wrong_isnt_compiled(program, message, value,
     assert (result, *torch.autograd.grad(result, a)) == (value, gradient)
 
 
+def test_batch_norms_running_statistics_count_as_a_write():
+    mean, variance = torch.zeros(2, 2, device=DEVICE)
+
+    def program(xs):
+        norm = torch.nn.functional.batch_norm
+        return scan(lambda _, x: (None, norm(x, mean, variance, training=True)), None, xs)
+
+    with pytest.raises(TorchDynamoException, match="must be pure"):
+        torch.compile(program, backend="eager", fullgraph=True)(torch.ones(3, 4, 2, device=DEVICE))
+
+
 def test_a_graph_break_in_a_step_raises_without_fullgraph():
     def step(carry, x):
         torch._dynamo.graph_break()
