@@ -1,7 +1,7 @@
 """Building blocks that stay right and fast under torch.compile."""
 
 from safeops import fla, hf
-from safeops.cache import CacheFullError, CacheIndex, KVCache, PageAllocator
+from safeops.cache import CacheFullError, CacheIndex, KVCache, PageAllocator, StateCache
 from safeops.fsm import (
     ChatFormat,
     ChatPart,
@@ -24,6 +24,7 @@ __all__ = [
     "KVCache",
     "PageAllocator",
     "Segments",
+    "StateCache",
     "TokenFSM",
     "fla",
     "hf",

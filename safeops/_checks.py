@@ -36,6 +36,11 @@ def check_size(name: str, size: int, least: int = 1, most: int | None = None) ->
         raise ValueError(f"{name} must be at most {most}, got {size}.")
 
 
+def check_flag(name: str, flag: bool) -> None:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} must be a bool, got {type(flag).__name__}.")
+
+
 def check_cu_seqlens(cu_seqlens: Tensor, batch: int, owner: str, device: torch.device) -> None:
     check_tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64))
     check_device("cu_seqlens", cu_seqlens, owner, device)

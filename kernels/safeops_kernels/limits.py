@@ -8,6 +8,7 @@ import torch
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_SIZE = 256
 MAX_TOKENS = 2**30  # per sequence: the kernels count them in 32 bits
+MAX_CONV_SIZE = 32  # each tap is unrolled
 MAX_MARKER_IDS = 256  # each id is one unrolled comparison
 
 

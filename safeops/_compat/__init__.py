@@ -177,7 +177,7 @@ class ModuleWithState(nn.Module):
         def convert(x: Tensor) -> Tensor:
             if id(x) not in exact:
                 return fn(x)
-            device = fn(x[:0]).device
+            device = fn(x.new_empty(0)).device
             return torch.zeros_like(x, device=device) if x.is_meta else x.to(device)
 
         with torch.inference_mode(False):

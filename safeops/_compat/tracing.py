@@ -78,8 +78,8 @@ def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
     """Dynamo hands what a step closes over to the operator. Adapt what the operator would refuse.
 
     - Symbolic floats, as dynamic=True makes even of a LayerNorm's eps, become constants.
-    - Tensors are copied, at no cost under inductor. Views may alias each other, as `w.T` does at
-      each unrolled step. And the backward would see whatever is written to one after the loop.
+    - Tensors are copied. Views may alias each other, as `w.T` does at each unrolled step. And the
+      backward would see whatever is written to one after the loop. Without grad it costs nothing.
     - In a branch of torch.cond, gradients get the layout that they have in the other branch.
     """
     from torch._dynamo.output_graph import SubgraphTracer
@@ -89,7 +89,7 @@ def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
     name = "maybe_lift_tracked_freevar_to_input"
     lift = getattr(SubgraphTracer, name)
     applied: dict[object, Any] = {}
-    copy = torch.ops.safeops.loop_copy.default
+    copy = torch.ops.safeops.loop_copy.default if torch.is_grad_enabled() else torch.clone
 
     def apply_once(function: Callable[[Tensor], Tensor], x: Any) -> Any:
         value = x.node.meta["example_value"]

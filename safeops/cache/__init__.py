@@ -1,5 +1,6 @@
 from safeops.cache.index import CacheIndex
 from safeops.cache.kv import KVCache
 from safeops.cache.pages import CacheFullError, PageAllocator
+from safeops.cache.state import StateCache
 
-__all__ = ["CacheFullError", "CacheIndex", "KVCache", "PageAllocator"]
+__all__ = ["CacheFullError", "CacheIndex", "KVCache", "PageAllocator", "StateCache"]

@@ -1,6 +1,6 @@
 """A bad index, in words."""
 
-from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.faults import FAULT_SPAN, Fault
 from safeops_kernels.cache.problem import Store, ring_slack
 
 
@@ -33,6 +33,10 @@ def explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str =
             "Roll back less far, start again at 0, or make a longer ring.",
         ),
         Fault.SHARED_HOME: ("a row of its own", "Give an idle sequence negative positions."),
+        Fault.OUT_OF_STEP: (
+            "to start at 0 or at its row's next position",
+            "A state can't go back or skip: restore a copy of the row, or start again at 0.",
+        ),
         Fault.COPY: (
             f"sources and distinct targets from 0 to {homes - 1}",
             "To leave one as it is, leave it out or copy it onto itself.",
@@ -56,3 +60,15 @@ def explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str =
     expected, remedy = remedies[fault]
     who = {Fault.OFFSETS: "cu_seqlens", Fault.COPY: "copy_rows"}.get(fault, f"sequence {sequence}")
     return f"{who} needed {expected}{found and f', got {found}'}. {remedy}"
+
+
+def raise_recorded(store: Store, paged: bool) -> None:
+    """Raise for the fault that the GPU last recorded, if any, and forget it."""
+    sequence, code = divmod(int(store.fault.item()), FAULT_SPAN)
+    if (fault := Fault(code)) != Fault.NONE:
+        store.fault.zero_()
+        outcome = {
+            Fault.COPY: "Nothing was copied.",
+            Fault.OFFSETS: "That call wrote nothing, and its queries returned NaN.",
+        }.get(fault, "That sequence wrote nothing, and its queries returned NaN.")
+        raise IndexError(f"In an earlier call, {explain(fault, sequence, store, paged)} {outcome}")

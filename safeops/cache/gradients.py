@@ -24,8 +24,9 @@ def _(out: Tensor, source: Tensor) -> Tensor:
 @torch.library.custom_op("safeops::refuse_backward", mutates_args=())
 def _refuse_backward(d_out: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     raise RuntimeError(
-        "KVCache is for inference: it keeps no autograd history, so there is no backward through "
-        "attend. Train on whole sequences with scaled_dot_product_attention."
+        "A cache is for inference: it keeps no autograd history, so there is no backward through "
+        "it. Train on whole sequences: call a layer without a cache, or use "
+        "scaled_dot_product_attention or linear_attention."
     )
 
 

@@ -1,6 +1,8 @@
 """Where a call's tokens go in a cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -10,6 +12,8 @@ from safeops._compat import register_dataclass
 from safeops_kernels.cache.problem import Index
 
 INDEX_DTYPES = (torch.int32, torch.int64)
+
+Rows = Tensor | Sequence[int] | int
 
 
 @dataclass(frozen=True)
@@ -80,3 +84,32 @@ def unpack_index(
     if positions.ndim == 1:
         positions = positions.expand(batch, length)
     return Index(positions, rows, page_table, cu_seqlens)
+
+
+def check_fits(index: Index, rows: int) -> None:
+    if index.rows is None and index.sequences > rows:
+        raise ValueError(
+            f"The cache has {rows} rows, got a batch of {index.sequences}. "
+            "Make it with a larger batch_size."
+        )
+
+
+def as_row_pairs(source: Rows, target: Rows, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The arguments of a `copy_rows`, as tensors."""
+    source, target = _as_rows("source", source, device), _as_rows("target", target, device)
+    if source.ndim != 1 or source.shape != target.shape:
+        raise ValueError(
+            f"source and target must be [count] alike, got {list(source.shape)} and "
+            f"{list(target.shape)}. To copy one row to several, repeat it."
+        )
+    return source, target
+
+
+def _as_rows(name: str, rows: Rows, device: torch.device) -> Tensor:
+    if not isinstance(rows, Tensor):
+        numbers = list(rows) if isinstance(rows, (list, tuple, range)) else [rows]
+        if any(isinstance(n, bool) or not isinstance(n, Integral) for n in numbers):
+            raise TypeError(f"{name} must be an int, a list of ints or a tensor, got {rows!r}.")
+        rows = torch.tensor(numbers, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
+    check_indices(name, rows, device)
+    return rows[None] if rows.ndim == 0 else rows

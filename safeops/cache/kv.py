@@ -1,7 +1,5 @@
 """The KV cache module: its buffers, checks and defaults."""
 
-from collections.abc import Sequence
-from numbers import Integral
 from typing import Self
 
 import torch
@@ -11,6 +9,7 @@ from safeops._backend import Backend, autocast_dtype, check_backend
 from safeops._checks import (
     FLOAT_DTYPES,
     check_device,
+    check_flag,
     check_scale,
     check_size,
     check_softcap,
@@ -19,14 +18,11 @@ from safeops._checks import (
 )
 from safeops._compat import ModuleWithState
 from safeops.cache import ops
-from safeops.cache.faults import explain
+from safeops.cache.faults import raise_recorded
 from safeops.cache.gradients import refuse_gradients
-from safeops.cache.index import CacheIndex, check_indices, unpack_index
-from safeops_kernels.cache.faults import FAULT_SPAN, Fault
+from safeops.cache.index import CacheIndex, Rows, as_row_pairs, check_fits, unpack_index
 from safeops_kernels.cache.problem import FP8, Index, Store, ring_slack
 from safeops_kernels.limits import MAX_TOKENS
-
-Rows = Tensor | Sequence[int] | int
 
 
 class KVCache(ModuleWithState):
@@ -83,8 +79,7 @@ class KVCache(ModuleWithState):
         check_size("head_dim", head_dim)
         if window is not None:
             check_size("window", window, most=MAX_TOKENS)
-        if not isinstance(ring, bool):
-            raise TypeError(f"ring must be a bool, got {type(ring).__name__}.")
+        check_flag("ring", ring)
         if ring and (window is None or window > max_length):
             raise ValueError(
                 f"ring=True needs a window of at most max_length={max_length}, got {window}."
@@ -215,27 +210,14 @@ class KVCache(ModuleWithState):
             length: Copy only each one's first `length` slots.
         """
         store = self._store()
-        source, target = _as_rows("source", source, store), _as_rows("target", target, store)
-        if source.ndim != 1 or source.shape != target.shape:
-            raise ValueError(
-                f"source and target must be [count] alike, got {list(source.shape)} and "
-                f"{list(target.shape)}. To copy one row to several, repeat it."
-            )
+        source, target = as_row_pairs(source, target, store.keys.device)
         if length is not None:
             check_size("length", length, least=0)
         ops.copy_rows(*store[:3], source, target, length, *store[3:6])
 
     def check(self) -> None:
         """Raise IndexError if the GPU has met a bad index since the last check. Syncs."""
-        sequence, code = divmod(int(self._fault.item()), FAULT_SPAN)
-        if (fault := Fault(code)) != Fault.NONE:
-            self._fault.zero_()
-            outcome = {
-                Fault.COPY: "Nothing was copied.",
-                Fault.OFFSETS: "That call wrote nothing, and its queries returned NaN.",
-            }.get(fault, "That sequence wrote nothing, and its queries returned NaN.")
-            reason = explain(fault, sequence, self._store(), self.is_paged)
-            raise IndexError(f"In an earlier call, {reason} {outcome}")
+        raise_recorded(self._store(), self.is_paged)
 
     def extra_repr(self) -> str:
         options = [f"window={self.window}"] * (self.window is not None)
@@ -274,28 +256,13 @@ class KVCache(ModuleWithState):
                 "The index has a page_table and no rows, but the cache isn't paged. Make it with "
                 "KVCache.paged."
             )
-        if rows is None and found.sequences > homes:
-            raise ValueError(
-                f"The cache has {homes} rows, got a batch of {found.sequences}. "
-                "Make it with a larger batch_size."
-            )
+        check_fits(found, homes)
         if store.held is not None and cu_seqlens is None and x.shape[1] > ring_slack(store):
             raise ValueError(
                 f"This ring takes max_length - window + 1 = {ring_slack(store)} tokens a call, got "
                 f"{x.shape[1]}. Feed them in pieces, or make a longer ring."
             )
         return Index(positions, rows, None, cu_seqlens)
-
-
-def _as_rows(name: str, rows: Rows, store: Store) -> Tensor:
-    if not isinstance(rows, Tensor):
-        numbers = list(rows) if isinstance(rows, (list, tuple, range)) else [rows]
-        if any(isinstance(n, bool) or not isinstance(n, Integral) for n in numbers):
-            raise TypeError(f"{name} must be an int, a list of ints or a tensor, got {rows!r}.")
-        rows = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        rows = rows.to(store.keys.device, non_blocking=True)
-    check_indices(name, rows, store.keys.device)
-    return rows[None] if rows.ndim == 0 else rows
 
 
 def _prepare(name: str, x: Tensor, store: Store) -> Tensor:

@@ -132,6 +132,19 @@ def _write_attend(
     return out
 
 
+def screen_copy(store: Store, source: Tensor, target: Tensor) -> Tensor:
+    """Both, as [2, count]. Bad ones raise, or are recorded and copy row 0 onto itself."""
+    both, ordered = torch.stack([source.long(), target.long()]), target.sort().values
+    bad = ((both < 0) | (both >= len(store.keys))).any() | (ordered[1:] == ordered[:-1]).any()
+    if not raises_at_once(both.device):
+        store.fault.clamp_(min=bad * Fault.COPY.value)
+        return both * ~bad
+    if bad:
+        found = f"{source[:8].tolist()} to {target[:8].tolist()}" + " and more" * (len(source) > 8)
+        raise IndexError(f"Bad cache index: {explain(Fault.COPY, 0, store, False, found)}")
+    return both
+
+
 def _copy_rows(
     keys: Tensor,
     values: Tensor,
@@ -143,15 +156,7 @@ def _copy_rows(
     value_scales: Tensor | None = None,
     held: Tensor | None = None,
 ) -> None:
-    both, ordered = torch.stack([source.long(), target.long()]), target.sort().values
-    bad = ((both < 0) | (both >= len(keys))).any() | (ordered[1:] == ordered[:-1]).any()
-    if not raises_at_once(keys.device):
-        fault.clamp_(min=bad * Fault.COPY.value)
-        both = both * ~bad  # row 0 onto itself
-    elif bad:
-        found = f"{source[:8].tolist()} to {target[:8].tolist()}" + " and more" * (len(source) > 8)
-        reason = explain(Fault.COPY, 0, Store(keys, values, fault), False, found)
-        raise IndexError(f"Bad cache index: {reason}")
+    both = screen_copy(Store(keys, values, fault), source, target)
     for buffer in (keys, values, key_scales, value_scales, held):
         if buffer is not None:
             slots = raw(buffer)[:, :length]

@@ -10,14 +10,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from safeops._checks import check_size
+from safeops._checks import check_flag, check_size
 from safeops.cache.index import CacheIndex, check_indices
 from safeops.cache.kv import KVCache
+from safeops.cache.state import StateCache
 from safeops_kernels.hardware import cdiv
 from safeops_kernels.limits import MAX_TOKENS
 
 NO_PAGE = -1
+DEFAULT_PAGE_SIZE = 16
 
+Cache = KVCache | StateCache
 Arrays = dict[str, NDArray[np.integer]]  # by the name of an index's field
 
 
@@ -70,7 +73,7 @@ class PageAllocator:
         self._users = np.zeros(num_pages, np.int32)  # how many sequences hold each page
         self._free_pages = list(reversed(range(num_pages)))
         self._free_rows = list(reversed(range(max_sequences)))
-        self._caches: list[KVCache] = []
+        self._caches: list[Cache] = []
 
     def __contains__(self, id: Hashable) -> bool:
         return id in self._sequences
@@ -111,8 +114,7 @@ class PageAllocator:
         Raises:
             CacheFullError: If pages or rows run out. After any error, nothing has changed.
         """
-        if not isinstance(packed, bool):
-            raise TypeError(f"packed must be a bool, got {type(packed).__name__}.")
+        check_flag("packed", packed)
         ids, counts, longest = _check_request(ids, counts)
         if out is not None:
             batch_size, length, packed = self._check_out(out, batch_size, length, packed)
@@ -149,14 +151,15 @@ class PageAllocator:
             fields["cu_seqlens"] = np.cumsum(padded, dtype=np.int32)
         return self._send(fields, out)
 
-    def fork(self, parent: Hashable, child: Hashable, caches: Iterable[KVCache] | KVCache) -> None:
+    def fork(self, parent: Hashable, child: Hashable, caches: Iterable[Cache] | Cache) -> None:
         """Start `child` as a copy of `parent`, whose reserved tokens must have been written.
 
         Full pages are shared, and a partly filled one is copied.
 
         Args:
-            caches: Every cache that these pages serve. An unpaged one has its row copied. They
-                are remembered, so that a shared page can be copied before it would be written.
+            caches: Every cache that these pages serve. An unpaged one, or a `StateCache`, has its
+                row copied. They are remembered, so that a shared page can be copied before it
+                would be written.
         """
         source = self._find(parent)
         _check_id(child)
@@ -174,7 +177,9 @@ class PageAllocator:
         self._users[self._table[source.row, :count]] += 1
         self._unshare([sequence] * partial)
         for cache in self._caches:
-            if not cache.is_paged:
+            if isinstance(cache, StateCache):
+                cache.copy_rows(source.row, sequence.row)
+            elif not cache.is_paged:
                 cache.copy_rows(source.row, sequence.row, length=source.length)
 
     def truncate(self, id: Hashable, length: int) -> None:
@@ -268,12 +273,14 @@ class PageAllocator:
                 "free. Free or truncate a sequence, or use more pages."
             )
 
-    def _check_caches(self, caches: Iterable[KVCache] | KVCache) -> list[KVCache]:
+    def _check_caches(self, caches: Iterable[Cache] | Cache) -> list[Cache]:
         caches = list(caches) if isinstance(caches, Iterable) else [caches]
         for cache in caches:
-            if not isinstance(cache, KVCache):
-                raise TypeError(f"caches must hold KVCaches, got {type(cache).__name__}.")
-            homes, slots = cache.keys.shape[:2]
+            if not isinstance(cache, Cache):
+                raise TypeError(
+                    f"caches must hold KVCaches or StateCaches, got {type(cache).__name__}."
+                )
+            homes, slots = (cache.keys if isinstance(cache, KVCache) else cache.states).shape[:2]
             if cache.is_paged and (homes, slots) != (self.num_pages, self.page_size):
                 raise ValueError(
                     f"A paged cache must have {self.num_pages} pages of {self.page_size} like the "
@@ -321,6 +328,19 @@ class PageAllocator:
             for name, x in tensors.items():
                 getattr(out, name).copy_(x, non_blocking=True)
         return out
+
+
+def pool_sizes(
+    batch_size: int, max_length: int, num_pages: int | None, page_size: int | None
+) -> tuple[int, int] | None:
+    """(num_pages, page_size), by default with room for every sequence. None if both are None."""
+    check_size("batch_size", batch_size)
+    check_size("max_length", max_length)
+    if num_pages is None and page_size is None:
+        return None
+    page_size = DEFAULT_PAGE_SIZE if page_size is None else page_size
+    check_size("page_size", page_size)
+    return batch_size * cdiv(max_length, page_size) if num_pages is None else num_pages, page_size
 
 
 def _check_id(id: Hashable) -> None:

@@ -17,6 +17,7 @@ from safeops_kernels.cache.problem import Index, Store, position_limit, ring_sla
 class Run:
     """Neighbouring sequences in neighbouring rows, with the same tokens at the same positions."""
 
+    sequence: int  # the first one's number
     entry: int  # of the batch
     tokens: range
     positions: range
@@ -115,7 +116,7 @@ def find_runs(store: Store, index: Index, written: bool) -> list[Run]:
                 continue
             tokens = range(offset + first, offset + first + len(positions))
             pages = None if table is None else table[sequence]
-            run = Run(entry, tokens, positions, rows[sequence], pages)
+            run = Run(sequence, entry, tokens, positions, rows[sequence], pages)
             homes = _homes(store, run)
             if store.held is not None:
                 _check_ring(store, store.held[run.row], positions, written)

@@ -16,6 +16,8 @@ class Screened(NamedTuple):
     live: Tensor  # [B, T], not padding
     kept: Tensor  # [B, T], live and in a good sequence
     homes: Tensor  # [N + 1, P] pages or [N + 1, 1] rows, forced into range
+    start: Tensor  # [N + 1], each sequence's first position
+    count: Tensor  # [N + 1], its kept tokens
 
 
 def _sequence_of_each_token(index: Index) -> tuple[Tensor, Tensor | None]:
@@ -82,4 +84,5 @@ def screen(store: Store, index: Index, written: bool) -> Screened:
     if bad_offsets is not None:
         faults[:1].masked_fill_(bad_offsets, Fault.OFFSETS.value)
     store.fault.clamp_(min=((numbers * FAULT_SPAN + faults) * (faults > 0)).max())
-    return Screened(index, sequence, live, live & (faults[sequence] == 0), safe)
+    kept = live & (faults[sequence] == 0)
+    return Screened(index, sequence, live, kept, safe, start, count * (faults == 0))

@@ -63,24 +63,8 @@ def linear_attention(
     ([1.0, 2.0, 3.0], 3.0)
     """
     check_backend(backend)
-    check_scale(scale)
-    check_eps(eps)
     refuse_forward_mode("linear_attention")
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        check_tensor(name, x, FLOAT_DTYPES)
-        check_device(name, x, "q", q.device)
-    if (dtype := autocast_dtype(q.device)) is not None:
-        q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
-    if not q.dtype == k.dtype == v.dtype:
-        raise TypeError(
-            f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}. "
-            "Convert them with .to()."
-        )
-    _check_shapes(q, k, v, head_first)
-    if log_decay is not None:
-        _check_log_decay(log_decay, v, head_first)
-    if beta is not None:
-        _check_beta(beta, v, head_first, normalize)
+    q, k, v = prepare_tokens(q, k, v, scale, log_decay, beta, normalize, eps, bool(head_first))
     if cu_seqlens is not None:
         check_cu_seqlens(cu_seqlens, q.shape[0], "q", q.device)
     if initial_state is not None:
@@ -94,12 +78,45 @@ def linear_attention(
     return out, final_state if output_final_state else None
 
 
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor, head_first: bool) -> None:
+def prepare_tokens(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    log_decay: Tensor | None,
+    beta: Tensor | None,
+    normalize: bool,
+    eps: float,
+    head_first: bool | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v as autocast has them. `head_first` is None where the caller has no such option."""
+    check_scale(scale)
+    check_eps(eps)
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, x, FLOAT_DTYPES)
+        check_device(name, x, "q", q.device)
+    if (dtype := autocast_dtype(q.device)) is not None:
+        q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(
+            f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}. "
+            "Convert them with .to()."
+        )
+    _check_shapes(q, k, v, head_first)
+    if log_decay is not None:
+        _check_log_decay(log_decay, v, bool(head_first))
+    if beta is not None:
+        _check_beta(beta, v, bool(head_first), normalize)
+    return q, k, v
+
+
+def _check_shapes(q: Tensor, k: Tensor, v: Tensor, head_first: bool | None) -> None:
     if head_first:
         axes, hint = "batch, heads, time", "For [batch, time, heads, dim] inputs drop head_first."
     else:
-        axes = "batch, time, heads"
-        hint = "For [batch, heads, time, dim] inputs pass head_first=True."
+        axes, cure = "batch, time, heads", "head_first=True"
+        cure = "x.transpose(1, 2)" if head_first is None else cure
+        hint = f"For [batch, heads, time, dim] inputs pass {cure}."
     if q.ndim != 4:
         raise ValueError(f"q must be [{axes}, key_dim], got {list(q.shape)}.")
     if k.shape != q.shape:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from safeops._checks import check_size
+from safeops._checks import check_flag, check_size
 from safeops._compat import skipped, untraced
 from safeops._compat.loops import Leaves
 from safeops._compat.tracing import dynamo_fell_back, in_one_graph
@@ -47,8 +47,7 @@ def scan(
     check_size("unroll", unroll)
     if isinstance(dim, bool) or not isinstance(dim, int):
         raise TypeError(f"dim must be an int, got {type(dim).__name__}.")
-    if not isinstance(reverse, bool):
-        raise TypeError(f"reverse must be a bool, got {type(reverse).__name__}.")
+    check_flag("reverse", reverse)
     dim, unroll = operator.index(dim), operator.index(unroll)  # torch.compile specialises on them
     carry_tree, x_tree = Structure("init", init), Structure("xs", xs)
     first, sequences = carry_tree.flatten(init), _steps_first(x_tree, xs, dim)

@@ -57,9 +57,19 @@ class _Tie(torch.autograd.Function):
         return gradient, *zeros
 
 
-def _copy(x: Tensor) -> Tensor:
+@torch.library.custom_op("safeops::loop_clone", mutates_args=())
+def _clone(x: Tensor) -> Tensor:
+    """Inductor would drop a plain clone, even of a tensor that is written before the backward."""
+    return x.clone()
+
+
+_clone.register_fake(torch.clone)
+_clone.register_autograd(lambda _, gradient: gradient)
+
+
+def _copy(x: Tensor) -> Any:
     with torch.enable_grad():  # it is made at the first use, and serves the later ones too
-        return x.clone()
+        return _clone(x)
 
 
 def _keep_layout(x: Tensor) -> Any:

@@ -157,7 +157,7 @@ def test_forward_works_with_grad_and_backward_raises(make_cache, compiled, needs
     assert_near(out, reference.attend(k, v, q, positions, torch.arange(1)))
     assert not cache.keys.requires_grad
     assert not cache.values.requires_grad
-    with pytest.raises(RuntimeError, match="KVCache is for inference"):
+    with pytest.raises(RuntimeError, match="cache is for inference"):
         out.sum().backward()
 
 

@@ -89,7 +89,7 @@ def test_autograd_notices_a_write():
 
 def test_a_backward_towards_sinks_raises():
     x, sinks = torch.ones(1, 1, 1, 2), torch.zeros(1, requires_grad=True)
-    with pytest.raises(RuntimeError, match="KVCache is for inference"):
+    with pytest.raises(RuntimeError, match="cache is for inference"):
         KVCache(1, 4, 1, 2)(x, x, x, torch.arange(1), sinks=sinks).sum().backward()
 
 

@@ -41,6 +41,14 @@ SCHEMAS = [
     "SymInt[] newline_ids, Tensor? count, bool include_prefix, str backend) -> Tensor[]",
     "loop_blocks(SymInt length, int unroll, Device device) -> Tensor",
     "loop_require_grad(Tensor x) -> Tensor",
+    "state_recur(Tensor(a0!) states, Tensor(a1!) next_positions, Tensor(a2!) fault, Tensor q, "
+    "Tensor k, Tensor v, Tensor positions, Tensor? rows, Tensor? cu_seqlens, float? scale, "
+    "Tensor? log_decay, Tensor? beta, float eps, bool qk_l2norm, str backend) -> Tensor",
+    "state_convolve(Tensor(a0!) history, Tensor(a1!) next_positions, Tensor(a2!) fault, Tensor x, "
+    "Tensor weight, Tensor positions, Tensor? rows, Tensor? cu_seqlens, str backend) -> Tensor",
+    "state_copy_rows(Tensor(a0!) states, Tensor(a1!) next_positions, Tensor(a2!) fault, "
+    "Tensor source, Tensor target, Tensor(a5!)? history, Tensor(a6!)? history_positions) -> ()",
+    "loop_clone(Tensor x) -> Tensor",
     "loop_copy(Tensor x) -> Tensor",
     "loop_keep_layout(Tensor(a) x) -> Tensor(a)",
     "loop_tie(Tensor(a) x, Tensor[] others) -> Tensor(a)",

@@ -15,6 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from safeops.cache.state.ops import as_store
 from safeops.fsm import machine
 from safeops_kernels import hardware
 from safeops_kernels.cache import passes as cache_passes
@@ -27,6 +28,7 @@ from safeops_kernels.fsm import passes as fsm_passes
 from safeops_kernels.fsm.problem import Rows, Tables
 from safeops_kernels.linear import passes, tiles
 from safeops_kernels.linear.problem import Gradients, Outputs, Problem
+from safeops_kernels.state import passes as state_passes
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 DTYPES = {2: torch.bfloat16, 4: torch.float32}
@@ -73,6 +75,19 @@ def launch_cache(
     cache_passes.attend(store, located, q, scoring)
 
 
+def launch_state(length, *, delta=True, packed=False, size=128):
+    """A recurrence, by the delta rule or else with normalize, and a convolution."""
+    integers = partial(torch.empty, dtype=torch.int64)
+    x, gate = torch.empty(1, length, 8, size, dtype=torch.bfloat16), torch.empty(1, length, 8)
+    states = torch.empty(2, 8, size, size + (not delta))
+    index = cache.Index(integers(1, length), integers(1), None, integers(2) if packed else None)
+    step = state_passes.advance(as_store(2, integers(1)), index, integers(2))
+    options = index.cu_seqlens, 1.0, not delta, 0.0, delta, gate if delta else None
+    outputs = Outputs(x, states, None if delta else gate)
+    state_passes.recur(step, Problem(x, x, x, states, gate, *options), outputs)
+    state_passes.convolve(torch.empty(2, 3, 8 * size), step, x.flatten(2), torch.empty(8 * size, 4))
+
+
 def launch_fsm(states, length, *, options=False):
     """The segment machine, or one with tables. `options` adds a state, a mask and resets."""
     tokens = torch.empty(1, length, dtype=torch.int64)
@@ -96,6 +111,10 @@ def launch_everything(fp8):
     for size, block_k in delta_tiles.LARGE_TILES:
         launch_delta(block_k, DTYPES[size])
     launch_delta(64, torch.bfloat16, length=1)
+    launch_state(1)
+    launch_state(1, delta=False)
+    launch_state(80, packed=True, size=64)
+    launch_state(80, delta=False, size=64)
     for size, block_d in cache_tiles.LARGE_TILES:
         # Pages and fp8 change a tile's shared memory. The other options don't.
         for length in (1, 80):

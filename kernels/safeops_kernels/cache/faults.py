@@ -17,3 +17,4 @@ class Fault(IntEnum):
     OVERWRITTEN = 6
     SHARED_HOME = 7
     COPY = 8
+    OUT_OF_STEP = 9  # a recurrent state's row is at another position

@@ -107,6 +107,13 @@ def read_plan(plan: tl.tensor, N: tl.tensor, sequence: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def read_span(plan: tl.tensor, N: tl.tensor, sequence: tl.tensor) -> tl.tuple:
+    """A sequence's (offset, length), padding included."""
+    offset = tl.load(_field(plan, N, OFFSET) + sequence)
+    return offset, tl.load(_field(plan, N, LENGTH) + sequence).to(tl.int32)
+
+
+@triton.jit
 def find_tile(
     plan: tl.tensor, N: tl.tensor, number: tl.tensor, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tl.tuple:
@@ -121,8 +128,7 @@ def find_tile(
         offsets = tl.load(_field(plan, N, OFFSET) + n, n <= N, 0)
         passed += ((n <= N) & (offsets * WIDTH // BLOCK_M + n <= number)).to(tl.int32)
     sequence = tl.sum(passed).to(tl.int64) - 1
-    offset = tl.load(_field(plan, N, OFFSET) + sequence)
-    length = tl.load(_field(plan, N, LENGTH) + sequence).to(tl.int32)
+    offset, length = read_span(plan, N, sequence)
     return sequence, (number - offset * WIDTH // BLOCK_M - sequence).to(tl.int32), offset, length
 
 

@@ -71,10 +71,11 @@ class _Solved:
         states: tuple[Tensor | None, Tensor | None],
         history: Tensor | None,
     ) -> None:
+        homes = self.problem.rows if kernel is sweeps.sweep_forward else ()
         chosen, numbering = self.tiles.sweep, self.numbering
         kernel[(numbering.sequences * numbering.heads * self.blocks,)](
             *(*numbering, self.q, self.k, source, target, self.gates, self.matrices),
-            *(*map(or_absent, states), history, self.problem.scale),
+            *(*map(or_absent, states), *homes, history, self.problem.scale),
             SHAPE=self.problem.state_shape,
             C=self.tiles.chunk,
             BLOCK_K=self.block_k,
@@ -103,7 +104,7 @@ def _forward(problem: Problem, outputs: Outputs) -> None:
     solved, out = _Solved(problem), tokens.writable(outputs.out)
     states = problem.initial_state, outputs.final_state
     solved.sweep(sweeps.sweep_forward, solved.v, out, states, None)
-    solved.fill([out.data[0]], outputs.final_state)
+    solved.fill([out.data[0]], outputs.final_state if problem.homes is None else None)
     tokens.deliver(out, outputs.out)
 
 

@@ -29,7 +29,7 @@ from safeops_kernels.delta.chunks import (
     span_of,
     split_total,
 )
-from safeops_kernels.linear.states import load_state, store_state
+from safeops_kernels.linear.states import load_state, rehomed, store_state
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, store_chunk, window
 from safeops_kernels.primitives import dot, given, narrow
 
@@ -74,6 +74,8 @@ def sweep_forward(
     matrices: tl.tensor,
     initial: tl.tensor,  # may be absent, like final
     final: tl.tensor,
+    sources: tl.tensor,  # see `Homes`; may be None, like targets
+    targets: tl.tensor,
     history: tl.tensor,  # [H · chunks, V in whole blocks, BLOCK_K] for Sᵀ before each, or None
     scale: tl.float32,
     SHAPE: tl.constexpr,
@@ -87,6 +89,8 @@ def sweep_forward(
     head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     span, h, column = span_of(plan, T, head // H, C), head % H, block * BLOCK_V
     i, j = tl.arange(0, BLOCK_K), column + tl.arange(0, BLOCK_V)
+    stride = H.to(tl.int64) * (SHAPE[0] * SHAPE[2])
+    initial = rehomed(initial, sources, head // H, stride)
     S = load_state(_state_at(initial, head, SHAPE), j, i, SHAPE, True)
 
     if span.length > 0:
@@ -117,6 +121,7 @@ def sweep_forward(
                 tl.store(matrix_at(history, (first + n) * blocks + block, BLOCK_V, BLOCK_K), before)
             S = _decayed(S, gates, first + n, U * _gate(gate_window, n, TAIL), k)
             store_chunk(out_window, n * C, column, tl.trans(narrow(out, k.dtype)))
+    final = rehomed(final, targets, head // H, stride)
     store_state(_state_at(final, head, SHAPE), j, i, SHAPE, True, S)
 
 

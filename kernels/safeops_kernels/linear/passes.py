@@ -20,7 +20,7 @@ from safeops_kernels.linear import recurrent, rows, segments, sweep, tiles, toke
 from safeops_kernels.linear.carry import Source, carry
 from safeops_kernels.linear.decay import sum_decays
 from safeops_kernels.linear.gradients import differentiate
-from safeops_kernels.linear.problem import Gradients, Outputs, Problem
+from safeops_kernels.linear.problem import Gradients, Outputs, Problem, gather_states
 from safeops_kernels.primitives import ABSENT, launching_on, or_absent
 
 SMALLEST_DIVISOR = 2.0**-40
@@ -47,12 +47,17 @@ def _sweep_forward(problem: Problem, outputs: Outputs) -> None:
         q, k = rows.l2norm(q), rows.l2norm(k)
     decays = sum_decays(cuts, problem.log_decay, dtype)
     initial, carried, out = or_absent(problem.initial_state), ABSENT, tokens.writable(outputs.out)
+    sources, targets = problem.rows
+    blocks = cdiv(value_dim, chosen.block_v)
+    if sources is not None and (step < length or (problem.normalize and blocks > 1)):
+        # One program would read a state, or its sum of keys, while another overwrites it.
+        initial, sources = gather_states(initial, sources), None
     if step < length:
         (carried,) = carry(cuts, [Source(k, v, initial, ABSENT)], decays, shape, choices.summing)
-    sweep.forward[(batch * cuts.per_row * heads * cdiv(value_dim, chosen.block_v),)](
+    sweep.forward[(batch * cuts.per_row * heads * blocks,)](
         *cuts,
         *(q, k, v, out),
-        *(initial, carried, or_absent(outputs.final_state)),
+        *(initial, carried, or_absent(outputs.final_state), sources, targets),
         *(decays, outputs.denominator, problem.scale, problem.eps),
         heads // problem.q.shape[2],
         SHAPE=shape,
@@ -63,7 +68,7 @@ def _sweep_forward(problem: Problem, outputs: Outputs) -> None:
         segments.fill_tokens(cuts, out.data[0])
         if outputs.denominator is not None:
             segments.fill_tokens(cuts, outputs.denominator.permute(2, 1, 0))
-        if outputs.final_state is not None:
+        if outputs.final_state is not None and targets is None:
             segments.fill_if_bad(cuts, outputs.final_state.flatten(2))
     tokens.deliver(out, outputs.out)
 

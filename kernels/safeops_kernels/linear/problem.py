@@ -6,10 +6,19 @@ import torch
 from torch import Tensor
 
 L2NORM_EPS = 1e-6
+PADDING, KEPT, DROPPED = range(3)  # a token's mark; one is dropped if its index is bad
 
 
 def state_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+class Homes(NamedTuple):
+    """For a forward pass in place: the initial and the final state are one buffer of rows."""
+
+    sources: Tensor  # [N], each sequence's row, or −1 to start from zeros
+    targets: Tensor  # [N], its row, or −1 to store nothing
+    marks: Tensor  # [B, T], contiguous
 
 
 class Problem(NamedTuple):
@@ -24,6 +33,7 @@ class Problem(NamedTuple):
     eps: float
     qk_l2norm: bool
     beta: Tensor | None = None  # [B, T, HV], for the delta rule
+    homes: Homes | None = None
 
     @property
     def state_shape(self) -> tuple[int, int, int]:
@@ -32,9 +42,18 @@ class Problem(NamedTuple):
         return self.q.shape[3], value_dim, value_dim + self.normalize
 
     @property
+    def rows(self) -> tuple[Tensor | None, Tensor | None]:
+        """The sources and targets, as the kernels take them."""
+        return (None, None) if self.homes is None else self.homes[:2]
+
+    @property
     def packed(self) -> int:
         """The number of packed sequences, or 0."""
         return 0 if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+
+def gather_states(states: Tensor, sources: Tensor) -> Tensor:
+    return states[sources].masked_fill_((sources < 0)[:, None, None, None], 0)
 
 
 class Outputs(NamedTuple):

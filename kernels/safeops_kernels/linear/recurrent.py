@@ -13,8 +13,15 @@ from safeops_kernels.hardware import cdiv, next_power_of_2
 from safeops_kernels.linear.decay import split_decay
 from safeops_kernels.linear.problem import Outputs, Problem
 from safeops_kernels.linear.rows import inverse_norm
-from safeops_kernels.linear.states import load_key_sum, load_state, store_key_sum, store_state
-from safeops_kernels.primitives import LAUNCH_OPTIONS, given, narrow, or_absent
+from safeops_kernels.linear.states import (
+    load_key_sum,
+    load_state,
+    rehomed,
+    store_key_sum,
+    store_state,
+)
+from safeops_kernels.primitives import LAUNCH_OPTIONS, given, narrow, only_if, or_absent
+from safeops_kernels.state.marks import KEPT, as_marked
 
 MOST_TOKENS = 8
 _TILE = 4096  # elements of the state that one program holds
@@ -32,50 +39,63 @@ def _recur(
     g: tl.tensor, g_b: tl.int64, g_t: tl.int64, g_h: tl.int64,
     beta: tl.tensor, b_b: tl.int64, b_t: tl.int64, b_h: tl.int64,
     initial: tl.tensor, final: tl.tensor, denominators: tl.tensor,
+    sources: tl.tensor, targets: tl.tensor, marks: tl.tensor,
     scale: tl.float32, eps: tl.float32, T: tl.tensor, H: tl.tensor, group: tl.tensor,
     SHAPE: tl.constexpr, L2NORM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    SERIAL: tl.constexpr,  # the blocks of a head that one program takes in turn: 1, or all
 ) -> None:
     # fmt: on
-    blocks: tl.constexpr = (SHAPE[1] + BLOCK_V - 1) // BLOCK_V
-    head, column = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK_V
-    b, h = head // H, head % H
-    i, j = tl.arange(0, BLOCK_K), column + tl.arange(0, BLOCK_V)
+    blocks: tl.constexpr = (SHAPE[1] + BLOCK_V - 1) // BLOCK_V // SERIAL
+    head, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
+    b, h, i = head // H, head % H, tl.arange(0, BLOCK_K)
     q += b * q_b + h // group * q_h + i.to(tl.int64) * q_d
     k += b * k_b + h // group * k_h + i.to(tl.int64) * k_d
-    v += b * v_b + h * v_h + j.to(tl.int64) * v_d
-    o += b * o_b + h * o_h + j.to(tl.int64) * o_d
+    stride = H.to(tl.int64) * SHAPE[0] * SHAPE[2]
+    initial, final = rehomed(initial, sources, b, stride), rehomed(final, targets, b, stride)
     initial += tl.where(given(initial), head, 0) * SHAPE[0] * SHAPE[2]
     final += tl.where(given(final), head, 0) * SHAPE[0] * SHAPE[2]
 
-    S = load_state(initial, i, j, SHAPE, False)
-    if denominators is not None:
-        z = load_key_sum(initial, i, SHAPE)
-    for n in range(T):
-        t = tl.cast(n, tl.int64)
-        query = tl.load(q + t * q_t, i < SHAPE[0], 0.0).to(tl.float32)
-        key = tl.load(k + t * k_t, i < SHAPE[0], 0.0).to(tl.float32)
-        value = tl.load(v + t * v_t, j < SHAPE[1], 0.0).to(tl.float32)
-        if L2NORM:
-            query, key = query * inverse_norm(query, 0), key * inverse_norm(key, 0)
-        kept, lost = 1.0, 0.0
-        if g is not None:
-            kept, lost = split_decay(tl.load(g + b * g_b + t * g_t + h * g_h).to(tl.float32))
-        if beta is not None:
-            value -= (kept + lost) * tl.sum(key[:, None] * S, 0)
-            value *= tl.load(beta + b * b_b + t * b_t + h * b_h).to(tl.float32)
-        S = S * kept + (S * lost + key[:, None] * value[None, :])
-        out = scale * tl.sum(query[:, None] * S, 0)
+    for turn in range(SERIAL):
+        column = (block + SERIAL - 1 - turn) * BLOCK_V  # column 0 stores z, so it goes last
+        j = column + tl.arange(0, BLOCK_V)
+        v_j = v + (b * v_b + h * v_h + j.to(tl.int64) * v_d)
+        o_j = o + (b * o_b + h * o_h + j.to(tl.int64) * o_d)
+        S = load_state(initial, i, j, SHAPE, False)
         if denominators is not None:
-            z = z * kept + (z * lost + key)
-            denominator = scale * tl.sum(query * z) + eps
-            tl.store(denominators + head * T + t, denominator, column == 0)
-            out /= denominator
-        tl.store(o + t * o_t, narrow(out, o.dtype.element_ty), j < SHAPE[1])
+            z = load_key_sum(initial, i, SHAPE)
+        for n in range(T):
+            t = tl.cast(n, tl.int64)
+            mark = KEPT if marks is None else tl.load(marks + b * T + t)
+            real = tl.cast(mark == KEPT, tl.int1)  # other tokens are read as zeros
+            query = tl.load(q + t * q_t, only_if(real, i < SHAPE[0]), 0.0).to(tl.float32)
+            key = tl.load(k + t * k_t, only_if(real, i < SHAPE[0]), 0.0).to(tl.float32)
+            value = tl.load(v_j + t * v_t, only_if(real, j < SHAPE[1]), 0.0).to(tl.float32)
+            if L2NORM:
+                query, key = query * inverse_norm(query, 0), key * inverse_norm(key, 0)
+            kept, lost = 1.0, 0.0
+            if g is not None:
+                log_decay = tl.load(g + b * g_b + t * g_t + h * g_h, real, 0.0)
+                kept, lost = split_decay(log_decay.to(tl.float32))
+            if beta is not None:
+                value -= (kept + lost) * tl.sum(key[:, None] * S, 0)
+                value *= tl.load(beta + b * b_b + t * b_t + h * b_h, real, 0.0).to(tl.float32)
+            S = S * kept + (S * lost + key[:, None] * value[None, :])
+            out = scale * tl.sum(query[:, None] * S, 0)
+            if denominators is not None:
+                z = z * kept + (z * lost + key)
+                denominator = scale * tl.sum(query * z) + eps
+                tl.store(denominators + head * T + t, denominator, column == 0)
+                out /= denominator
+            if marks is not None:
+                out = as_marked(out, mark)
+            tl.store(o_j + t * o_t, narrow(out, o.dtype.element_ty), j < SHAPE[1])
 
-    store_state(final, i, j, SHAPE, False, S)
-    if denominators is not None:  # noqa: SIM102  (Triton decides this one as it compiles)
-        if column == 0:
-            store_key_sum(final, i, SHAPE, z)
+        if marks is not None:
+            tl.debug_barrier()  # every warp has read what is now overwritten
+        store_state(final, i, j, SHAPE, False, S)
+        if denominators is not None:  # noqa: SIM102  (Triton decides this one as it compiles)
+            if column == 0:
+                store_key_sum(final, i, SHAPE, z)
 
 
 def suits(problem: Problem) -> bool:
@@ -88,7 +108,10 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     key_dim = q.shape[3]
     block_k = max(16, next_power_of_2(key_dim))
     block_v = min(_TILE // block_k, max(16, next_power_of_2(value_dim)))
-    _recur[(batch * heads * cdiv(value_dim, block_v),)](
+    blocks = cdiv(value_dim, block_v)
+    # In place, every block must read the sum of keys before one overwrites it.
+    serial = blocks if problem.normalize and problem.homes is not None else 1
+    _recur[(batch * heads * blocks // serial,)](
         *(argument for x in (q, k, v, outputs.out) for argument in (x, *x.stride())),
         log_decay,
         *((0, 0, 0) if log_decay is None else log_decay.stride()),
@@ -97,6 +120,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         or_absent(initial_state),
         or_absent(outputs.final_state),
         outputs.denominator,
+        *(problem.homes or (None,) * 3),
         problem.scale,
         problem.eps,
         length,
@@ -106,5 +130,6 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         L2NORM=problem.qk_l2norm,
         BLOCK_K=block_k,
         BLOCK_V=block_v,
+        SERIAL=serial,
         **LAUNCH_OPTIONS,
     )

@@ -14,6 +14,16 @@ def state_of(states: tl.tensor, segment: Segment, n: tl.tensor, SIZE: tl.constex
 
 
 @triton.jit
+def rehomed(states: tl.tensor, rows: tl.tensor, n: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """`states`, moved so that its row n is row `rows[n]`, or absent if that is −1."""
+    if rows is not None:
+        row = tl.load(rows + n).to(tl.int64)
+        present = tl.where(row < 0, 0, states.to(tl.int64)).to(states.dtype)
+        states = tl.multiple_of(present, 16) + tl.where(row < 0, 0, row - n) * stride
+    return states
+
+
+@triton.jit
 def state_at_edge(
     own: tl.tensor,
     carried: tl.tensor,

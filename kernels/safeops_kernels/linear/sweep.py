@@ -28,6 +28,7 @@ from safeops_kernels.linear.segments import CUT_SIZES, Piece, Segment, locate, p
 from safeops_kernels.linear.states import (
     load_key_sum,
     load_state,
+    rehomed,
     state_at_edge,
     state_of,
     store_key_sum,
@@ -81,6 +82,8 @@ def forward(
     initial: tl.tensor,
     carried: tl.tensor,
     final: tl.tensor,
+    sources: tl.tensor,  # see `Homes`; may be None, like targets
+    targets: tl.tensor,
     decays: tl.tensor,  # from `sum_decays`, or None
     denominators: tl.tensor,  # [B, H, T] to fill, or None not to normalize
     scale: tl.float32,
@@ -108,7 +111,8 @@ def forward(
         k_window = window(head_of(ks, b, h // group, SHAPE[0]), piece, C, BLOCK_K, TMA)
         v_window = window(head_of(vs, b, h, SHAPE[1]), piece, C, BLOCK_V, TMA)
         o_window = window(head_of(os, b, h, SHAPE[1]), piece, C, BLOCK_V, TMA)
-        state = state_at_edge(initial, carried, segment, piece, False, SIZE)
+        own = rehomed(initial, sources, piece.sequence, H.to(tl.int64) * SIZE)
+        state = state_at_edge(own, carried, segment, piece, False, SIZE)
         S = load_state(state, i, j, SHAPE, False)
         if denominators is not None:
             Z = first_column(load_key_sum(state, i, SHAPE), SMALLEST_DOT)
@@ -141,7 +145,8 @@ def forward(
                 S = write_chunk(S, tl.trans(k), written, weights)
 
         if piece.closes:
-            state = state_of(final, segment, piece.sequence, SIZE)
+            own = rehomed(final, targets, piece.sequence, H.to(tl.int64) * SIZE)
+            state = state_of(own, segment, piece.sequence, SIZE)
             store_state(state, i, j, SHAPE, False, S)
             if denominators is not None:  # noqa: SIM102  (Triton decides this one as it compiles)
                 if column == 0:

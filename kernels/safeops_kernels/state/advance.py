@@ -1,0 +1,92 @@
+"""Checks each sequence against its row's next position, and moves that on.
+
+It is a launch of its own, because the many programs that share a row afterwards would race to
+read that position and to write it.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.layout import Layout
+from safeops_kernels.cache.locate import FAULT_SPAN, find_sequence, locate
+from safeops_kernels.cache.plan import INDEX_SCALARS, read_span
+from safeops_kernels.cache.problem import Index, Store
+from safeops_kernels.linear.problem import Homes
+from safeops_kernels.primitives import LAUNCH_OPTIONS, launching_on
+from safeops_kernels.state.marks import DROPPED, KEPT, PADDING
+
+OUT_OF_STEP = tl.constexpr(Fault.OUT_OF_STEP.value)
+
+
+class Step(NamedTuple):
+    homes: Homes
+    spans: Tensor  # [N, 4]: where each sequence begins and ends, and where its kept tokens do
+    cu_seqlens: Tensor | None
+
+
+# fmt: off
+@triton.jit(do_not_specialize=INDEX_SCALARS)
+def _advance(
+    next_positions: tl.tensor, next_stride: tl.int64,
+    sources: tl.tensor, targets: tl.tensor, marks: tl.tensor, spans: tl.tensor,
+    plan_ptr: tl.tensor, fault_ptr: tl.tensor, layout: Layout,
+    positions_ptr: tl.tensor, rows_ptr: tl.tensor,
+    sequence_stride: tl.tensor, token_stride: tl.tensor, row_stride: tl.tensor,
+    N: tl.tensor, T: tl.tensor, R: tl.tensor, L: tl.tensor,
+    PAGE: tl.constexpr, WRITTEN: tl.constexpr, PACKED: tl.constexpr, BLOCK_T: tl.constexpr,
+) -> None:
+    # fmt: on
+    n = tl.program_id(0).to(tl.int64)
+    index = (positions_ptr, rows_ptr, sequence_stride, token_stride, row_stride, N, T, R, L)
+    home, first, count, start, bad = find_sequence(
+        index, layout, plan_ptr, fault_ptr, n, BLOCK_T, PAGE, WRITTEN
+    )
+    row = home[0]
+    expected = tl.load(next_positions + row * next_stride, count > 0, 0)
+    out_of_step = (count > 0) & (start != 0) & (start != expected)
+    tl.store(fault_ptr, n * FAULT_SPAN + OUT_OF_STEP, out_of_step)
+    bad, count = bad | out_of_step, tl.where(out_of_step, 0, count)
+    tl.debug_barrier()  # every warp has read the position
+    tl.store(next_positions + row * next_stride, start + count, count > 0)
+    tl.store(sources + n, tl.where((count > 0) & (start > 0), row, -1))
+    tl.store(targets + n, tl.where(count > 0, row, -1))
+
+    begin, length = tl.zeros([], tl.int64), T
+    if PACKED:
+        begin, length = read_span(plan_ptr, N, n)
+    else:
+        marks += n * T
+    bounds = begin, begin + length, begin + first, begin + first + count
+    for field in tl.static_range(4):
+        tl.store(spans + 4 * n + field, bounds[field])
+    WIDTH: tl.constexpr = 512 if PACKED else BLOCK_T
+    for done in range(0, length, WIDTH):
+        c = done + tl.arange(0, WIDTH)
+        place = positions_ptr + n * sequence_stride + (begin + c) * token_stride
+        live = tl.load(place, c < length, -1) >= 0
+        mark = tl.where(live, tl.where(bad, DROPPED, KEPT), PADDING)
+        tl.store(marks + begin + c, mark, c < length)
+
+
+def advance(store: Store, index: Index, next_positions: Tensor) -> Step:
+    count, positions = index.sequences, index.positions
+    sources, targets = (positions.new_empty(count, dtype=torch.int64) for _ in range(2))
+    # No program visits the tokens past the last offset.
+    new = positions.new_empty if index.cu_seqlens is None else positions.new_zeros
+    homes = Homes(sources, targets, new(positions.shape, dtype=torch.int8))
+    step = Step(homes, positions.new_empty(count, 4, dtype=torch.int64), index.cu_seqlens)
+
+    def launch() -> None:
+        _advance[(count,)](
+            *(next_positions, next_positions.stride(0), *homes, step.spans),
+            **locate(store, index, written=False),
+            **LAUNCH_OPTIONS,
+        )
+
+    launching_on(positions, launch)
+    return step

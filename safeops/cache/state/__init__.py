@@ -1,0 +1,3 @@
+from safeops.cache.state.module import StateCache
+
+__all__ = ["StateCache"]

@@ -1,0 +1,212 @@
+"""The recurrent cache's module: its buffers, checks and defaults."""
+
+import torch
+from torch import Tensor
+
+from safeops._backend import Backend, check_backend
+from safeops._checks import (
+    FLOAT_DTYPES,
+    check_device,
+    check_flag,
+    check_size,
+    check_tensor,
+    refuse_forward_mode,
+)
+from safeops._compat import ModuleWithState
+from safeops.cache.faults import raise_recorded
+from safeops.cache.gradients import refuse_gradients
+from safeops.cache.index import CacheIndex, Rows, as_row_pairs, check_fits, unpack_index
+from safeops.cache.state import ops
+from safeops.linear.attention import prepare_tokens
+from safeops_kernels.limits import MAX_CONV_SIZE
+from safeops_kernels.linear.problem import state_dtype
+
+
+class StateCache(ModuleWithState):
+    """One layer's `linear_attention` state and convolution history, in buffers that never move.
+
+    A state can't forget tokens, so each row records its next position. A sequence starts there,
+    or afresh at 0. Anything else is a bad index, which is treated as `KVCache` treats one. It is
+    for inference: it keeps no autograd history, and its buffers are no part of a `state_dict`.
+
+    >>> state = StateCache(batch_size=1, num_value_heads=1, key_dim=1, value_dim=1)
+    >>> ones = torch.ones(1, 2, 1, 1)
+    >>> [state(ones, ones, ones, torch.tensor(p)).flatten().tolist() for p in ([0, 1], [2, -1])]
+    [[1.0, 2.0], [3.0, 0.0]]
+
+    Args:
+        normalize: As in `linear_attention`.
+        conv_dim, conv_size: The channels and the width of `convolve`. Give both or neither.
+        dtype: Of the buffers: float32, or float64 for float64 inputs. No cast changes it.
+
+    Attributes:
+        states: `[rows, num_value_heads, key_dim, value_dim + normalize]`.
+        next_positions: `[rows]`, where each row's recurrence goes on.
+        history: `[rows, conv_size - 1, conv_dim]`, the latest inputs of `convolve`, or None.
+    """
+
+    states: Tensor
+    next_positions: Tensor
+    history: Tensor | None
+    _history_positions: Tensor | None  # `convolve` may be called before or after the recurrence
+    _fault: Tensor  # the last bad index met on the GPU, or 0
+    is_paged = False
+
+    def __init__(
+        self,
+        batch_size: int,
+        num_value_heads: int,
+        key_dim: int,
+        value_dim: int,
+        *,
+        normalize: bool = False,
+        conv_dim: int = 0,
+        conv_size: int = 0,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | int | None = None,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__()
+        check_size("batch_size", batch_size)
+        check_size("num_value_heads", num_value_heads)
+        check_size("key_dim", key_dim)
+        check_size("value_dim", value_dim)
+        check_flag("normalize", normalize)
+        check_size("conv_dim", conv_dim, least=0)
+        check_size("conv_size", conv_size, least=0, most=MAX_CONV_SIZE)
+        if bool(conv_dim) != bool(conv_size):
+            raise ValueError(
+                f"conv_dim and conv_size go together, got {conv_dim} and {conv_size}. "
+                "Give both, or for no convolution neither."
+            )
+        if dtype not in (torch.float32, torch.float64):
+            raise TypeError(
+                f"dtype must be float32 or float64, got {dtype!r}. A float32 state serves "
+                "16-bit inputs too."
+            )
+        check_backend(backend)
+        self.normalize, self.backend = normalize, backend
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+            with torch.inference_mode(False):  # or it couldn't be written outside that mode
+                return torch.zeros(shape, dtype=dtype, device=device)
+
+        shape = batch_size, num_value_heads, key_dim, value_dim + normalize
+        buffers = {
+            "states": zeros(*shape, dtype=dtype),
+            "next_positions": zeros(batch_size),
+            "history": zeros(batch_size, conv_size - 1, conv_dim, dtype=dtype)
+            if conv_dim
+            else None,
+            "_history_positions": zeros(batch_size) if conv_dim else None,
+            "_fault": zeros(1),
+        }
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer, persistent=False)
+        self.exact_buffers = tuple(buffers)
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        index: CacheIndex | Tensor,
+        *,
+        scale: float | None = None,
+        log_decay: Tensor | None = None,
+        beta: Tensor | None = None,
+        qk_l2norm: bool = False,
+        eps: float = 1e-10,
+    ) -> Tensor:
+        """`linear_attention` from each row's state, which it updates. Padding gives zeros."""
+        refuse_forward_mode("StateCache")
+        q, k, v = prepare_tokens(q, k, v, scale, log_decay, beta, self.normalize, eps, None)
+        self._check_source("q", q)
+        _, heads, key_dim, columns = self.states.shape
+        if q.shape[3] != key_dim or v.shape[2:] != (heads, columns - self.normalize):
+            raise ValueError(
+                f"q must end in key_dim={key_dim}, and v in [num_value_heads={heads}, value_dim="
+                f"{columns - self.normalize}], got {list(q.shape)} and {list(v.shape)}."
+            )
+        given = q, k, v, log_decay, beta
+        out = ops.recur(
+            *(self.states, self.next_positions, self._fault, *map(_detached, given[:3])),
+            *(*self._resolve(index, q), scale, *map(_detached, given[3:])),
+            *(eps, qk_l2norm, self.backend),
+        )
+        return refuse_gradients(out, *given) if torch.is_grad_enabled() else out
+
+    def convolve(self, x: Tensor, weight: Tensor, index: CacheIndex | Tensor) -> Tensor:
+        """Each channel's causal convolution, with zeros before position 0.
+
+        Args:
+            x: `[batch, time, conv_dim]`. The result is like it, with zeros for padding.
+            weight: `[conv_dim, conv_size]`, whose last column multiplies the token itself.
+        """
+        if self.history is None:
+            raise ValueError("This cache has no convolution. Make it with conv_dim and conv_size.")
+        refuse_forward_mode("StateCache")
+        check_tensor("x", x, FLOAT_DTYPES)
+        self._check_source("x", x)
+        check_tensor("weight", weight, FLOAT_DTYPES)
+        check_device("weight", weight, "the cache", x.device)
+        _, held, channels = self.history.shape
+        if x.ndim != 3 or x.shape[2] != channels:
+            raise ValueError(f"x must be [batch, time, conv_dim={channels}], got {list(x.shape)}.")
+        if weight.shape != (channels, held + 1):
+            raise ValueError(
+                f"weight must be [conv_dim, conv_size] = {[channels, held + 1]}, got "
+                f"{list(weight.shape)}. For a Conv1d's weight pass weight.squeeze(1)."
+            )
+        y = ops.convolve(
+            *(self.history, self._history_positions, self._fault, x.detach(), weight.detach()),
+            *(*self._resolve(index, x), self.backend),
+        )
+        return refuse_gradients(y, x, weight) if torch.is_grad_enabled() else y
+
+    def copy_rows(self, source: Rows, target: Rows) -> None:
+        """Copy rows, with their history and positions. All are read before any is written.
+
+        Args:
+            source, target: One int each, or as many in a list or tensor. Targets are distinct.
+        """
+        ops.copy_rows(
+            *(self.states, self.next_positions, self._fault),
+            *as_row_pairs(source, target, self.states.device),
+            *(self.history, self._history_positions),
+        )
+
+    def check(self) -> None:
+        """Raise IndexError if the GPU has met a bad index since the last check. Syncs."""
+        raise_recorded(ops.as_store(len(self.states), self._fault), paged=False)
+
+    def extra_repr(self) -> str:
+        *sizes, columns = self.states.shape
+        options = ["normalize=True"] * self.normalize
+        if self.history is not None:
+            options += [f"conv_dim={self.history.shape[2]}, conv_size={self.history.shape[1] + 1}"]
+        return ", ".join([*map(str, [*sizes, columns - self.normalize]), *options])
+
+    def _check_source(self, name: str, x: Tensor) -> None:
+        check_device(name, x, "the cache", self.states.device)
+        if state_dtype(x) != self.states.dtype:
+            raise TypeError(
+                f"{name} is {x.dtype}, which needs a cache made with dtype={state_dtype(x)}, got "
+                f"one of {self.states.dtype}."
+            )
+
+    def _resolve(
+        self, index: CacheIndex | Tensor, x: Tensor
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        found = unpack_index(index, x.shape[0], x.shape[1], x.device)
+        if found.rows is None and found.page_table is not None:
+            raise ValueError(
+                "The index has a page_table and no rows, but a StateCache keeps each sequence in "
+                "a row. Give it rows too, as PageAllocator.reserve does."
+            )
+        check_fits(found, self.states.shape[0])
+        return found.positions, found.rows, found.cu_seqlens
+
+
+def _detached(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.detach()

@@ -1,0 +1,132 @@
+"""The registered ops. Each takes the whole buffers and indexes inside, so nothing is copied."""
+
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+
+from torch import Tensor
+
+from safeops._backend import use_triton
+from safeops._compat import define_mutating_op
+from safeops.cache import ops as kv_ops
+from safeops.cache.faults import explain
+from safeops.cache.runs import find_runs
+from safeops.cache.state import gathered
+from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.problem import Index, Store
+from safeops_kernels.limits import MAX_TOKENS, attention_obstacle
+from safeops_kernels.linear.problem import Outputs, Problem
+
+
+def as_store(rows: int, fault: Tensor) -> Store:
+    """To the checks of an index, a state is a row with a slot for every position."""
+    slots = fault.expand(rows, MAX_TOKENS)
+    return Store(slots, slots, fault)
+
+
+def _check_on_host(store: Store, index: Index, next_positions: Tensor) -> None:
+    for run in find_runs(store, index, written=False):
+        start = run.positions.start
+        for n, expected in enumerate(next_positions[run.rows].tolist(), start=run.sequence):
+            if start not in (0, expected):
+                found = f"{start} where the next is {expected}"
+                reason = explain(Fault.OUT_OF_STEP, n, store, False, found)
+                raise IndexError(f"Bad cache index: {reason}")
+
+
+def _prepare(
+    next_positions: Tensor, fault: Tensor, index: Index, backend: str, obstacle: str | None
+) -> tuple[ModuleType, object]:
+    """The path, and its step. That is None if no sequence has a token."""
+    on_triton = use_triton(backend, fault.device, obstacle)
+    path = import_module("safeops_kernels.state.passes") if on_triton else gathered
+    store = as_store(len(next_positions), fault)
+    if kv_ops.raises_at_once(fault.device):
+        _check_on_host(store, index, next_positions)
+    if index.positions.numel() == 0 or index.sequences == 0:
+        return path, None
+    return path, path.advance(store, index, next_positions)
+
+
+def _recur(
+    states: Tensor,
+    next_positions: Tensor,
+    fault: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor,
+    rows: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
+    log_decay: Tensor | None,
+    beta: Tensor | None,
+    eps: float,
+    qk_l2norm: bool,
+    backend: str,
+) -> Tensor:
+    (batch, length, heads, value_dim), key_dim = v.shape, q.shape[3]
+    obstacle = attention_obstacle(q.dtype, length, key_dim, value_dim)
+    if not states.is_contiguous() or states.data_ptr() % 16:
+        obstacle = "the states aren't contiguous and aligned"
+    index = Index(positions, rows, None, cu_seqlens)
+    path, step = _prepare(next_positions, fault, index, backend, obstacle)
+    if step is None:
+        return v.new_zeros(v.shape)
+    normalize = states.shape[3] > value_dim
+    scale = key_dim**-0.5 if scale is None else scale
+    log_decay = None if log_decay is None else log_decay.expand(batch, length, heads)
+    problem = Problem(
+        q, k, v, states, log_decay, cu_seqlens, scale, normalize, eps, qk_l2norm, beta
+    )
+    denominator = states.new_empty(batch, heads, length) if normalize else None
+    outputs = Outputs(v.new_empty(v.shape), states, denominator)
+    path.recur(step, problem, outputs)
+    return outputs.out
+
+
+def _convolve(
+    history: Tensor,
+    next_positions: Tensor,
+    fault: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    positions: Tensor,
+    rows: Tensor | None,
+    cu_seqlens: Tensor | None,
+    backend: str,
+) -> Tensor:
+    obstacle = attention_obstacle(history.dtype, x.shape[1], 1)
+    index = Index(positions, rows, None, cu_seqlens)
+    path, step = _prepare(next_positions, fault, index, backend, obstacle)
+    y: Tensor = x.new_zeros(x.shape) if step is None else path.convolve(history, step, x, weight)
+    return y
+
+
+def _copy_rows(
+    states: Tensor,
+    next_positions: Tensor,
+    fault: Tensor,
+    source: Tensor,
+    target: Tensor,
+    history: Tensor | None,
+    history_positions: Tensor | None,
+) -> None:
+    source, target = kv_ops.screen_copy(as_store(len(states), fault), source, target)
+    for buffer in (states, next_positions, history, history_positions):
+        if buffer is not None:
+            buffer[target] = buffer[source]
+
+
+def _like(place: int) -> Callable[..., Tensor]:
+    return lambda *arguments: arguments[place].new_empty(arguments[place].shape)
+
+
+_STATE = ["states", "next_positions", "fault"]
+recur = define_mutating_op("state_recur", _recur, _like(5), _STATE)
+convolve = define_mutating_op(
+    "state_convolve", _convolve, _like(3), ["history", "next_positions", "fault"]
+)
+copy_rows = define_mutating_op(
+    "state_copy_rows", _copy_rows, lambda *_: None, [*_STATE, "history", "history_positions"]
+)
