@@ -1,6 +1,8 @@
 """Without a GPU, the tests run the Triton kernels through Triton's interpreter."""
 
+import inspect
 import os
+from importlib import import_module
 
 import pytest
 import torch
@@ -29,3 +31,13 @@ def _fresh_start():
 def like_cuda(monkeypatch):
     """Take the GPU's paths on any device: no index is read on the host."""
     monkeypatch.setattr("safeops.cache.ops.raises_at_once", lambda device: False)
+
+
+@pytest.fixture
+def without_fla(monkeypatch):
+    """transformers' gated-delta models run their own PyTorch definition, not fla's kernels."""
+    pytest.importorskip("transformers")
+    for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe", "olmo_hybrid"):
+        module = import_module(f"transformers.models.{name}.modeling_{name}")
+        for rule in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            monkeypatch.setattr(module, rule, inspect.unwrap(getattr(module, rule)))

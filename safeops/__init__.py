@@ -1,6 +1,6 @@
 """Building blocks that stay right and fast under torch.compile."""
 
-from safeops import fla, hf
+from safeops import fla, hf, nn
 from safeops.cache import CacheFullError, CacheIndex, KVCache, PageAllocator, StateCache
 from safeops.fsm import (
     ChatFormat,
@@ -29,6 +29,7 @@ __all__ = [
     "fla",
     "hf",
     "linear_attention",
+    "nn",
     "scan",
     "segment_fsm",
     "while_loop",

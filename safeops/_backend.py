@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from safeops._checks import check_choice
 from safeops_kernels.limits import device_obstacle
 
 Backend = Literal["auto", "triton", "torch"]
@@ -13,8 +14,7 @@ BACKENDS = ("auto", "triton", "torch")
 
 
 def check_backend(backend: str, choices: Sequence[str] = BACKENDS) -> None:
-    if backend not in choices:
-        raise ValueError(f"backend must be one of {list(choices)}, got {backend!r}.")
+    check_choice("backend", backend, choices)
 
 
 def use_triton(backend: str, device: torch.device, obstacle: str | None) -> bool:

@@ -1,7 +1,7 @@
-"""Argument checks that the blocks share. All but one read no tensor values, so they trace."""
+"""Argument checks that the blocks share. All but the offsets' read no values, so they trace."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
 import torch
@@ -41,6 +41,11 @@ def check_flag(name: str, flag: bool) -> None:
         raise TypeError(f"{name} must be a bool, got {type(flag).__name__}.")
 
 
+def check_choice(name: str, choice: object, choices: Iterable[object]) -> None:
+    if choice not in list(choices):
+        raise ValueError(f"{name} must be one of {list(choices)}, got {choice!r}.")
+
+
 def check_cu_seqlens(cu_seqlens: Tensor, batch: int, owner: str, device: torch.device) -> None:
     check_tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64))
     check_device("cu_seqlens", cu_seqlens, owner, device)
@@ -57,7 +62,7 @@ def check_cu_seqlens(cu_seqlens: Tensor, batch: int, owner: str, device: torch.d
 
 
 def offsets_fault(cu_seqlens: Tensor, length: int) -> str | None:
-    """What is wrong with the offsets, if anything. It alone reads values, so only ops call it."""
+    """What is wrong with the offsets, if anything. It reads values, so only ops call it."""
     if cu_seqlens[0] != 0:
         return f"it starts at {cu_seqlens[0].item()}"
     if len(falls := (cu_seqlens[1:] < cu_seqlens[:-1]).nonzero()):
@@ -66,6 +71,16 @@ def offsets_fault(cu_seqlens: Tensor, length: int) -> str | None:
     if int(cu_seqlens[-1]) > length:
         return f"it ends at {cu_seqlens[-1].item()}"
     return None
+
+
+def check_offsets(cu_seqlens: Tensor, length: int) -> None:
+    """Off the CPU it syncs."""
+    if (fault := offsets_fault(cu_seqlens, length)) is None:
+        return
+    raise ValueError(
+        f"cu_seqlens must start at 0, never fall, and end at or before time = {length}, but "
+        f"{fault}. For sequences of 3 and 5 tokens, pass [0, 3, 8]."
+    )
 
 
 def _is_number(x: object) -> bool:
@@ -93,11 +108,18 @@ def check_softcap(softcap: float | None) -> None:
         raise ValueError(f"softcap must be from 1e-6 to 1e12, got {softcap}. For no cap pass None.")
 
 
-def check_eps(eps: float) -> None:
+def check_eps(eps: float, name: str = "eps") -> None:
     if not _is_number(eps):
-        raise TypeError(f"eps must be a float, got {type(eps).__name__}.")
+        raise TypeError(f"{name} must be a float, got {type(eps).__name__}.")
     if not 0 <= float(eps) <= sys.float_info.max:
-        raise ValueError(f"eps must be finite and at least 0, got {eps}.")
+        raise ValueError(f"{name} must be finite and at least 0, got {eps}.")
+
+
+def check_positive(name: str, x: float) -> None:
+    if not _is_number(x):
+        raise TypeError(f"{name} must be a float, got {type(x).__name__}.")
+    if not 0 < float(x) <= sys.float_info.max:
+        raise ValueError(f"{name} must be finite and above 0, got {x}.")
 
 
 def refuse_forward_mode(block: str) -> None:

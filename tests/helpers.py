@@ -12,6 +12,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 BACKENDS = ["torch", pytest.param("triton", marks=needs_triton)]
 
+HYBRIDS = ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid"]
+
 KERNEL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
@@ -37,6 +39,12 @@ def require_memory(gigabytes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
         pytest.skip(f"needs {gigabytes} GiB of free GPU memory")
+
+
+def largest_allocation(function):
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        function()
+    return max(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]")
 
 
 def run_python(*arguments):
@@ -71,6 +79,18 @@ def tiny_model(model_type="llama", device=DEVICE, **overrides):
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
+    if model_type in HYBRIDS:
+        settings |= {
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "num_hidden_layers": 3,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 8,
+        }
+    if model_type in ("qwen3_next", "qwen3_5_moe_text"):
+        settings |= {"num_experts": 2, "num_experts_per_tok": 2}
+        settings |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
     config = transformers.AutoConfig.for_model(model_type, **settings | overrides)
     return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from safeops._backend import use_triton
+from safeops._checks import check_offsets
 from safeops._compat import define_op
 from safeops.linear import chunked
-from safeops.linear.walks import check_offsets
 from safeops_kernels.limits import attention_obstacle
 from safeops_kernels.linear.problem import Gradients, Outputs, Problem, state_dtype
 

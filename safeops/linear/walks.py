@@ -3,20 +3,9 @@
 import torch
 from torch import Tensor
 
-from safeops._checks import offsets_fault
 from safeops_kernels.hardware import cdiv
 
 CHUNK = 64
-
-
-def check_offsets(cu_seqlens: Tensor, length: int) -> None:
-    """For offsets on the CPU, where reading them costs no sync."""
-    if (fault := offsets_fault(cu_seqlens, length)) is None:
-        return
-    raise ValueError(
-        f"cu_seqlens must start at 0, never fall, and end at or before time = {length}, but "
-        f"{fault}. For sequences of 3 and 5 tokens, pass [0, 3, 8]."
-    )
 
 
 class Rows:

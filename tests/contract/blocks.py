@@ -14,6 +14,7 @@ from safeops import (
     ChatSegmenter,
     KVCache,
     Segments,
+    StateCache,
     TokenFSM,
     linear_attention,
     scan,
@@ -21,6 +22,7 @@ from safeops import (
     while_loop,
 )
 from safeops.hf import Decoder
+from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Scalar
 from tests.helpers import DEVICE, needs_triton, randn, tiny_model, tiny_variant
 
 BATCH = 2
@@ -220,6 +222,54 @@ def ring_inputs(length):
     return *qkv, CacheIndex(positions, index.rows)  # from 0, as the ring holds no history
 
 
+class State(nn.Module):
+    def __init__(self, backend):
+        super().__init__()
+        options = {"conv_dim": 6, "conv_size": 3, "device": DEVICE, "backend": backend}
+        self.state = StateCache(2**12, 2, 16, 8, **options)
+
+    def forward(self, q, k, v, index, gate, x, weight):
+        out = self.state(q, k, v, index, log_decay=-gate, beta=gate, qk_l2norm=True)
+        self.state.copy_rows(index.rows, index.rows + ROWS)
+        return out, self.state.convolve(x, weight, index)
+
+
+def state_inputs(length):
+    *qk, _, index = ring_inputs(length)
+    tokens = randn(BATCH, length, 2, 8), index, randn(BATCH, length, 2).sigmoid()
+    return qk[1], qk[0][:, :, :1].clone(), *tokens, randn(BATCH, length, 6), randn(6, 3)
+
+
+class Layers(nn.Module):
+    def __init__(self, cached):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            [
+                Attention(32, 2, num_kv_heads=1, window=24, qk_norm=True, device=DEVICE),
+                LinearAttention(32, 2, decay="fixed", device=DEVICE),
+                GatedDeltaNet(32, 1, num_value_heads=2, key_dim=16, device=DEVICE),
+            ]
+        )
+        self.gain = Scalar(torch.rand(()).item() + 1, device=DEVICE)
+        if cached:
+            self.caches = nn.ModuleList(layer.make_cache(ROWS, 2**16) for layer in self.layers)
+
+    def forward(self, x, where):
+        if isinstance(where, CacheIndex):
+            pairs = zip(self.layers, self.caches, strict=True)
+            return [layer(x * self.gain(), cache, where) for layer, cache in pairs]
+        return [layer(x * self.gain(), cu_seqlens=where) for layer in self.layers]
+
+
+def training_inputs(length):
+    offsets = torch.randint(length + 1, (4,)).sort().values * (torch.arange(4) > 0)
+    return randn(1, length, 32), offsets.clamp(min=torch.arange(4) // 3).to(DEVICE)
+
+
+def serving_inputs(length):
+    return randn(BATCH, length, 32), ring_inputs(length)[3]
+
+
 def build_decoder():
     pytest.importorskip("transformers")
     return filled(Decoder(tiny_model(), ROWS, 2**15))
@@ -250,6 +300,8 @@ BLOCKS = {
     },
     "loops": Block(Loops, loop_inputs, differentiable=True, is_loop=True),
     "ChatSegmenter": Block(Chat, chat_inputs),
+    "layers": Block(partial(Layers, cached=False), training_inputs, differentiable=True),
+    "layers-cached": Block(partial(Layers, cached=True), serving_inputs, has_cache=True),
     "Decoder": Block(build_decoder, decoder_inputs, has_cache=True),
     "Decoder-paged": Block(PagedDecoder, paged_decoder_inputs, has_cache=True),
 }
@@ -267,6 +319,7 @@ for name in ("torch", "triton"):
         f"KVCache-{name}": Block(partial(build_cache, name), cache_inputs, has_cache=True),
         f"KVCache-paged-{name}": Block(partial(Paged, name), paged_inputs, has_cache=True),
         f"KVCache-ring-{name}": Block(partial(build_ring, name), ring_inputs, has_cache=True),
+        f"StateCache-{name}": Block(partial(State, name), state_inputs, has_cache=True),
         f"segment_fsm-{name}": Block(partial(Segmenter, name), segmenter_inputs),
         f"TokenFSM-{name}": Block(partial(Machines, name), machine_inputs),
     }

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.contract.blocks import for_blocks
-from tests.helpers import DEVICE, assert_near, spy
+from tests.helpers import DEVICE, assert_near, largest_allocation, spy
 
 every_block = for_blocks()
 op_blocks = for_blocks(lambda block: not block.is_loop)
@@ -173,12 +173,6 @@ def test_4_a_captured_graph_replays_with_new_values(block, length):
         tree_map(torch.Tensor.copy_, static, inputs)
         graph.replay()
         assert_agree(result, run(block, twin, inputs))
-
-
-def largest_allocation(function):
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        function()
-    return max(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]")
 
 
 @for_blocks(lambda block: block.has_cache)

@@ -48,6 +48,9 @@ SCHEMAS = [
     "Tensor weight, Tensor positions, Tensor? rows, Tensor? cu_seqlens, str backend) -> Tensor",
     "state_copy_rows(Tensor(a0!) states, Tensor(a1!) next_positions, Tensor(a2!) fault, "
     "Tensor source, Tensor target, Tensor(a5!)? history, Tensor(a6!)? history_positions) -> ()",
+    "span_attention(Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens, SymInt? window) -> Tensor",
+    "span_attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens, "
+    "SymInt? window) -> (Tensor, Tensor, Tensor)",
     "loop_clone(Tensor x) -> Tensor",
     "loop_copy(Tensor x) -> Tensor",
     "loop_keep_layout(Tensor(a) x) -> Tensor(a)",

@@ -1,0 +1,146 @@
+"""Each layer computes what its documentation says, by definitions that share none of its code."""
+
+import pytest
+import torch
+from torch.nn.functional import elu
+
+from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Scalar, flex, spans
+from safeops.nn.positions import positions_in
+from tests.helpers import DEVICE, assert_near, randn, tiny_model
+
+
+def visible_pairs(length, offsets, window):
+    t = torch.arange(length, device=DEVICE)
+    sequence = sum(t >= offset for offset in offsets)
+    behind = t[:, None] - t
+    return (behind >= 0) & (behind < (window or length)) & (sequence[:, None] == sequence)
+
+
+def masked_attention(q, k, v, visible):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    return (q @ k.mT / q.shape[3] ** 0.5).masked_fill(~visible, -torch.inf).softmax(3) @ v
+
+
+@pytest.mark.parametrize("window", [None, 1, 2, 128, 300])
+@pytest.mark.parametrize("offsets", [[0, 700], [0, 1, 1, 130, 256, 690]])
+def test_both_paths_of_packed_and_windowed_attention(window, offsets, monkeypatch):
+    inputs = [randn(1, heads, 700, 16).requires_grad_() for heads in (2, 1, 1)]
+    cu_seqlens, d_out = torch.tensor(offsets, device=DEVICE), randn(1, 2, 700, 16)
+    visible = visible_pairs(700, offsets, window)
+    expected = masked_attention(*(x.double() for x in inputs), visible)
+    expected = expected * (torch.arange(700, device=DEVICE) < offsets[-1])[:, None]
+
+    def with_gradients(out):
+        gradients = torch.autograd.grad(out, inputs, d_out.to(out.dtype), retain_graph=True)
+        return torch.cat([out, *gradients], 1)
+
+    assert_near(with_gradients(spans.attend(*inputs, cu_seqlens, window)), with_gradients(expected))
+    positions = positions_in(inputs[0][0], cu_seqlens)
+    if DEVICE == "cuda":
+        out = flex.attend(*inputs, positions, cu_seqlens, window)
+        assert_near(with_gradients(out), with_gradients(expected))
+        return
+
+    # On a CPU, FlexAttention has no backward, and takes no mask that its own graph computes.
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def attend(q, k, v, earliest):
+        mask = flex.block_mask(earliest)
+        return torch.compile(flex_attention)(q, k, v, block_mask=mask, enable_gqa=True)
+
+    monkeypatch.setattr(flex, "_compiled", lambda: attend)
+    out = flex.attend(*(x.detach() for x in inputs), positions, cu_seqlens, window)
+    assert_near(out, expected)
+
+
+@torch.no_grad()
+def test_attention_is_qwen3s():
+    pytest.importorskip("transformers")
+    body, x = tiny_model("qwen3", attn_implementation="eager").model, randn(2, 9, 64)
+    stock = body.layers[0].self_attn
+    for norm in stock.q_norm, stock.k_norm:
+        norm.weight.normal_()
+    base = body.config.rope_parameters["rope_theta"]
+    layer = Attention(64, 4, num_kv_heads=2, qk_norm=True, rope_base=base, device=DEVICE)
+    layer.load_state_dict(stock.state_dict())
+    angles = body.rotary_emb(x, torch.arange(9, device=DEVICE)[None])
+    mask = torch.full((9, 9), -torch.inf, device=DEVICE).triu(1)[None, None]
+    assert_near(layer(x), stock(x, angles, mask)[0])
+
+
+@torch.no_grad()
+def test_gated_delta_net_is_olmo_hybrids(without_fla):
+    stock = tiny_model("olmo_hybrid").model.layers[0].linear_attn
+    stock.o_norm.weight.normal_()
+    options = {"num_value_heads": 4, "key_dim": 16, "value_dim": 8, "norm_eps": 1e-5}
+    layer = GatedDeltaNet(64, 2, negative_eigenvalues=True, device=DEVICE, **options)
+    weights = stock.state_dict()
+    convolutions = weights.pop("conv1d.weight")[:, 0].split(32)
+    names = {
+        "A_log": "decay.log_rate",
+        "dt_bias": "decay.bias",
+        "a_proj.weight": "decay.proj.weight",
+        "b_proj.weight": "beta_proj.weight",
+        "g_proj.weight": "gate_proj.weight",
+        "o_norm.weight": "norm.weight",
+    }
+    layer.load_state_dict(
+        {names.get(name, name): weight for name, weight in weights.items()}
+        | {f"{name}_conv.weight": weight for name, weight in zip("qkv", convolutions, strict=True)}
+    )
+    x = randn(2, 70, 64)
+    assert_near(layer(x), stock(x))
+
+
+@torch.no_grad()
+def test_linear_attention_is_a_weighted_mean():
+    layer, x = LinearAttention(8, 2, decay="fixed", norm_eps=0, device=DEVICE), randn(1, 40, 8)
+    q, k, v = (
+        p(x).view(40, 2, 4).transpose(0, 1) for p in (layer.q_proj, layer.k_proj, layer.v_proj)
+    )
+    t = torch.arange(40, device=DEVICE)
+    kept = 1 - 1 / torch.tensor([32, 4096], device=DEVICE)[:, None, None]
+    scores = ((elu(q) + 1) @ (elu(k) + 1).mT * kept ** (t[:, None] - t)).tril()
+    means = scores @ v / scores.sum(2, keepdim=True)
+    assert_near(layer(x), layer.o_proj(means.transpose(0, 1).reshape(1, 40, 8)))
+
+
+def test_scalars_share_a_graph_and_are_never_stale():
+    class Clamp(torch.nn.Module):
+        def __init__(self, bound):
+            super().__init__()
+            self.bound = Scalar(bound, device=DEVICE)
+
+        def forward(self, x):
+            return (x * self.bound()).clamp(max=self.bound())
+
+    x = torch.ones(3, device=DEVICE)
+    assert torch.compile(Clamp(1), fullgraph=True)(x).tolist() == [1] * 3
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for bound in 2, 3, 4:
+            module = Clamp(bound)
+            compiled = torch.compile(module, fullgraph=True)
+            assert compiled(x).tolist() == [bound] * 3
+            module.bound.set(torch.tensor([bound / 2]))
+            assert compiled(x).tolist() == [bound / 2] * 3
+
+
+def test_a_scalar_survives_casts_meta_and_saving():
+    scalar = Scalar(1.001, device=DEVICE).to(torch.bfloat16)
+    before, address = scalar(), scalar.value.data_ptr()
+    assert before == torch.tensor(1.001)
+    scalar.set(3)
+    assert (before != 3, scalar() == 3, scalar.value.data_ptr()) == (True, True, address)
+    other = Scalar(5, device="meta").to_empty(device=DEVICE)
+    other.reset_parameters()
+    assert other() == 5
+    other.load_state_dict(scalar.state_dict())
+    assert other() == 3
+
+
+@pytest.mark.parametrize(
+    ("value", "error"), [("1", TypeError), (torch.ones(2), ValueError), (2**24 + 1, ValueError)]
+)
+def test_a_scalar_refuses(value, error):
+    with pytest.raises(error, match=r"must be|only up to"):
+        Scalar(0).set(value)
