@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 import torch
 
+from safeops.hf.support import HYBRID_TYPES
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 BACKENDS = ["torch", pytest.param("triton", marks=needs_triton)]
-
-HYBRIDS = ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid"]
 
 KERNEL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -79,7 +79,7 @@ def tiny_model(model_type="llama", device=DEVICE, **overrides):
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    if model_type in HYBRIDS:
+    if model_type in HYBRID_TYPES:
         settings |= {
             "layer_types": ["linear_attention", "full_attention", "linear_attention"],
             "num_hidden_layers": 3,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from safeops._compat import alias_module, detach_buffers
 from safeops.cache import CacheIndex
+from safeops.hf import delta
 
 IMPLEMENTATION = "safeops"
 CACHE_ARGUMENTS = ("past_key_values", "cache")  # its name before and from transformers 5.27
@@ -52,15 +53,18 @@ def register() -> None:
     AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
-def _names(body: Any) -> tuple[str, str]:
-    """Of a base model's list of layers, and of a layer's attention."""
-    return ("h", "attn") if body.config.model_type == "gpt2" else ("layers", "self_attn")
+def _layers_name(body: Any) -> str:
+    return "h" if body.config.model_type == "gpt2" else "layers"
+
+
+def _attention_name(layer: Any) -> str:
+    return next((name for name in ("linear_attn", "attn") if hasattr(layer, name)), "self_attn")
 
 
 def attention_layers(body: Any) -> list[Any]:
-    layers, attention = _names(body)
-    used = body.h if layers == "h" else body.layers[: body.config.num_hidden_layers]
-    return [getattr(layer, attention) for layer in used]
+    """Of either kind."""
+    used = body.h if _layers_name(body) == "h" else body.layers[: body.config.num_hidden_layers]
+    return [getattr(layer, _attention_name(layer)) for layer in used]
 
 
 def reroute(body: Any) -> Any:
@@ -76,11 +80,15 @@ def reroute(body: Any) -> Any:
     for name in RECORDINGS:
         setattr(config, name, False)
 
-    layers, attention = _names(body)
+    layers = _layers_name(body)
     children = {layers: nn.ModuleList()}
     for original in getattr(body, layers):
-        layer = alias_module(original, **{attention: alias_module(getattr(original, attention))})
-        getattr(layer, attention).config = config
+        name = _attention_name(original)
+        attention = alias_module(getattr(original, name))
+        attention.config = config
+        if name == "linear_attn":
+            delta.convert(attention, "auto")
+        layer = alias_module(original, **{name: attention})
         layer.training = False  # or gradient checkpointing could run it twice
         children[layers].append(layer)
     rotary = getattr(body, "rotary_emb", None)

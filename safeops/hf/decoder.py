@@ -6,18 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from safeops._backend import Backend
-from safeops._checks import check_device, check_size, check_tensor
+from safeops._checks import check_device, check_tensor
 from safeops._compat import has_forward_hooks
 from safeops.cache import CacheIndex, KVCache, PageAllocator
 from safeops.cache.index import INDEX_DTYPES, unpack_index
+from safeops.cache.pages import pool_sizes
 from safeops.hf import attention, support
 from safeops_kernels.hardware import cdiv
 
-DEFAULT_PAGE_SIZE = 16
-
 
 class Decoder(nn.Module):
-    """Runs a causal language model on one `KVCache` per layer.
+    """Runs a causal language model on one cache per layer.
 
     It shares the model's weights and leaves the model itself as it was. A model that it can't
     serve exactly is refused with NotImplementedError.
@@ -29,10 +28,10 @@ class Decoder(nn.Module):
         num_pages, page_size: Either makes the caches paged. By default a page has 16 slots, and
             there are enough for every sequence to reach `max_length`.
         cache_dtype: `torch.float8_e4m3fn` stores keys and values in 8 bits.
-        backend: Passed to each `KVCache`.
+        backend: Passed to each cache.
 
     Attributes:
-        caches: Each layer's `KVCache`.
+        caches: Each layer's `KVCache`, or for a gated-delta layer its `StateCache`.
     """
 
     caches: Any  # a ModuleList, which can't say what it holds
@@ -49,17 +48,10 @@ class Decoder(nn.Module):
         backend: Backend = "auto",
     ) -> None:
         super().__init__()
-        check_size("batch_size", batch_size)
-        check_size("max_length", max_length)
+        pool = pool_sizes(batch_size, max_length, num_pages, page_size)
         self.batch_size, self.max_length = int(batch_size), int(max_length)
-        paged = num_pages is not None or page_size is not None
-        sizes = batch_size, max_length
-        if paged:
-            page_size = DEFAULT_PAGE_SIZE if page_size is None else page_size
-            check_size("page_size", page_size)
-            width = cdiv(max_length, page_size)
-            sizes = batch_size * width if num_pages is None else num_pages, page_size
-            max_length = width * page_size  # a paged cache lets the last page fill up
+        if pool is not None:
+            max_length = cdiv(max_length, pool[1]) * pool[1]  # the last page may fill up
         support.check_model(model, max_length, "Decoder")
         if has_forward_hooks(model):
             raise NotImplementedError(
@@ -71,13 +63,18 @@ class Decoder(nn.Module):
         self._logit_cap = support.logit_cap(model.config)
         self.add_module(self._body_name, attention.reroute(model.base_model))
         self.lm_head = model.lm_head
-        make = KVCache.paged if paged else KVCache
-        self.caches = support.make_layer_caches(model, make, sizes, cache_dtype, backend)
+        make = KVCache if pool is None else KVCache.paged
+        sizes = pool or (batch_size, max_length), batch_size
+        self.caches = support.make_layer_caches(model, make, *sizes, cache_dtype, backend)
+
+    def _first_kv_cache(self) -> KVCache:
+        return next(cache for cache in self.caches if isinstance(cache, KVCache))
 
     def make_allocator(self) -> PageAllocator:
         """An allocator with the sizes and the device of this paged decoder's caches."""
-        keys = self.caches[0].keys
-        if not self.caches[0].is_paged:
+        first = self._first_kv_cache()
+        keys = first.keys
+        if not first.is_paged:
             raise ValueError("This decoder has no pages. Make it with num_pages or page_size.")
         return PageAllocator(
             len(keys),
@@ -99,7 +96,7 @@ class Decoder(nn.Module):
             `[batch, time, vocab]`, or `[sequences, 1, vocab]` with `last_only`. The ids of padding
             are ignored, and its logits are zeros.
         """
-        body, first = getattr(self, self._body_name), self.caches[0]
+        body, first = getattr(self, self._body_name), self._first_kv_cache()
         support.check_cache_fits(body, first, "Call .to() on the Decoder, which converts both.")
         check_tensor("tokens", tokens, INDEX_DTYPES)
         check_device("tokens", tokens, "the model", first.keys.device)
@@ -118,9 +115,8 @@ class Decoder(nn.Module):
             self.caches,
             CacheIndex(positions, rows, page_table=page_table, cu_seqlens=cu_seqlens),
             input_ids=torch.where(live, tokens, 0),
-            position_ids=positions.clamp(
-                0, self._slots - 1
-            ),  # a bad one mustn't assert in a lookup
+            # A bad one mustn't assert in a lookup.
+            position_ids=positions.clamp(0, self._slots - 1),
         ).last_hidden_state
         if last_only:
             hidden, live = _take_last(hidden, live, cu_seqlens)

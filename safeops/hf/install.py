@@ -42,8 +42,8 @@ def make_cache(
         )
     from safeops.hf.generation import GenerationCache, MaskMaker  # they import transformers
 
-    sizes = batch_size, max_length
-    cache = GenerationCache(support.make_layer_caches(model, KVCache, sizes, cache_dtype, backend))
+    sizes = (batch_size, max_length), batch_size
+    cache = GenerationCache(support.make_layer_caches(model, KVCache, *sizes, cache_dtype, backend))
     body = model.base_model
     if not isinstance(body.forward, Route):
         body.forward = Route(body)

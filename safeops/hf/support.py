@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from safeops.cache import KVCache
+from safeops.cache import KVCache, StateCache
+from safeops.hf import delta
 from safeops.hf.attention import Route, attention_layers
 
 # All have causal softmax attention in every layer, and take their logits from lm_head.
@@ -16,6 +17,8 @@ NEVER_SLIDE = ("llama", "gemma", "olmo2", "gpt2")
 ALWAYS_SLIDE = ("mistral", "mixtral", "phi3", "qwen3_moe")
 SLIDE_BY_LAYER_TYPE = ("qwen2", "qwen3", "gemma2", "gemma3_text", "olmo3", "smollm3", "gpt_oss")
 MODEL_TYPES = (*NEVER_SLIDE, *ALWAYS_SLIDE, *SLIDE_BY_LAYER_TYPE)
+# These have full attention in some layers, and the gated delta rule in the others.
+HYBRID_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid")
 CAP_THEIR_LOGITS = ("gemma2", "gemma3_text")
 FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -31,13 +34,15 @@ def check_model(model: Any, max_length: int, user: str) -> None:
             "Unwrap it first, and don't compile it yourself."
         )
     config = model.config
-    if config.model_type not in MODEL_TYPES:
-        reason = f"its model_type is {config.model_type!r}, not one of {', '.join(MODEL_TYPES)}"
+    served = MODEL_TYPES + HYBRID_TYPES * (user == "Decoder")
+    if config.model_type not in served:
+        reason = f"its model_type is {config.model_type!r}, not one of {', '.join(served)}"
+        reason += "; use a Decoder" * (config.model_type in HYBRID_TYPES)
     elif getattr(config, "is_heterogeneous", False):
         reason = "its layers have configs of their own"
     else:
         reason = _alteration(model) or _mask_obstacle(config, max_length)
-        reason = reason or _position_obstacle(config, max_length)
+        reason = reason or _position_obstacle(config, max_length) or _hybrid_obstacle(model)
     if reason:
         raise NotImplementedError(f"{user} can't serve {type(model).__name__}: {reason}.")
 
@@ -46,6 +51,7 @@ def make_layer_caches(
     model: Any,
     make: Callable[..., KVCache],
     sizes: tuple[int, int],
+    rows: int,
     dtype: torch.dtype | None,
     backend: str,
 ) -> nn.ModuleList:
@@ -60,8 +66,23 @@ def make_layer_caches(
     )
     options = {"dtype": dtype or model.dtype, "device": model.device, "backend": backend}
     return nn.ModuleList(
-        make(*sizes, heads, attention.head_dim, window=window, **options)
+        _make_state(attention, rows, options | {"dtype": model.dtype})
+        if _is_linear(attention)
+        else make(*sizes, heads, attention.head_dim, window=window, **options)
         for attention, window in zip(attention_layers(body), windows(body), strict=True)
+    )
+
+
+def _is_linear(attention: Any) -> bool:
+    return hasattr(attention, "conv1d")
+
+
+def _make_state(layer: Any, rows: int, options: dict[str, Any]) -> StateCache:
+    return StateCache(
+        *(rows, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim),
+        conv_dim=layer.conv_dim,
+        conv_size=layer.conv_kernel_size,
+        **options | {"dtype": torch.promote_types(options["dtype"], torch.float32)},
     )
 
 
@@ -104,6 +125,13 @@ def _alteration(model: Any) -> str:
     return ""
 
 
+def _hybrid_obstacle(model: Any) -> str:
+    layers = attention_layers(model.base_model)
+    if all(map(_is_linear, layers)):
+        return "it has no layer of full attention"
+    return next(filter(None, (delta.obstacle(x) for x in layers if _is_linear(x))), "")
+
+
 def _mask_obstacle(config: Any, max_length: int) -> str:
     if getattr(config, "use_bidirectional_attention", False) or not getattr(
         config, "is_causal", True
@@ -112,7 +140,8 @@ def _mask_obstacle(config: Any, max_length: int) -> str:
     if getattr(config, "add_cross_attention", False):
         return "it has cross-attention"
     layer_types = getattr(config, "layer_types", None) or []
-    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
+    other = "linear_attention" if config.model_type in HYBRID_TYPES else "sliding_attention"
+    if unknown := set(layer_types) - {"full_attention", other}:
         return f"it has layers of type {', '.join(sorted(unknown))}"
     # transformers' own caches follow these settings even where the model's masks ignore them.
     window = getattr(config, "sliding_window", None)
@@ -131,7 +160,7 @@ def _position_obstacle(config: Any, max_length: int) -> str:
     if config.model_type == "gpt2":
         limit, what = config.max_position_embeddings, "it has no position embeddings"
     else:
-        rope = config.rope_parameters
+        rope = config.rope_parameters or {}
         parts = [part for part in rope.values() if isinstance(part, dict)]  # one a layer type
         kinds = {part.get("rope_type", "default") for part in parts or [rope]}
         if not (changing := kinds - set(FIXED_ROPE_TYPES)):

@@ -1,3 +1,4 @@
+import copy
 import functools
 import pickle
 
@@ -6,7 +7,7 @@ import torch
 
 from safeops import CacheIndex, PageAllocator
 from safeops.hf import Decoder, make_cache
-from safeops.hf.support import MODEL_TYPES
+from safeops.hf.support import HYBRID_TYPES, MODEL_TYPES
 from tests.cache.mirror import FP8
 from tests.helpers import BACKENDS, DEVICE, assert_near, tiny_model, tiny_variant
 
@@ -14,7 +15,7 @@ transformers = pytest.importorskip("transformers")
 
 
 @pytest.fixture(autouse=True)
-def _no_grad():
+def _no_grad(without_fla):
     with torch.no_grad():
         yield
 
@@ -43,13 +44,13 @@ def assert_decodes_like_stock(model, decoder):
         assert_near(logits, expected[both, positions])
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", MODEL_TYPES + HYBRID_TYPES)
 def test_each_model_type(model_type):
     model = tiny_variant(model_type)
     assert_decodes_like_stock(model, Decoder(model, 3, 16))
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", MODEL_TYPES + HYBRID_TYPES)
 @pytest.mark.parametrize("paged", [False, True], ids=["unpaged", "paged"])
 def test_each_model_type_packed_and_compiled(model_type, paged):
     """Prefills sit beside decodes, an idle sequence and spare tokens."""
@@ -65,13 +66,14 @@ def test_each_model_type_packed_and_compiled(model_type, paged):
         index = pages.reserve(ids, counts, batch_size=4, length=11, packed=True)
         fed = tensor(ids).repeat_interleave(tensor(counts)), index.positions[0, : sum(counts)]
         tokens = torch.nn.functional.pad(sequences[fed], (0, 11 - sum(counts)), value=-100)[None]
+        twin = copy.deepcopy(decoder)  # a state can't be fed the same tokens twice
         logits = step(tokens, index)
         assert_near(logits[0, : sum(counts)], expected[fed])
         assert not logits[0, sum(counts) :].any()
         last = torch.zeros_like(expected[0, :4, None])
         for n, id in enumerate(ids):
             last[n] = expected[id, pages.length(id) - 1] * (counts[n] > 0)
-        assert_near(decoder(tokens, index, last_only=True), last)
+        assert_near(twin(tokens, index, last_only=True), last)
     index = pages.reserve([2, 0], [2, 1])
     logits = decoder(sequences[tensor([[2], [0]]), index.positions], index, last_only=True)
     assert_near(logits[:, 0], expected[[2, 0], [11, 8]])

@@ -7,13 +7,7 @@ from tests.linear.cases import assert_matches, differentiate, make_call, on
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
-SHAPE = (
-    2,
-    135,
-    1 + (DEVICE == "cuda"),
-    24,
-    40 if DEVICE == "cuda" else 12,
-)  # the interpreter is slow
+SHAPE = (2, 135, 2, 24, 40) if DEVICE == "cuda" else (2, 135, 1, 24, 12)  # the interpreter is slow
 
 
 def test_a_key_that_is_written_again_holds_its_last_value(backend):
@@ -29,7 +23,7 @@ def test_a_key_that_is_written_again_holds_its_last_value(backend):
     "options",
     [
         {"state": False},
-        {"decay": "head", "scale": 0.3, "group": 3},
+        {"decay": "head", "scale": 0.3, "group": 6},  # with three, all their sums can cancel
         {"decay": "token", "qk_l2norm": True, "group": 2},
     ],
     ids=short_id,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from safeops._backend import use_triton
@@ -67,13 +68,13 @@ def _recur(
 ) -> Tensor:
     (batch, length, heads, value_dim), key_dim = v.shape, q.shape[3]
     obstacle = attention_obstacle(q.dtype, length, key_dim, value_dim)
-    if not states.is_contiguous() or states.data_ptr() % 16:
-        obstacle = "the states aren't contiguous and aligned"
     index = Index(positions, rows, None, cu_seqlens)
     path, step = _prepare(next_positions, fault, index, backend, obstacle)
     if step is None:
         return v.new_zeros(v.shape)
-    normalize = states.shape[3] > value_dim
+    buffer, normalize = states, states.shape[3] > value_dim
+    if not states.is_contiguous() or states.data_ptr() % 16:  # unlike any that StateCache makes
+        states = states.clone(memory_format=torch.contiguous_format)
     scale = key_dim**-0.5 if scale is None else scale
     log_decay = None if log_decay is None else log_decay.expand(batch, length, heads)
     problem = Problem(
@@ -82,6 +83,8 @@ def _recur(
     denominator = states.new_empty(batch, heads, length) if normalize else None
     outputs = Outputs(v.new_empty(v.shape), states, denominator)
     path.recur(step, problem, outputs)
+    if states is not buffer:
+        buffer.copy_(states)
     return outputs.out
 
 

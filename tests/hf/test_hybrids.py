@@ -1,0 +1,155 @@
+"""use_linear_attention, and what a Decoder does only for models with gated-delta layers."""
+
+import copy
+import pickle
+from importlib import import_module
+from itertools import pairwise
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from safeops import KVCache, StateCache
+from safeops.hf import Decoder, delta, make_cache, use_linear_attention
+from safeops.hf.support import HYBRID_TYPES
+from tests.helpers import BACKENDS, DEVICE, assert_near, randn, spy, tiny_model
+
+pytestmark = pytest.mark.usefixtures("without_fla")
+each_type = pytest.mark.parametrize("model_type", HYBRID_TYPES)
+
+
+@pytest.fixture
+def exact_stock(without_fla, monkeypatch):
+    """Stock models go token by token. Their chunked rule's gradients are off by up to 1e-4."""
+    for package in delta.LAYERS.values():
+        module = import_module(f"transformers.models.{package}.modeling_{package}")
+        monkeypatch.setattr(module, delta.RULES[0], getattr(module, delta.RULES[1]))
+
+
+def with_stock(model_type="qwen3_5_text", dtype=torch.float32, **options):
+    stock = tiny_model(model_type).to(dtype)
+    stock.set_experts_implementation("eager")
+    return use_linear_attention(copy.deepcopy(stock), **options), stock
+
+
+def tokens(*shape):
+    return torch.randint(3, 97, shape, device=DEVICE)
+
+
+def logits_and_gradients(model, ids, **inputs):
+    outputs = model(ids, labels=ids, use_cache=False, **inputs)
+    gradients = torch.autograd.grad(outputs.loss, list(model.parameters()))
+    return outputs.logits, torch.cat([x.flatten() for x in gradients])
+
+
+@each_type
+def test_logits_and_gradients_are_stock(model_type, exact_stock):
+    (ours, stock), ids = with_stock(model_type, torch.float64), tokens(2, 70)
+    mask = torch.arange(70, device=DEVICE) >= torch.tensor([[0], [5]], device=DEVICE)
+    with spy(delta, "linear_attention") as op:
+        expected = logits_and_gradients(stock.train(), ids, attention_mask=mask)
+        assert op.call_count == 0
+        results = logits_and_gradients(ours.train(), ids, attention_mask=mask)
+        assert op.call_count == 2
+    for result, wanted in zip(results, expected, strict=True):
+        assert_near(result, wanted, torch.float32)  # in which stock computes its rule
+    assert list(ours.state_dict()) == list(stock.state_dict())
+
+
+@each_type
+@pytest.mark.parametrize("beams", [1, 2])
+def test_generated_tokens_are_stock(model_type, beams):
+    (ours, stock), ids = with_stock(model_type), tokens(2, 9)
+    ids[1, :4] = 0
+    options = {"attention_mask": ids > 0, "num_beams": beams, "do_sample": False}
+    options |= {"min_new_tokens": 10, "max_new_tokens": 10}
+    assert torch.equal(ours.generate(ids, **options), stock.generate(ids, **options))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@torch.no_grad()
+def test_a_cache_goes_on_by_several_tokens(backend):
+    (ours, stock), ids = with_stock(backend=backend), tokens(1, 12)
+    earlier = ours(ids[:, :7], use_cache=True).past_key_values
+    assert_near(ours(ids[:, 7:], past_key_values=earlier).logits, stock(ids).logits[:, 7:])
+
+
+@each_type
+def test_the_layers_train_from_one_graph(model_type):
+    ours, stock = with_stock(model_type)
+    counter = CompileCounterWithBackend("inductor")
+    for number in 0, 2:
+        layer, plain = (model.train().model.layers[number].linear_attn for model in (ours, stock))
+        x = randn(2, 70, 64).requires_grad_()
+        y, expected = torch.compile(layer, fullgraph=True, backend=counter)(x), plain(x)
+        assert_near(y, expected)
+        assert_near(*(torch.autograd.grad(z.square().sum(), x)[0] for z in (y, expected)))
+    assert counter.frame_count == 1
+
+
+def test_a_whole_model_trains_compiled_at_any_length(exact_stock):
+    ours, stock = with_stock(dtype=torch.float64)
+    compiled = torch.compile(ours.train(), fullgraph=True, dynamic=True, backend="aot_eager")
+    for length in 21, 70:
+        ids = tokens(2, length)
+        with torch.compiler.set_stance("default" if length == 21 else "fail_on_recompile"):
+            results = logits_and_gradients(compiled, ids)
+        for result, wanted in zip(results, logits_and_gradients(stock.train(), ids), strict=True):
+            assert_near(result, wanted, torch.float32)
+
+
+@each_type
+@torch.no_grad()
+def test_packed_sequences_stay_apart(model_type):
+    (ours, stock), ids, offsets = with_stock(model_type), tokens(1, 12), [0, 5, 6, 12]
+    positions = torch.cat([torch.arange(b - a, device=DEVICE) for a, b in pairwise(offsets)])
+    packing = {"position_ids": positions[None], "cu_seq_lens_q": ids.new_tensor(offsets).int()}
+    expected = torch.cat([stock(ids[:, a:b]).logits for a, b in pairwise(offsets)], 1)
+    assert_near(ours(ids, use_cache=False, **packing).logits, expected)
+    with pytest.raises(ValueError, match="Pass use_cache=False"):
+        ours(ids, use_cache=True, **packing)
+    with pytest.raises(ValueError, match="seq_idx alone"):
+        ours(ids, use_cache=False, seq_idx=positions[None])
+
+
+@torch.no_grad()
+def test_copies_and_a_second_call_keep_our_op():
+    (ours, stock), ids = with_stock(), tokens(1, 4)
+    for model in copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), use_linear_attention(ours):
+        with spy(delta, "linear_attention") as op:
+            assert_near(model(ids).logits, stock(ids).logits)
+        assert op.call_count == 2
+
+
+def test_a_model_that_would_ignore_us_is_refused_and_left_alone():
+    with pytest.raises(NotImplementedError, match="no gated-delta layer"):
+        use_linear_attention(tiny_model())
+    model = tiny_model("qwen3_5_text")
+    first, last = (model.model.layers[n].linear_attn for n in (0, 2))
+    last.forward = last.forward
+    for serve in use_linear_attention, lambda model: Decoder(model, 1, 8):
+        with pytest.raises(NotImplementedError, match="has its own forward"):
+            serve(model)
+    assert type(first) is type(last)
+
+
+@torch.no_grad()
+def test_a_decoder_has_both_caches_forks_and_never_goes_back():
+    model, ids = tiny_model("qwen3_5_text"), tokens(2, 8)
+    ids[1, :6], stock_class = ids[0, :6], type(model.model.layers[0].linear_attn)
+    decoder = pickle.loads(pickle.dumps(Decoder(model, 2, 8, page_size=4)))
+    assert [type(cache) for cache in decoder.caches] == [StateCache, KVCache, StateCache]
+    assert type(model.model.layers[0].linear_attn) is stock_class
+    pages = decoder.make_allocator()
+    decoder(ids[:1, :6], pages.reserve(["a"], 6))
+    pages.fork("a", "b", decoder.caches)
+    assert_near(decoder(ids[:, 6:], pages.reserve(["a", "b"], 2)), model(ids).logits[:, 6:])
+    pages.truncate("a", 7)
+    with pytest.raises(IndexError, match="next position"):  # noqa: PT012
+        decoder(ids[:1, 7:], pages.reserve(["a"], 1))
+        decoder.check()
+
+
+def test_make_cache_points_to_decoder():
+    with pytest.raises(NotImplementedError, match="use a Decoder"):
+        make_cache(tiny_model("qwen3_5_text"), 1, 8)
