@@ -72,6 +72,13 @@ def test_label_chat_recovers_the_messages():
     assert example["messages"] == [message["content"] for message in example["CHAT"]]
 
 
+def test_the_hybrid_model_learns_to_recall_and_decodes_from_one_graph():
+    counters.clear()
+    example = runpy.run_path(str(ROOT / "docs" / "examples" / "hybrid.py"))
+    assert example["recalled"] >= 0.99
+    assert counters["stats"]["unique_graphs"] == 2  # the other one trains
+
+
 def as_parameter(page):
     marks = [pytest.mark.download] if ".from_pretrained(" in page.read_text() else []
     return pytest.param(page, id=page.name, marks=marks)

@@ -20,6 +20,8 @@ from safeops_bench import (
     linear,
     linear_suite,
     machine,
+    state,
+    train,
 )
 
 FLOATS = ("bfloat16", "float16", "float32")
@@ -29,6 +31,8 @@ BLOCKS = {
     "cache": (cache, FLOATS, "KVCache, one decode step's attention"),
     "fsm": (fsm, INTEGERS, "segment_fsm, or scan on its machine"),
     "machine": (machine, INTEGERS, "TokenFSM"),
+    "state": (state, FLOATS, "StateCache, one decode step of the gated delta rule"),
+    "train": (train, FLOATS, "a training step of four GatedDeltaNet blocks"),
     "linear-suite": (linear_suite, FLOATS, "linear_attention at many shapes, with its options"),
     "delta-suite": (delta_suite, FLOATS, "the gated delta rule at four shapes"),
     "cache-suite": (cache_suite, FLOATS, "KVCache at many shapes: pages, fp8 and prefill too"),

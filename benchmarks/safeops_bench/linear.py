@@ -61,31 +61,36 @@ def _fla_delta(*inputs: Tensor) -> Tensor:
     return out
 
 
-def _with_fla_gates_allowed(cases: Iterator[Case]) -> Iterator[Case]:
+def with_fla_gates_allowed(cases: Iterator[Case], device: torch.device) -> Iterator[Case]:
     """On Hopper with Triton before 3.7.1, fla refuses its gated backward pass, which may be
     miscompiled. Its result is checked here like any other."""
+    if fla_obstacle(device):
+        yield from cases
+        return
     module = import_module("fla.ops.common.chunk_o")
     with mock.patch.object(module, "TRITON_ABOVE_3_7_1", True, create=True):
         yield from cases
 
 
-def _has_fla(device: torch.device) -> bool:
-    return device.type == "cuda" and find_spec("fla") is not None
+def fla_obstacle(device: torch.device) -> str | None:
+    if find_spec("fla") is None:
+        return "not installed"
+    return None if device.type == "cuda" else "needs CUDA"
 
 
 def _peers(q: Tensor, variant: str, compiled: bool) -> list[Contender]:
     if variant in ("normalize", "packed"):
         return [Contender("safeops, plain", _ours, compiled=compiled, same_result=False)]
-    if _has_fla(q.device) and variant == "delta":
-        return [Contender("fla chunk", _fla_delta)]
-    if _has_fla(q.device):
+    if (obstacle := fla_obstacle(q.device)) is None:
+        if variant == "delta":
+            return [Contender("fla chunk", _fla_delta)]
         return [Contender(f"fla {name}", _fla(name)) for name in ("chunk", "fused_chunk")]
     batch, length, heads, _ = q.shape
     quadratic = Contender("masked matmul", _quadratic)
     if batch * heads * length**2 > MAX_SCORES:
         quadratic = Contender(quadratic.name, unavailable="too large")
     return [
-        Contender("fla", unavailable="not installed" if find_spec("fla") is None else "needs CUDA"),
+        Contender("fla", unavailable=obstacle),
         *[quadratic] * (variant == "plain"),
         Contender("softmax SDPA", _softmax, same_result=False),
     ]
@@ -148,4 +153,4 @@ def cases(
     compiled: bool = True,
 ) -> Iterator[Case]:
     found = _cases(shape, dtype, device, variant, compiled)
-    return _with_fla_gates_allowed(found) if variant in GATED and _has_fla(device) else found
+    return with_fla_gates_allowed(found, device) if variant in GATED else found

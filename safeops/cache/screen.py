@@ -17,7 +17,7 @@ class Screened(NamedTuple):
     kept: Tensor  # [B, T], live and in a good sequence
     homes: Tensor  # [N + 1, P] pages or [N + 1, 1] rows, forced into range
     start: Tensor  # [N + 1], each sequence's first position
-    count: Tensor  # [N + 1], its kept tokens
+    size: Tensor  # [N + 1], how many of its tokens are kept
 
 
 def _sequence_of_each_token(index: Index) -> tuple[Tensor, Tensor | None]:

@@ -78,12 +78,9 @@ def _is_linear(attention: Any) -> bool:
 
 
 def _make_state(layer: Any, rows: int, options: dict[str, Any]) -> StateCache:
-    return StateCache(
-        *(rows, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim),
-        conv_dim=layer.conv_dim,
-        conv_size=layer.conv_kernel_size,
-        **options | {"dtype": torch.promote_types(options["dtype"], torch.float32)},
-    )
+    options = options | {"conv_dim": layer.conv_dim, "conv_size": layer.conv_kernel_size}
+    options["dtype"] = torch.promote_types(options["dtype"], torch.float32)
+    return StateCache(rows, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim, **options)
 
 
 def check_cache_fits(body: Any, cache: KVCache, remedy: str) -> None:

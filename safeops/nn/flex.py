@@ -72,4 +72,5 @@ def attend(
     # Bad offsets give NaN, as in linear_attention: raising would take a sync.
     bad = (cu_seqlens[0] != 0) | (cu_seqlens > tokens[-1] + 1).any() | (cu_seqlens.diff() < 0).any()
     out = run(q, k, v, earliest.where(~bad, tokens))
-    return out.where(tokens[:, None] < cu_seqlens[-1], 0).where(~bad, torch.nan)
+    out = out.where(tokens[:, None] < cu_seqlens[-1], 0)
+    return torch.where(bad, torch.nan, out)

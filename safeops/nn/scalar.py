@@ -24,9 +24,9 @@ class Scalar(ModuleWithState):
 
     def __init__(self, value: float, *, device: torch.device | str | int | None = None) -> None:
         super().__init__()
-        if not isinstance(value, Real):
+        if not isinstance(value, (int, float, Real)):
             raise TypeError(f"value must be a number, got {type(value).__name__}.")
-        self._initial = value
+        self._initial: float = value
         with torch.inference_mode(False):
             self.register_buffer("value", torch.empty((), dtype=torch.float32, device=device))
         self.reset_parameters()

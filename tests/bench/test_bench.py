@@ -96,6 +96,17 @@ def test_the_cache_suite_checks_every_variant(monkeypatch, tmp_path):
         assert "SDPA, " in peer["name"] or peer["ratio"] > 0  # a forced kernel may refuse a shape
 
 
+@pytest.mark.parametrize(
+    "options", [["state"], ["train", "--length", "20"]], ids=["state", "train"]
+)
+def test_the_gated_delta_rule_in_a_cache_and_a_model(options, tmp_path):
+    saved, sizes = tmp_path / "run.json", ["--batch", "2", "--heads", "2", "--dim", "16"]
+    assert main([*options, *sizes, *CPU, "--json", str(saved)]) == 0
+    (result,) = json.loads(saved.read_text())["results"]
+    assert 0 < result["ours"]["error"] < 1e-5
+    assert result["peers"][-1]["ratio"] > 0
+
+
 def test_the_fsm_suite(monkeypatch, tmp_path):
     monkeypatch.setattr(fsm_suite, "CPU_SIZES", [(2, 40), (1, 1000)])
     monkeypatch.setattr(fsm, "MOST_LOOPED", 100)

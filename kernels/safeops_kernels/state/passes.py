@@ -1,4 +1,4 @@
-"""The three steps that both paths of a StateCache offer: `advance`, then `recur` or `convolve`.
+"""The three steps that every path of a StateCache offers: `advance`, then `recur` or `convolve`.
 
 `recur` runs linear attention's own kernels, which read and write each state at its row.
 """

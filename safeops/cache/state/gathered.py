@@ -1,4 +1,4 @@
-"""The PyTorch path: it copies the call's rows out and back, and never syncs."""
+"""The PyTorch path on CUDA: it copies the call's rows out and back, and never syncs."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ def _store_rows(buffer: Tensor, targets: Tensor, new: Tensor) -> None:
 
 def advance(store: Store, index: Index, next_positions: Tensor) -> Step:
     found = screen(store, index, written=False)
-    rows, start, count = found.homes[:, 0], found.start, found.count
+    rows, start, count = found.homes[:, 0], found.start, found.size
     out_of_step = (count > 0) & (start != 0) & (start != next_positions[rows])
     numbers = torch.arange(len(rows), device=rows.device)
     store.fault.clamp_(min=((numbers * FAULT_SPAN + Fault.OUT_OF_STEP.value) * out_of_step).max())
@@ -70,6 +70,6 @@ def convolve(history: Tensor, step: Step, x: Tensor, weight: Tensor) -> Tensor:
     for back in range(1, held + 1):
         y.addcmul_(inputs(sequence, places - back), taps[held - back])
     numbers, slots = (torch.arange(n, device=x.device) for n in (len(old), held))
-    ends = (first + found.count[:-1])[:, None]
+    ends = (first + found.size[:-1])[:, None]
     _store_rows(history, targets, inputs(numbers[:, None], ends - held + slots))
     return as_marked(y.view(batch, length, channels), marks).to(x.dtype)

@@ -10,10 +10,7 @@ from torch import Tensor
 from safeops._backend import use_triton
 from safeops._compat import define_mutating_op
 from safeops.cache import ops as kv_ops
-from safeops.cache.faults import explain
-from safeops.cache.runs import find_runs
-from safeops.cache.state import gathered
-from safeops_kernels.cache.faults import Fault
+from safeops.cache.state import gathered, sliced
 from safeops_kernels.cache.problem import Index, Store
 from safeops_kernels.limits import MAX_TOKENS, attention_obstacle
 from safeops_kernels.linear.problem import Outputs, Problem
@@ -25,25 +22,16 @@ def as_store(rows: int, fault: Tensor) -> Store:
     return Store(slots, slots, fault)
 
 
-def _check_on_host(store: Store, index: Index, next_positions: Tensor) -> None:
-    for run in find_runs(store, index, written=False):
-        start = run.positions.start
-        for n, expected in enumerate(next_positions[run.rows].tolist(), start=run.sequence):
-            if start not in (0, expected):
-                found = f"{start} where the next is {expected}"
-                reason = explain(Fault.OUT_OF_STEP, n, store, False, found)
-                raise IndexError(f"Bad cache index: {reason}")
-
-
 def _prepare(
     next_positions: Tensor, fault: Tensor, index: Index, backend: str, obstacle: str | None
 ) -> tuple[ModuleType, object]:
     """The path, and its step. That is None if no sequence has a token."""
-    on_triton = use_triton(backend, fault.device, obstacle)
-    path = import_module("safeops_kernels.state.passes") if on_triton else gathered
-    store = as_store(len(next_positions), fault)
-    if kv_ops.raises_at_once(fault.device):
-        _check_on_host(store, index, next_positions)
+    store, on_host = as_store(len(next_positions), fault), kv_ops.raises_at_once(fault.device)
+    path: ModuleType = sliced if on_host else gathered
+    if use_triton(backend, fault.device, obstacle):
+        path = import_module("safeops_kernels.state.passes")
+        if on_host:  # in Triton's interpreter
+            sliced.check(store, index, next_positions)
     if index.positions.numel() == 0 or index.sequences == 0:
         return path, None
     return path, path.advance(store, index, next_positions)

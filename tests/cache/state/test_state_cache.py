@@ -12,6 +12,14 @@ from tests.cache.state.streams import VARIANTS, Model, integers, joined, piece, 
 from tests.helpers import DEVICE, assert_near, needs_triton, randn, short_id, spy
 
 
+@pytest.fixture(params=["sliced", "gathered", pytest.param("kernels", marks=needs_triton)])
+def backend(request, monkeypatch):
+    """Puts a cache on each of the three paths."""
+    on_host = request.param == "sliced"
+    monkeypatch.setattr("safeops.cache.ops.raises_at_once", lambda device: on_host)
+    return "triton" if request.param == "kernels" else "torch"
+
+
 def check(model, cache, batch, rows=None, cu_seqlens=None):
     for result, name in zip(model.run(cache, batch, rows, cu_seqlens), ("out", "y"), strict=True):
         assert result.dtype == model.dtype

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from tests.cache.state.streams import Model, joined, piece, stacked
-from tests.helpers import DEVICE, assert_near
+from tests.helpers import BACKENDS, DEVICE, assert_near
+
+each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 # Sequence 1's row, its positions in place of 4, 5, ..., and the complaint.
 BAD = {
@@ -34,6 +36,7 @@ def unchanged(cache, before, rows):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU can't raise at once")
 @pytest.mark.parametrize("case", BAD)
+@each_backend
 def test_the_cpu_raises_before_it_writes(backend, case):
     row, change, message = BAD[case]
     model, cache, batch, before = prepare(backend, 2, change)
@@ -44,6 +47,7 @@ def test_the_cpu_raises_before_it_writes(backend, case):
 
 @pytest.mark.parametrize("case", BAD)
 @pytest.mark.parametrize(("length", "packed"), [(1, False), (9, False), (2, True)])
+@each_backend
 def test_the_gpu_drops_that_sequence_alone(backend, like_cuda, case, length, packed):
     row, change, message = BAD[case]
     model, cache, batch, before = prepare(backend, length, change, packed)
@@ -67,6 +71,7 @@ def test_the_gpu_drops_that_sequence_alone(backend, like_cuda, case, length, pac
         (None, [0, 7, 6], "offsets"),
     ],
 )
+@each_backend
 def test_the_gpu_drops_all_that_a_fault_involves(backend, like_cuda, rows, offsets, message):
     model, cache, batch, before = prepare(backend, 2, lambda p: p, packed=offsets is not None)
     for result in model.run(cache, batch, rows, offsets):

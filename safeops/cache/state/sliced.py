@@ -1,0 +1,67 @@
+"""The PyTorch path where the index can be read on the host: each run of rows, where it lies."""
+
+import torch
+from torch import Tensor
+
+from safeops.cache.faults import explain
+from safeops.cache.runs import Run, find_runs
+from safeops.linear import chunked
+from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.problem import Index, Store
+from safeops_kernels.linear.problem import Outputs, Problem
+
+
+def check(store: Store, index: Index, next_positions: Tensor) -> list[Run]:
+    """The live sequences. Raises IndexError for a bad index."""
+    runs = find_runs(store, index, written=False)
+    for run in runs:
+        start = run.positions.start
+        for n, expected in enumerate(next_positions[run.rows].tolist(), start=run.sequence):
+            if start not in (0, expected):
+                found = f"{start} where the next is {expected}"
+                reason = explain(Fault.OUT_OF_STEP, n, store, False, found)
+                raise IndexError(f"Bad cache index: {reason}")
+    return runs
+
+
+def advance(store: Store, index: Index, next_positions: Tensor) -> list[Run]:
+    runs = check(store, index, next_positions)
+    for run in runs:
+        next_positions[run.rows] = run.positions.stop
+    return runs
+
+
+def _tokens(x: Tensor, run: Run) -> Tensor:
+    return x[run.entries, run.tokens.start : run.tokens.stop]
+
+
+def _rows(buffer: Tensor, run: Run) -> Tensor:
+    return buffer[run.rows] if run.positions.start else buffer[run.rows].zero_()
+
+
+def recur(runs: list[Run], problem: Problem, outputs: Outputs) -> None:
+    out, states, denominator = outputs
+    assert states is not None
+    out.zero_()
+    for run in runs:
+        q, k, v = (_tokens(x, run) for x in problem[:3])
+        g, beta = (
+            None if x is None else _tokens(x, run) for x in (problem.log_decay, problem.beta)
+        )
+        rows = _rows(states, run)
+        part = Problem(q, k, v, rows, g, None, *problem[6:10], beta)
+        divisors = None if denominator is None else _tokens(denominator.mT, run).mT
+        chunked.forward(part, Outputs(_tokens(out, run), rows, divisors))
+
+
+def convolve(history: Tensor, runs: list[Run], x: Tensor, weight: Tensor) -> Tensor:
+    y, taps = x.new_zeros(x.shape), weight.to(history.dtype).T.contiguous()
+    for run in runs:
+        rows, count = _rows(history, run), len(run.tokens)
+        inputs = torch.cat([rows, _tokens(x, run).to(history.dtype)], 1)
+        total = inputs[:, :count] * taps[0]
+        for place in range(1, len(taps)):
+            total.addcmul_(inputs[:, place : place + count], taps[place])
+        _tokens(y, run).copy_(total)
+        rows.copy_(inputs[:, count:])
+    return y
