@@ -37,7 +37,10 @@ def check_model(model: Any, max_length: int, user: str) -> None:
     served = MODEL_TYPES + HYBRID_TYPES * (user == "Decoder")
     if config.model_type not in served:
         reason = f"its model_type is {config.model_type!r}, not one of {', '.join(served)}"
-        reason += "; use a Decoder" * (config.model_type in HYBRID_TYPES)
+        if config.model_type in HYBRID_TYPES:
+            reason += "; use a Decoder"
+        elif config.get_text_config().model_type in served:
+            reason += "; for its text model alone, load it with AutoModelForCausalLM"
     elif getattr(config, "is_heterogeneous", False):
         reason = "its layers have configs of their own"
     else:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from safeops._backend import autocast_dtype
 
 BLOCK = 128
 SMALLEST_HEAD = 16
@@ -46,13 +49,27 @@ def block_mask(earliest: Tensor) -> Any:
 def _attend(q: Tensor, k: Tensor, v: Tensor, earliest: Tensor) -> Any:
     from torch.nn.attention.flex_attention import flex_attention
 
-    return flex_attention(q, k, v, block_mask=block_mask(earliest), enable_gqa=True)
+    # Left to choose, torch takes its decoding kernel below 128 tokens, which fails on many groups.
+    options: Any = {"BACKEND": "TRITON"}
+    mask = block_mask(earliest)
+    return flex_attention(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options)
 
 
 @cache
-def _compiled() -> Callable[..., Any]:
-    """Uncompiled, FlexAttention would make all T² scores."""
-    return torch.compile(_attend, fullgraph=True)
+def _compiled(*_: object) -> Callable[..., Any]:
+    """Uncompiled, FlexAttention would make all T² scores.
+
+    torch allows a function's code eight graphs, so each kind of call gets a copy of its own.
+    """
+    return torch.compile(FunctionType(_attend.__code__.replace(), globals()), fullgraph=True)
+
+
+def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, earliest: Tensor) -> Any:
+    batch, heads, length, size = q.shape
+    layer = q.device, q.dtype, heads, k.shape[1], size
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtype(q.device)
+    sizes = batch == 1, length == 1, length <= BLOCK  # that torch would specialise on
+    return _compiled(layer, modes, sizes, *(x.requires_grad for x in (q, k, v)))(q, k, v, earliest)
 
 
 def attend(
@@ -65,12 +82,12 @@ def attend(
 ) -> Tensor:
     tokens = torch.arange(q.shape[2], device=q.device)
     earliest = tokens - (positions if window is None else positions.clamp(max=window - 1))
-    run = _attend if torch.compiler.is_compiling() else _compiled()
+    run: Callable[..., Any] = _attend if torch.compiler.is_compiling() else _attend_eagerly
     if cu_seqlens is None:
         out: Tensor = run(q, k, v, earliest)
         return out
     # Bad offsets give NaN, as in linear_attention: raising would take a sync.
     bad = (cu_seqlens[0] != 0) | (cu_seqlens > tokens[-1] + 1).any() | (cu_seqlens.diff() < 0).any()
-    out = run(q, k, v, earliest.where(~bad, tokens))
-    out = out.where(tokens[:, None] < cu_seqlens[-1], 0)
-    return torch.where(bad, torch.nan, out)
+    covered = tokens[:, None] < cu_seqlens[-1]  # a NaN past it would spoil its block, masked or not
+    out = run(*(x.where(covered, 0) for x in (q, k, v)), earliest.where(~bad, tokens))
+    return torch.where(bad, torch.nan, out.where(covered, 0))

@@ -69,7 +69,8 @@ class Layer(nn.Module):
     @staticmethod
     def _local_size(projection: nn.Linear) -> int:
         """Its outputs in this process, which under tensor parallelism holds a shard."""
-        return projection.weight.shape[0]
+        weight: Any = projection.weight
+        return len(weight.to_local() if hasattr(weight, "to_local") else weight)
 
 
 def projector(device: Device, dtype: torch.dtype | None) -> "partial[nn.Linear]":

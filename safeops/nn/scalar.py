@@ -1,6 +1,6 @@
 """A number that a graph reads, rather than one that is compiled into it."""
 
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -49,7 +49,7 @@ class Scalar(ModuleWithState):
             self.value.copy_(value.detach().reshape(()), non_blocking=not self.value.is_cpu)
         elif not isinstance(value, (int, float, Real)):
             raise TypeError(f"value must be a number or a tensor, got {type(value).__name__}.")
-        elif isinstance(value, int) and abs(value) > 2**24:
+        elif isinstance(value, (int, Integral)) and abs(int(value)) > 2**24:
             raise ValueError(f"float32 holds every int only up to 2**24, got {value}.")
         else:
             self.value.fill_(float(value))

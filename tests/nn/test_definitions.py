@@ -1,5 +1,9 @@
 """Each layer computes what its documentation says, by definitions that share none of its code."""
 
+from functools import cache, partial
+from itertools import product
+
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import elu
@@ -48,9 +52,25 @@ def test_both_paths_of_packed_and_windowed_attention(window, offsets, monkeypatc
         mask = flex.block_mask(earliest)
         return torch.compile(flex_attention)(q, k, v, block_mask=mask, enable_gqa=True)
 
-    monkeypatch.setattr(flex, "_compiled", lambda: attend)
-    out = flex.attend(*(x.detach() for x in inputs), positions, cu_seqlens, window)
+    monkeypatch.setattr(flex, "_attend_eagerly", attend)
+    inputs = [x.detach() for x in inputs]
+    for x in inputs:
+        x[:, :, offsets[-1] :] = torch.nan
+    out = flex.attend(*inputs, positions, cu_seqlens, window)
     assert_near(out, expected)
+
+
+def test_eager_flex_attention_takes_any_number_of_shapes_and_modes(monkeypatch):
+    """On a GPU, that includes short lengths with grouped heads."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+        monkeypatch.setattr(flex, "_compiled", cache(flex._compiled.__wrapped__))
+    shapes = [(4, 200), (4, 300), (3, 200), (4, 100), (3, 33), (1, 200), (1, 100), (2, 1)]
+    for mode, (batch, length) in product([torch.no_grad, torch.enable_grad], shapes):
+        q, k, v = (randn(batch, heads, length, 16) for heads in (4, 1, 1))
+        with mode():
+            out = flex.attend(q, k, v, torch.arange(length, device=DEVICE), None, 16)
+        assert_near(out, masked_attention(q, k, v, visible_pairs(length, [0], 16)))
 
 
 @torch.no_grad()
@@ -139,7 +159,8 @@ def test_a_scalar_survives_casts_meta_and_saving():
 
 
 @pytest.mark.parametrize(
-    ("value", "error"), [("1", TypeError), (torch.ones(2), ValueError), (2**24 + 1, ValueError)]
+    ("value", "error"),
+    [("1", TypeError), (torch.ones(2), ValueError), (np.int64(2**24 + 1), ValueError)],
 )
 def test_a_scalar_refuses(value, error):
     with pytest.raises(error, match=r"must be|only up to"):
