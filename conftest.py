@@ -25,6 +25,8 @@ def pytest_runtest_setup(item):
 def _fresh_start():
     torch.manual_seed(0)
     torch.compiler.reset()
+    yield
+    torch.set_default_device(None)  # some examples set it
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """Building blocks that stay right and fast under torch.compile."""
 
-from safeops import fla, hf, nn
+from safeops import fla, hf
+from safeops import nn as nn  # not in __all__, where it would hide torch's
 from safeops.cache import CacheFullError, CacheIndex, KVCache, PageAllocator, StateCache
+from safeops.diagnostics import watch
 from safeops.fsm import (
     ChatFormat,
     ChatPart,
@@ -29,8 +31,8 @@ __all__ = [
     "fla",
     "hf",
     "linear_attention",
-    "nn",
     "scan",
     "segment_fsm",
+    "watch",
     "while_loop",
 ]

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 
-from safeops import PageAllocator, segment_fsm
+from safeops import PageAllocator, segment_fsm, watch
 from safeops.fsm import reference
 from tests.helpers import spy
 
@@ -16,17 +15,19 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def run_example(name):
+def run_example(name, graphs):
+    """It draws no finding from `watch`, and compiles that many graphs."""
     pytest.importorskip("transformers")
-    return runpy.run_path(str(ROOT / "docs" / "examples" / name))
+    with watch() as report:
+        example = runpy.run_path(str(ROOT / "docs" / "examples" / name))
+    report.raise_if_any()
+    assert report.graphs == graphs
+    return example
 
 
 @pytest.mark.download
 def test_chat_gives_stock_tokens_from_one_graph():
-    counters.clear()
-    example = run_example("chat.py")
-    assert counters["stats"]["unique_graphs"] == 1
-
+    example = run_example("chat.py", graphs=1)
     batch, answers, tokenizer = example["batch"], example["answers"], example["tokenizer"]
     assert len(set(batch.attention_mask.sum(1).tolist())) == 3
     stock = example["model"].generate(**batch, max_new_tokens=answers.shape[1], do_sample=False)
@@ -41,9 +42,7 @@ def test_chat_gives_stock_tokens_from_one_graph():
 
 def run_serving_example(name):
     """It gives the tokens that `generate` gives each prompt alone, from one graph."""
-    counters.clear()
-    example = run_example(name)
-    assert counters["stats"]["unique_graphs"] == 1
+    example = run_example(name, graphs=1)
     model, options = example["model"], {"max_new_tokens": example["NEW_TOKENS"], "do_sample": False}
     for prompt, text in zip(example["prompts"], example["texts"], strict=True):
         stock = model.generate(torch.tensor([prompt], device=model.device), **options)
@@ -68,15 +67,12 @@ def test_speculative_decoding_saves_steps():
 
 @pytest.mark.download
 def test_label_chat_recovers_the_messages():
-    example = run_example("label_chat.py")
+    example = run_example("label_chat.py", graphs=1)
     assert example["messages"] == [message["content"] for message in example["CHAT"]]
 
 
 def test_the_hybrid_model_learns_to_recall_and_decodes_from_one_graph():
-    counters.clear()
-    example = runpy.run_path(str(ROOT / "docs" / "examples" / "hybrid.py"))
-    assert example["recalled"] >= 0.99
-    assert counters["stats"]["unique_graphs"] == 2  # the other one trains
+    assert run_example("hybrid.py", graphs=2)["recalled"] >= 0.99  # the other graph trains
 
 
 def as_parameter(page):

@@ -20,6 +20,8 @@ class Contender:
     function: Callable[..., Any] | None = None
     unavailable: str | None = None  # why there is no function
     compiled: bool = False  # under torch.compile(fullgraph=True)
+    mode: str | None = None  # torch.compile's
+    watched: bool = False  # inside safeops.watch
     capturable: bool = True  # worth capturing in a CUDA graph
     same_result: bool = True  # False for another function that people use for the same purpose
     cold_tries: int = 0  # if any, the first call is the fastest of these, with torch's caches off

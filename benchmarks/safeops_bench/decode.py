@@ -1,6 +1,7 @@
 """A whole decode step of a Llama with random weights: Decoder beside transformers' caches."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -20,6 +21,8 @@ SIZES = (
 )
 GPU_MODEL = "Llama-3.2-1B", (128256, 2048, 8192, 16, 32, 8)
 CPU_MODEL = "SmolLM2-135M", (49152, 576, 1536, 30, 9, 3)
+VARIANTS = ("plain", "watched")
+ROUNDS = 9  # of watched and unwatched in turn: a CPU drifts by more than watch costs
 RUNS = 60  # a step on a CPU is too slow for the usual time limit to give many
 
 
@@ -40,7 +43,9 @@ def _stock_step(model: Any, stock: Any, tokens: Tensor, positions: Tensor) -> Te
     return logits
 
 
-def cases(shape: dict[str, int], dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
+def cases(
+    shape: dict[str, int], dtype: torch.dtype, device: torch.device, variant: str = "plain"
+) -> Iterator[Case]:
     from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, StaticCache
 
     batch, capacity, live = shape.values()
@@ -64,20 +69,26 @@ def cases(shape: dict[str, int], dtype: torch.dtype, device: torch.device) -> It
     for label, stock in stocks.items():
         step, static = partial(_stock_step, model, stock), stock.is_compileable
         peers.append(Contender(label, step, compiled=static, capturable=static))
+    contender = Contender("safeops", decoder, compiled=True)
+    if variant == "watched":  # watch costs the host's time, which a replay of ours would leave out
+        mode = "reduce-overhead" if device.type == "cuda" else None
+        contender = replace(contender, mode=mode, capturable=False, watched=True)
+        peers = [replace(contender, name="safeops, unwatched", watched=False)]
     with torch.no_grad():
         expected = _stock_step(model, stocks["DynamicCache"], tokens, positions)
     weights = sum(weight.nbytes for weight in model.parameters())
-    yield Case(
+    case = Case(
         "Decoder",
-        f"decode step, {name}",
+        f"decode step, {name}" + ", watched" * contender.watched,
         shape,
         (tokens, positions),
         [expected.cpu().double()],
         weights + sum(2 * ours.keys[:, :live].nbytes for ours in decoder.caches),
-        Contender("safeops", decoder, compiled=True),
+        contender,
         peers,
         dtype=dtype,
         # Both sides round at every layer.
         own_tolerance=1e-4 if dtype == torch.float32 else PEER_TOLERANCE,
         least_runs=RUNS,
     )
+    yield from [case] * (ROUNDS if contender.watched else 1)

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
+from safeops import watch
 from safeops_bench import timing
 from safeops_bench.case import PEER_TOLERANCE, Case, Contender
 from safeops_bench.results import Measurement, Result
@@ -17,7 +19,7 @@ def _measure(case: Case, contender: Contender, tolerance: float) -> Measurement:
         return found
     if contender.compiled:
         torch.compiler.reset()  # or a suite's many shapes would reach the limit on recompiling
-        function = torch.compile(function, fullgraph=True, dynamic=False)
+        function = torch.compile(function, fullgraph=True, dynamic=False, mode=contender.mode)
     call, device = case.bind(function), case.inputs[0].device
 
     results: list[Tensor] = []
@@ -46,7 +48,8 @@ def measure(case: Case, bandwidth: float, announce: Callable[[str], None]) -> Re
         announce(f"{case.block}, {case.task}: {contender.name}")
         exact = contender is case.ours or case.tolerance == 0
         try:
-            found.append(_measure(case, contender, case.tolerance if exact else PEER_TOLERANCE))
+            with watch() if contender.watched else nullcontext():
+                found.append(_measure(case, contender, case.tolerance if exact else PEER_TOLERANCE))
         except Exception as error:  # shown as a failure, so that the others' times aren't lost
             reason = str(error).strip().partition("\n")[0][:200]
             found.append(Measurement(contender.name, f"failed ({type(error).__name__}: {reason})"))

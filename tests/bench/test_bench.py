@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 import torch
 
+from safeops.diagnostics.addresses import Addresses
 from safeops_bench import (
     cache,
     cache_suite,
@@ -16,7 +17,7 @@ from safeops_bench import (
     timing,
 )
 from safeops_bench.cli import main
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, spy
 
 CPU = ["--device", "cpu"]
 
@@ -137,15 +138,33 @@ def test_compile_time_is_taken_afresh_and_drawn(monkeypatch, tmp_path):
     assert "where loop, unrolled" in (tmp_path / "run.svg").read_text()
 
 
-def test_a_whole_decode_step(monkeypatch, tmp_path):
+@pytest.fixture
+def run_decode(monkeypatch, tmp_path):
     pytest.importorskip("transformers")
     for name in ("CPU_MODEL", "GPU_MODEL"):
         monkeypatch.setattr(decode, name, ("tiny", (50, 32, 32, 1, 2, 1)))
     monkeypatch.setattr(decode, "RUNS", 8)
+    monkeypatch.setattr(decode, "ROUNDS", 1)
     saved = tmp_path / "run.json"
     options = ["--capacity", "8", "--live", "5", "--dtype", "float32", "--device", DEVICE]
-    assert main(["decode", *options, "--json", str(saved)]) == 0
-    (result,) = json.loads(saved.read_text())["results"]
+
+    def run(*more):
+        assert main(["decode", *options, *more, "--json", str(saved)]) == 0
+        (result,) = json.loads(saved.read_text())["results"]
+        return result
+
+    return run
+
+
+def test_a_watched_decode_step(run_decode):
+    with spy(Addresses, "call") as watched:
+        result = run_decode("--variant", "watched")
+    (peer,) = result["peers"]
+    assert result["ours"]["wall"]["runs"] <= watched.call_count < 2 * peer["wall"]["runs"]
+
+
+def test_a_whole_decode_step(run_decode):
+    result = run_decode()
     assert (result["dtype"], result["ours"]["wall"]["runs"]) == ("float32", 8)
     errors = {peer["name"]: peer["error"] < 1e-4 for peer in result["peers"] if peer["ratio"]}
     assert errors == dict.fromkeys(["safeops, eager", "DynamicCache", "StaticCache of 8"], True)

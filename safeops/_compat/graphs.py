@@ -1,0 +1,92 @@
+"""A graph that dynamo has traced, as plain data."""
+
+import copy
+import re
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+Line = tuple[str, int]  # a file, and a line's number
+
+_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
+
+
+def parse_stack(text: str | None) -> list[Line]:
+    return [(file, int(number)) for file, number in _FRAME.findall(text or "")]
+
+
+def stack_of(node: fx.Node) -> list[Line]:
+    """Outermost first, like every stack here."""
+    return parse_stack(node.meta.get("stack_trace"))
+
+
+@dataclass
+class Input:
+    source: str  # an expression over the frame's locals L and globals G
+    holders: list[str]  # the expressions that it is reached through, nearest first
+    stack: list[Line]  # of its first use
+    static: bool  # CUDA graphs take its address to be fixed
+    mutated: bool
+
+
+@dataclass
+class Graph:
+    code: CodeType
+    module: fx.GraphModule
+    inputs: list[Input]
+    dynamic: set[str]  # the sources of the sizes and numbers that it takes as variables
+    floats: list[str]  # of the Python floats that have changed since an earlier graph
+    on_cuda: bool
+    wants_cuda_graphs: bool
+
+
+def copy_module(module: fx.GraphModule) -> fx.GraphModule:
+    """One that a back end's changes to the graph won't reach."""
+    return fx.GraphModule(module, copy.deepcopy(module.graph))
+
+
+def version(x: Tensor) -> int | None:
+    """A count of the writes to x, where torch keeps one."""
+    return None if x.is_inference() else x._version
+
+
+def describe(output: Any, module: fx.GraphModule, examples: list[Any], versions: Any) -> Graph:
+    """`versions` has each placeholder's example's, from when it was made."""
+    inputs = []
+    for node, example in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
+        source = getattr(node, "_dynamo_source", None) or node.meta["grapharg"].source
+        static = bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+        if isinstance(example, nn.Parameter) and "._parameters[" in source.name and not static:
+            raise LookupError("a module's parameter isn't marked as a static input")
+        value = node.meta.get("example_value")
+        mutated = node.name in versions and versions[node.name] != version(value)
+        inputs.append(Input(source.name, _holders(source), stack_of(node), static, mutated))
+    shapes, settings = output.shape_env, _settings(output.compiler_fn)
+    dynamic = {
+        source.name
+        for symbol, sources in shapes.var_to_sources.items()
+        if not shapes.replace(symbol).is_number
+        for source in sources
+    }
+    values = [node.meta.get("example_value") for node in module.graph.nodes]
+    on_cuda = any(isinstance(x, Tensor) and x.is_cuda for x in values)
+    cuda_graphs = bool(settings.get("triton.cudagraphs"))
+    numbers = output.unspec_variable_map.items()
+    floats = [name for name, x in numbers if isinstance(getattr(x, "raw_value", None), float)]
+    return Graph(output.root_tx.f_code, module, inputs, dynamic, floats, on_cuda, cuda_graphs)
+
+
+def _holders(source: Any) -> list[str]:
+    names = []
+    while (source := getattr(source, "base", None)) is not None:
+        names.append(source.name)
+    return names
+
+
+def _settings(backend: Any) -> dict[str, Any]:
+    while backend is not None and not isinstance(backend, torch._TorchCompileInductorWrapper):
+        backend = getattr(backend, "_torchdynamo_orig_backend", None)
+    return {} if backend is None else backend.config

@@ -1,0 +1,158 @@
+"""Runs a graph in eager, on copies of its inputs, leaving no trace in the user's program."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from safeops._compat.graphs import version
+from safeops._compat.loops import tree_flatten
+
+_ALIGNMENT = 64  # bytes; a copy keeps its original's, so that the same kernels run
+
+
+def is_plain(x: object) -> bool:
+    """Whether it is a tensor whose values are just those in its storage."""
+    if not isinstance(x, Tensor) or type(x) not in (Tensor, nn.Parameter):
+        return False
+    return x.layout == torch.strided and not (x.is_meta or x.is_nested or x.is_quantized)
+
+
+def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
+    """With the same strides, and sharing memory where the originals do."""
+    copies, groups = list(inputs), defaultdict(list)
+    for n, x in enumerate(inputs):
+        if is_plain(x) and x.numel() and not (x.is_conj() or x.is_neg()):
+            groups[x.untyped_storage()].append(n)
+        elif isinstance(x, Tensor):
+            copies[n] = x.detach().clone()
+    for storage, members in groups.items():
+        spans = [_bytes_spanned(inputs[n]) for n in members]
+        start = min(span.start for span in spans) // _ALIGNMENT * _ALIGNMENT
+        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        copied = whole[start : max(span.stop for span in spans)].clone().untyped_storage()
+        for n in members:
+            x = inputs[n]
+            offset = x.storage_offset() - start // x.itemsize
+            copies[n] = x.new_empty(0).set_(copied, offset, x.shape, x.stride())
+            copies[n].requires_grad_(x.requires_grad and x.is_leaf)
+    return copies
+
+
+def _bytes_spanned(x: Tensor) -> range:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    first = int(x.storage_offset())
+    return range(first * x.itemsize, (first + last + 1) * x.itemsize)
+
+
+def rounding(dtype: torch.dtype) -> float:
+    """How far one operation may be off. Wide types lose more in long sums than in one rounding."""
+    return torch.finfo(dtype).eps * (64 if dtype.itemsize > 2 else 1)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in tree_flatten(tree)[0] if is_plain(x)]
+
+
+class Replay(fx.Interpreter):
+    """One run, which notes what depends on random numbers.
+
+    With a `noise` above 0, every result is disturbed by that many roundings.
+    """
+
+    def __init__(self, module: fx.GraphModule, noise: float = 0, seed: int = 0) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.noise, self.seed = noise, seed
+        self.random_nodes: set[fx.Node] = set()
+        self.random_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.shared: set[torch.UntypedStorage] = set()
+        self.wrong_fake: tuple[fx.Node, Tensor, Tensor] | None = None  # with real, and fake
+        fakes = [x for node in module.graph.nodes for x in _fakes(node)]
+        self.gpus = sorted({x.device.index or 0 for x in fakes if x.is_cuda})
+
+    def __call__(self, inputs: Sequence[Any], shared: Sequence[Tensor] = ()) -> list[Any]:
+        """`shared` are inputs that other runs need too, and so get no noise."""
+        self.shared = {x.untyped_storage() for x in _tensors(list(shared))}
+        with self._isolated():
+            return list(self.run(*inputs))
+
+    def is_random(self, x: object, node: object) -> bool:
+        drawn = (
+            isinstance(x, Tensor) and is_plain(x) and x.untyped_storage() in self.random_storages
+        )
+        return drawn or (isinstance(node, fx.Node) and node in self.random_nodes)
+
+    def run_node(self, n: fx.Node) -> Any:
+        given = _tensors([self.env[source] for source in n.all_input_nodes])
+        versions, generators = [version(x) for x in given], self._generators()
+        result = super().run_node(n)
+        if n.op == "output":
+            return result
+        if self.wrong_fake is None and is_custom_op(n):
+            pairs = zip(_tensors(result), _fakes(n), strict=False)
+            self.wrong_fake = next(((n, *pair) for pair in pairs if not _alike(*pair)), None)
+        random = not all(map(torch.equal, generators, self._generators()))
+        random |= any(source in self.random_nodes for source in n.all_input_nodes)
+        if random or any(self.is_random(x, None) for x in given):
+            self.random_nodes.add(n)
+            written = [
+                x
+                for x, before in zip(given, versions, strict=True)
+                if (result is None if before is None else before != version(x))
+            ]
+            self.random_storages.update(x.untyped_storage() for x in _tensors(result) + written)
+        if self.noise and n.op != "get_attr":
+            old = self.shared | {x.untyped_storage() for x in given}
+            for x in _tensors(result):
+                if x.is_floating_point() and x.itemsize > 1 and x.untyped_storage() not in old:
+                    self._disturb(x)
+        return result
+
+    def _disturb(self, x: Tensor) -> None:
+        self.seed += 1
+        generator = torch.Generator(x.device).manual_seed(self.seed)
+        wide = torch.promote_types(x.dtype, torch.float32)
+        factor = torch.empty(x.shape, dtype=wide, device=x.device).uniform_(
+            -1, 1, generator=generator
+        )
+        with suppress(RuntimeError):  # an expanded tensor can't be written to
+            x.data.mul_(factor * self.noise * rounding(x.dtype) + 1)
+
+    def _generators(self) -> list[Tensor]:
+        return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self.gpus)]
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        """A graph may draw random numbers, and leave grad mode or autocast changed."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng(self.gpus))
+            stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+            for device in ("cpu", "cuda"):
+                stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+                stack.callback(
+                    torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)
+                )
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)  # it would keep our copies of the weights
+            yield
+
+
+def is_custom_op(node: fx.Node) -> bool:
+    registered = type(node.target).__name__ in ("OpOverload", "OpOverloadPacket")
+    return registered and not str(node.target).startswith(("aten.", "prims."))
+
+
+def _fakes(node: fx.Node) -> list[Tensor]:
+    """What tracing took its results to be."""
+    return [x for x in tree_flatten(node.meta.get("example_value"))[0] if isinstance(x, Tensor)]
+
+
+def _alike(real: Tensor, fake: Tensor) -> bool:
+    sizes = zip(real.shape, fake.shape, strict=False)
+    same = all(a == b for a, b in sizes if type(b) is int)  # the others are variables
+    return same and (real.ndim, real.dtype) == (fake.ndim, fake.dtype)

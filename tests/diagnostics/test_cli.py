@@ -1,0 +1,117 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from safeops.diagnostics.cli import main
+
+CLEAN = "import torch\ntorch.compile(lambda x: x + 1, backend='eager')(torch.ones(2))\n"
+BROKEN = CLEAN.replace("x + 1", "x + x.sum().item()")
+LOOP = CLEAN.replace("x + 1", "[x + n for n in range(10**9)]")
+OFF = "import torch, safeops._compat.hooks as hooks\nhooks.counts = None\n"
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(text, name="program.py"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+        return name
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("program", "status", "words"),
+    [
+        (CLEAN, 0, "0 findings in 1 graph."),
+        (CLEAN + "raise SystemExit(0)", 0, "0 findings"),
+        ("", 0, "Nothing was compiled"),
+        (BROKEN, 1, "graph_break"),
+        (BROKEN + "1 / 0", 1, "The program didn't finish."),
+        (LOOP, 1, "past max_nodes=50"),
+        (OFF, 3, "Not checked"),
+        (CLEAN + "raise SystemExit(7)", 4, "The program didn't finish."),
+        (CLEAN + "raise KeyboardInterrupt", 4, "0 findings in 1 graph."),
+        ("def", 4, "The program didn't finish."),
+    ],
+    ids=range(10),
+)
+def test_exit_status(program, status, words, script, capsys, monkeypatch):
+    from safeops._compat import hooks
+
+    monkeypatch.setattr(hooks, "counts", hooks.counts)  # OFF replaces it
+    assert main(["--max-nodes", "50", script(program)]) == status
+    assert words in capsys.readouterr().out
+
+
+def test_a_traceback_starts_in_the_program(script, capsys):
+    main([script("1 / 0")])
+    lines = capsys.readouterr().err.splitlines()
+    assert "program.py" in lines[1]
+    assert lines[-1].startswith("ZeroDivisionError")
+
+
+@pytest.mark.parametrize("command", [["tool/run.py"], ["-m", "tool.run"]])
+def test_the_program_runs_as_under_python(command, script, capsys):
+    script("NAME = 'sibling'", "tool/sibling_of_run.py")
+    source = "sibling_of_run" if len(command) == 1 else "tool.sibling_of_run"
+    script(f"import sys, {source} as x\nprint(__name__, x.NAME, sys.argv[1:])", "tool/run.py")
+    arguments, before = ["--json", "-m", "--", "a b"], (sys.argv[:], sys.path[:])
+    assert main([*command, *arguments]) == 0
+    assert capsys.readouterr().out.startswith(f"__main__ sibling {arguments}\n")
+    assert (sys.argv, sys.path) == before
+
+
+def test_json_is_all_that_stdout_holds(script):
+    program = script(BROKEN + "import os\nprint('mine')\nos.system('echo a child')")
+    command = [sys.executable, "-m", "safeops.diagnostics", "--json", program]
+    process = subprocess.run(command, capture_output=True, text=True)
+    found = json.loads(process.stdout)
+    assert process.returncode == 1
+    assert {"mine", "a child"} <= set(process.stderr.splitlines())
+    assert [(x["kind"], x["line"]) for x in found["findings"]] == [("graph_break", 2)]
+    assert (found["format_version"], found["unchecked"], found["program_failed"]) == (1, {}, False)
+
+
+def test_code_is_shown_as_it_is_and_saved(script, capsys):
+    program = script(CLEAN.replace(", backend='eager'", "") + "import os\nos.chdir('..')")
+    folder = Path("new/code").resolve()
+    assert main(["--show-code", "--code-dir", "new/code", program]) == 0
+    (saved,) = folder.iterdir()
+    shown = capsys.readouterr().out
+    assert "#include" in shown
+    assert saved.read_text() in shown
+
+
+def test_code_is_highlighted_on_a_terminal(script, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    main(["--show-code", script(CLEAN.replace(", backend='eager'", ""))])
+    assert "mvoid\x1b[" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "expected a script"),
+        (["-m"], "expected a script"),
+        (["missing.py"], "no script 'missing.py'"),
+        (["-m", "no_such_module.x"], "no module"),
+        (["-m", ".relative"], "no module"),
+        (["--max-nodes", "0", "program.py"], "from 1 up"),
+        (["--code-dir", "program.py", "program.py"], "must be a folder"),
+    ],
+)
+def test_bad_usage_is_refused_before_the_program_runs(arguments, words, script, capsys):
+    script("open('ran', 'w')")
+    with pytest.raises(SystemExit) as stop:
+        main(arguments)
+    assert stop.value.code == 2
+    assert words in capsys.readouterr().err
+    assert not Path("ran").exists()

@@ -1,0 +1,177 @@
+import pytest
+import torch
+from torch import Tensor, nn
+
+from safeops import watch
+from tests.diagnostics.watching import assert_at, assert_clean, only, trace
+from tests.helpers import DEVICE, randn
+
+
+def faulty(spoil, from_call=1):
+    """A back end that runs the graph, and then `spoil(outputs, inputs)`."""
+
+    def backend(graph, _):
+        calls = []
+
+        def run(*inputs):
+            outputs = list(graph(*inputs))
+            calls.append(None)
+            if len(calls) >= from_call:
+                spoil(outputs, inputs)
+            return outputs
+
+        return run
+
+    return backend
+
+
+def two_results(x):
+    first = x.sin()
+    second = x.cos()
+    return first, second
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize("error", [0.25, torch.nan, torch.inf])
+def test_one_wrong_entry_in_a_late_call(dtype, error):
+    backend = faulty(lambda outputs, _: outputs[1][3, 5].add_(error), from_call=7)
+    step = torch.compile(two_results, backend=backend)
+    with watch(compare=True) as report:
+        for _ in range(9):
+            step(randn(50, 40, dtype=dtype))
+    finding = only(report, "mismatch")
+    assert "at [3, 5" in finding.message
+    assert "in call 7 " in finding.message
+    assert_at(finding, two_results, "x.cos()")
+
+
+def test_a_wrong_integer():
+    step = torch.compile(lambda x: x.cumsum(0), backend=faulty(lambda out, _: out[0][-1].add_(1)))
+    with watch(compare=True) as report:
+        step(torch.arange(1000))
+    assert "at [999]" in only(report, "mismatch").message
+
+
+def test_a_wrong_write_to_an_input():
+    step = torch.compile(lambda state: state.sin(), backend=faulty(lambda _, xs: xs[0].zero_()))
+    with watch(compare=True) as report:
+        step(torch.ones(3))
+    assert (
+        "After the call, `state` is 0 compiled, and 1 in eager" in only(report, "mismatch").message
+    )
+
+
+def test_without_compare_nothing_is_compared():
+    with watch() as report:
+        torch.compile(two_results, backend=faulty(lambda out, _: out[0].zero_()))(torch.ones(3))
+    assert_clean(report, graphs=1)
+
+
+def test_a_wrong_fake():
+    @torch.library.custom_op("safeops_test::first_half", mutates_args=())
+    def first_half(x: Tensor) -> Tensor:
+        return x[: len(x) // 2].clone()
+
+    first_half.register_fake(torch.empty_like)
+
+    def mean(x):
+        half = first_half(x)
+        return half.sum() / len(half)
+
+    with watch(compare=True) as report:
+        trace(mean)(torch.ones(8))
+    finding = only(report, "mismatch")
+    assert "returns [4] of torch.float32, but its fake gives [8] of" in finding.message
+    assert_at(finding, mean, "first_half(x)")
+
+
+def test_a_stale_float_is_found_where_torch_has_it():
+    class Clamp(nn.Module):
+        def __init__(self, bound):
+            super().__init__()
+            self.bound = bound
+
+        def forward(self, x):
+            return (x * self.bound).clamp(max=self.bound)
+
+    bounds = [1.0, 2.0, 3.0, 4.0]
+    with watch(compare=True) as report:
+        results = [torch.compile(Clamp(bound))(torch.ones(())).item() for bound in bounds]
+    found = [finding.message for finding in report.findings if finding.kind == "mismatch"]
+    assert bool(found) == (results != bounds)
+    assert found or torch.__version__ >= "2.14"
+    assert all("stale value of the float `self.bound`" in message for message in found)
+
+
+def test_the_program_gets_the_same_results_writes_gradients_and_random_numbers():
+    def run():
+        torch.manual_seed(1)
+        model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout()).to(DEVICE)
+        total, seen = torch.zeros(2, 8, device=DEVICE), []
+
+        @torch.compile(backend="aot_eager")
+        def step(x, row, whole):
+            row.add_(x[0])  # through one of two inputs that share memory
+            return model(x).square().sum() + whole.sum()
+
+        for _ in range(3):
+            loss = step(randn(4, 8), total[1], total)
+            loss.backward()
+            seen += [loss, randn(1)]
+        return [*seen, total, *model.buffers(), *(x.grad for x in model.parameters())]
+
+    expected = run()
+    with watch(compare=True) as report:
+        results = run()
+    assert_clean(report)
+    assert all(map(torch.equal, results, expected))
+
+
+def test_random_results_are_left_out_and_the_others_are_not():
+    def noisy(x, buffer):
+        buffer[:2].uniform_()
+        return x + torch.rand_like(x), buffer.sum(), x.cos()
+
+    with watch(compare=True) as report:
+        torch.compile(noisy)(randn(64), randn(4))  # inductor draws other numbers than eager
+    assert_clean(report)
+    with watch(compare=True) as report:
+        torch.compile(noisy, backend=faulty(lambda out, _: out[2].neg_()))(randn(64), randn(4))
+    only(report, "mismatch")
+
+
+@pytest.mark.parametrize("mode", ["bfloat16", "autocast"])
+def test_rounding_is_no_mismatch(mode):
+    layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0).to(DEVICE)
+    dtype = torch.bfloat16 if mode == "bfloat16" else torch.float32
+    layer.to(dtype)
+
+    @torch.compile
+    def model(x):
+        logits = layer(x)
+        return logits.softmax(-1), logits.argmax(-1), (x + 100 - 100).sum(-1)
+
+    with (
+        watch(compare=True) as report,
+        torch.no_grad(),
+        torch.autocast(DEVICE, torch.bfloat16, enabled=mode == "autocast"),
+    ):
+        for _ in range(5):
+            model(randn(40, 2, 32, dtype=dtype))
+    assert_clean(report, graphs=1)
+
+
+def test_inference_mode_empty_tensors_and_nan_on_both_sides():
+    step = trace(lambda x, empty: (x.add_(1).log(), empty + 1))
+    with watch(compare=True) as report, torch.inference_mode():
+        x = torch.tensor([-3.0, -1.0, 2.0])
+        step(x, torch.ones(0, 3))
+    assert x.tolist() == [-2, 0, 3]
+    assert_clean(report, graphs=1)
+
+
+def test_the_programs_own_error_passes_through():
+    step = trace(lambda x, index: x[index])
+    with pytest.raises(IndexError), watch(compare=True) as report:
+        step(torch.ones(3), torch.tensor([5]))
+    assert_clean(report, graphs=1)

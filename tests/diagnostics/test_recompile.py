@@ -1,0 +1,109 @@
+import pytest
+import torch
+from torch import nn
+
+from safeops import watch
+from tests.diagnostics.watching import assert_at, assert_clean, only, trace
+
+
+class Tagged(nn.Module):
+    def __init__(self, tag):
+        super().__init__()
+        self.tag = tag
+
+    def forward(self, x):
+        x = x.sin()
+        return x + len(str(self.tag))
+
+
+@pytest.mark.parametrize("tags", [(1, 2, 3), ("a", "b", "c")])
+def test_an_attribute(tags):
+    with watch() as report:
+        for tag in tags:
+            trace(Tagged(tag))(torch.ones(3))
+    finding = only(report, "recompile")
+    assert f"2 times: `self.tag` went from {tags[1]!r} to {tags[2]!r}" in finding.message
+    assert_at(finding, Tagged, "len(str(self.tag))")
+
+
+def test_a_shape_that_isnt_allowed_to_be_dynamic():
+    def double(x, y):
+        x = x.sin()
+        return x, 2 * y
+
+    step = trace(double, dynamic=False)
+    with watch() as report:
+        for length in (3, 4):
+            step(torch.ones(2), torch.ones(2, length))
+    finding = only(report, "recompile")
+    assert "`y`'s size along axis 1 went from 3 to 4" in finding.message
+    assert_at(finding, double, "2 * y")
+
+
+def test_a_size_that_the_code_loops_over():
+    step = trace(lambda x: sum(x[n] for n in range(len(x))))
+    with watch() as report:
+        for length in (3, 4, 5):
+            step(torch.ones(length))
+    assert "dynamic=True" in only(report, "recompile").message
+
+
+def test_a_list_that_grows():
+    step, history = trace(lambda history: torch.cat(history)), []
+    with watch() as report:
+        for _ in range(4):
+            history.append(torch.ones(2))
+            step(history)
+    assert "`len(history)` went from 3 to 4" in only(report, "recompile").message
+
+
+def test_a_dtype():
+    step = trace(lambda x: x.sin())
+    with watch() as report:
+        step(torch.ones(2)), step(torch.ones(2).double())
+    assert "`x`'s dtype went from Float to Double" in only(report, "recompile").message
+
+
+def test_reaching_the_limit_is_said():
+    with watch() as report:
+        for tag in range(12):
+            trace(Tagged(tag))(torch.ones(3))
+    assert "new cases run uncompiled" in only(report, "recompile").message
+
+
+@pytest.mark.parametrize("lengths", [(3, 4, 5, 6), (7, 1, 1, 9, 0), (1, 5, 6)])
+def test_going_over_to_a_dynamic_shape_is_normal(lengths):
+    step = trace(lambda x: x.sin())
+    with watch() as report:
+        for length in lengths:
+            step(torch.ones(2, length))
+    assert report.graphs > 1
+    assert_clean(report)
+
+
+def test_going_over_to_a_dynamic_number_is_normal():
+    step = trace(lambda x, n, rate: x * n + rate)
+    with watch() as report:
+        for n in range(2, 8):
+            step(torch.ones(2), n, n / 7)
+    assert_clean(report, graphs=2)
+
+
+def test_modes_flags_and_optional_arguments_are_normal():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Dropout())
+    step = trace(lambda x, bias=None: model(x) if bias is None else model(x) + bias)
+    with watch() as report:
+        step(torch.ones(2)), step(torch.ones(2), torch.ones(2))
+        model.eval()
+        step(torch.ones(2))
+        with torch.no_grad():
+            step(torch.ones(2))
+    assert_clean(report, graphs=4)
+
+
+def test_text_that_looks_like_a_guard_or_an_escape_stays_text():
+    with watch() as report:
+        for tag in ("a is None", "\x1b[2J == True"):
+            trace(Tagged(tag))(torch.ones(3))
+    assert "\x1b" not in str(report)
+    assert "`self.tag` went from 'a is None'" in only(report, "recompile").message
