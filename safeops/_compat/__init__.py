@@ -159,6 +159,11 @@ def detach_buffers(alias: Any) -> Any:
     return alias
 
 
+def is_dtensor(x: object) -> bool:
+    """Without importing DTensor, which is slow. Dynamo would deny that x itself has the method."""
+    return hasattr(type(x), "to_local")
+
+
 def in_forward_mode_ad() -> bool:
     return forward_ad._current_level >= 0
 

@@ -13,6 +13,7 @@ from safeops._checks import (
     check_tensor,
     refuse_forward_mode,
 )
+from safeops._compat import is_dtensor
 from safeops.linear import ops
 from safeops_kernels.linear.problem import state_dtype
 
@@ -55,13 +56,58 @@ def linear_attention(
         backend: "auto" picks Triton on CUDA within the kernels' limits, and PyTorch otherwise.
 
     Returns:
-        `out`, shaped like v, and the final state or None.
+        `out`, shaped like v, and the final state or None. They are DTensors if the inputs are.
 
     >>> q = k = v = torch.ones(1, 3, 1, 1)
     >>> out, state = linear_attention(q, k, v, output_final_state=True)
     >>> out.flatten().tolist(), state.item()
     ([1.0, 2.0, 3.0], 3.0)
     """
+    q, k, v = check_arguments(
+        q,
+        k,
+        v,
+        scale,
+        initial_state,
+        log_decay,
+        normalize,
+        eps,
+        head_first,
+        backend,
+        beta,
+        cu_seqlens,
+    )
+    if any(map(is_dtensor, (q, k, v, initial_state, log_decay, beta, cu_seqlens))):
+        from safeops.distributed.rules import sharded_linear_attention
+
+        tensors = {"q": q, "k": k, "v": v, "initial_state": initial_state, "log_decay": log_decay}
+        options = {"scale": scale, "output_final_state": output_final_state, "eps": eps}
+        modes = {"normalize": normalize, "qk_l2norm": qk_l2norm, "head_first": head_first}
+        return sharded_linear_attention(
+            tensors | {"beta": beta}, cu_seqlens, {**options, **modes, "backend": backend}
+        )
+    out, final_state, _ = ops.forward(
+        *(q, k, v, initial_state, scale, output_final_state, head_first, backend),
+        *(log_decay, normalize, eps, qk_l2norm, cu_seqlens, beta),
+    )
+    return out, final_state if output_final_state else None
+
+
+def check_arguments(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    initial_state: Tensor | None,
+    log_decay: Tensor | None,
+    normalize: bool,
+    eps: float,
+    head_first: bool,
+    backend: Backend,
+    beta: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns q, k and v as autocast has them."""
     check_backend(backend)
     refuse_forward_mode("linear_attention")
     q, k, v = prepare_tokens(q, k, v, scale, log_decay, beta, normalize, eps, bool(head_first))
@@ -70,12 +116,7 @@ def linear_attention(
     if initial_state is not None:
         shape = ops.state_shape(q, v, head_first, normalize, cu_seqlens)
         _check_state(initial_state, q, shape, normalize)
-
-    out, final_state, _ = ops.forward(
-        *(q, k, v, initial_state, scale, output_final_state, head_first, backend),
-        *(log_decay, normalize, eps, qk_l2norm, cu_seqlens, beta),
-    )
-    return out, final_state if output_final_state else None
+    return q, k, v
 
 
 def prepare_tokens(

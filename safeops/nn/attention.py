@@ -105,7 +105,7 @@ class Attention(Layer):
             ring: With a window, keep only the latest `max_length` tokens.
         """
         weight, pool = self.k_proj.weight, pool_sizes(batch_size, max_length, num_pages, page_size)
-        heads = self._local_size(self.k_proj) // self.head_dim, self.head_dim
+        heads = self.key_heads, self.head_dim
         options: dict[str, Any] = {"window": self.window, "backend": self.backend}
         options |= {"dtype": cache_dtype or weight.dtype, "device": weight.device}
         if pool is None:
@@ -113,6 +113,10 @@ class Attention(Layer):
         if ring:
             raise ValueError("A paged cache can't be a ring. Pass ring=True or pages, not both.")
         return KVCache.paged(*pool, *heads, **options)
+
+    @property
+    def key_heads(self) -> int:
+        return self._local_size(self.k_proj) // self.head_dim
 
     def _mix(self, x: Tensor, cache: Any, index: Any, cu_seqlens: Tensor | None) -> Tensor:
         q, k, v = (

@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 from safeops._backend import Backend
 from safeops._checks import check_eps, check_flag, check_size
 from safeops.linear import linear_attention
-from safeops.nn.layer import Device, HeadNorm, projector, split_heads, widened
+from safeops.nn.layer import Device, HeadNorm, local_part, projector, split_heads, widened
 from safeops.nn.positions import convolve, positions_in
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
 from safeops_kernels.limits import MAX_CONV_SIZE
@@ -28,7 +28,7 @@ class ShortConvolution(nn.Module):
         nn.init.uniform_(self.weight, -bound, bound)
 
     def forward(self, x: Tensor, positions: Tensor | None) -> Tensor:
-        return convolve(x, self.weight, positions)
+        return convolve(x, local_part(self.weight), positions)
 
 
 class GatedDeltaNet(RecurrentLayer):
@@ -107,7 +107,7 @@ class GatedDeltaNet(RecurrentLayer):
         if cache is None:
             positions = None if cu_seqlens is None else positions_in(parts[0], cu_seqlens)
             return [conv(x, positions) for conv, x in zip(convolutions, parts, strict=True)]
-        weight = torch.cat([conv.weight for conv in convolutions])
+        weight = torch.cat([local_part(conv.weight) for conv in convolutions])
         mixed = cache.convolve(torch.cat(parts, 2), weight, index)
         return list(mixed.split([x.shape[2] for x in parts], 2))
 

@@ -1,13 +1,14 @@
 """What the three layers share: one way to call them, and to make their caches."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from safeops._backend import Backend, check_backend
 from safeops._checks import FLOAT_DTYPES, check_cu_seqlens, check_size, check_tensor
+from safeops._compat import is_dtensor
 from safeops.cache import CacheIndex, KVCache, StateCache
 
 Device = torch.device | str | int | None
@@ -66,11 +67,27 @@ class Layer(nn.Module):
         """`[batch, time, heads, dim]`, with zeros for padding."""
         raise NotImplementedError
 
-    @staticmethod
-    def _local_size(projection: nn.Linear) -> int:
-        """Its outputs in this process, which under tensor parallelism holds a shard."""
-        weight: Any = projection.weight
-        return len(weight.to_local() if hasattr(weight, "to_local") else weight)
+    @property
+    def key_heads(self) -> int:
+        """In this process."""
+        raise NotImplementedError
+
+    def _local_size(self, projection: nn.Linear) -> int:
+        """Its outputs in this process. Tensor parallelism splits o_proj's columns; FSDP doesn't."""
+        size, weight = len(projection.weight), cast(Any, self.o_proj.weight)
+        for n, placement in enumerate(weight.placements if is_dtensor(weight) else []):
+            size //= weight.device_mesh.size(n) if placement.is_shard(1) else 1
+        return size
+
+
+def local_part(weight: Any) -> Tensor:
+    """For this process's heads. Where they all share it, its gradient is summed over processes."""
+    if is_dtensor(weight):
+        from torch.distributed.tensor import Partial
+
+        parts = [Partial() if x.is_replicate() else x for x in weight.placements]
+        weight = weight.redistribute(placements=weight.placements).to_local(grad_placements=parts)
+    return cast(Tensor, weight)
 
 
 def projector(device: Device, dtype: torch.dtype | None) -> "partial[nn.Linear]":
@@ -117,4 +134,4 @@ class HeadNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         wide = widened(x)
         wide = wide * (wide.square().mean(-1, keepdim=True) + self.eps).rsqrt()
-        return (wide * self.weight).to(x.dtype)
+        return (wide * local_part(self.weight)).to(x.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from safeops._backend import Backend
 from safeops._checks import check_choice, check_eps, check_flag
 from safeops.linear import linear_attention
-from safeops.nn.layer import Device, HeadNorm, split_heads
+from safeops.nn.layer import Device, HeadNorm, local_part, split_heads
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
 
 FeatureMap = Literal["elu", "relu", "silu", "identity"] | Callable[[Tensor], Tensor]
@@ -36,11 +36,13 @@ class FixedDecay(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        exponents = torch.linspace(5, 12, len(self.log_decay), device=self.log_decay.device)
+        # Counted on a tensor like the buffer, which may be sharded.
+        head = torch.ones_like(self.log_decay, dtype=torch.float32).cumsum(0) - 1
+        exponents = 5 + 7 * head / max(len(head) - 1, 1)
         self.log_decay.copy_((-(2**-exponents)).log1p())
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.log_decay
+        return local_part(self.log_decay)
 
 
 class LinearAttention(RecurrentLayer):
@@ -60,6 +62,8 @@ class LinearAttention(RecurrentLayer):
         normalize: Divide by the sum of the scores plus `norm_eps`, which needs features that are
             never negative. Otherwise each head's output gets an RMS norm.
     """
+
+    attend: Callable[..., Any] = staticmethod(linear_attention)  # TimeParallel replaces it
 
     def __init__(
         self,
@@ -114,7 +118,7 @@ class LinearAttention(RecurrentLayer):
             options["log_decay"] = self.decay(x)
         if cache is None:
             options |= {"normalize": self.normalize, "backend": self.backend}
-            out, _ = linear_attention(q, k, v, cu_seqlens=cu_seqlens, **options)
+            out, _ = self.attend(q, k, v, cu_seqlens=cu_seqlens, **options)
         elif cache.normalize != self.normalize:
             raise ValueError(
                 f"The cache has normalize={cache.normalize}, unlike this layer. "

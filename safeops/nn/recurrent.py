@@ -10,7 +10,7 @@ from torch.nn.functional import softplus
 from safeops._backend import Backend
 from safeops.cache import StateCache
 from safeops.cache.pages import pool_sizes
-from safeops.nn.layer import Device, Layer, check_groups, head_size, projector, widened
+from safeops.nn.layer import Device, Layer, check_groups, head_size, local_part, projector, widened
 
 
 class RecurrentLayer(Layer):
@@ -65,6 +65,10 @@ class RecurrentLayer(Layer):
         )
 
     @property
+    def key_heads(self) -> int:
+        return self._local_size(self.k_proj) // self.key_dim
+
+    @property
     def _value_heads(self) -> int:
         return self._local_size(self.v_proj) // self.value_dim
 
@@ -94,4 +98,5 @@ class DecayGate(nn.Module):
             self.bias.uniform_(*map(math.log, self.STEPS))  # softplus is nearly exp down there
 
     def forward(self, x: Tensor) -> Tensor:
-        return -widened(self.log_rate).exp() * softplus(widened(self.proj(x)) + self.bias)
+        rate = widened(local_part(self.log_rate)).exp()
+        return -rate * softplus(widened(self.proj(x)) + local_part(self.bias))

@@ -1,0 +1,118 @@
+"""Plans for the layers, as styles for torch's `parallelize_module`."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    parallelize_module,
+)
+
+from safeops.distributed.sequence import sequence_parallel_linear_attention
+from safeops.nn import LinearAttention
+from safeops.nn.layer import Layer
+
+_COLUMNS = ("q_proj", "k_proj", "v_proj", "gate_proj", "beta_proj", "decay.proj")
+_BY_HEAD = ("q_conv", "k_conv", "v_conv", "decay")
+_SHARED = ("q_norm", "k_norm", "norm")
+
+
+class HeadParallel(ParallelStyle):
+    """Tensor parallelism for any of our layers: each rank gets some heads, and a cache of those.
+
+    Args:
+        input_layout, output_layout: Of x and the result across the ranks. They default to
+            `Replicate()`. Use `Shard(1)` beside torch's `SequenceParallel` norms.
+        use_local_output: Return a plain tensor, not a DTensor.
+    """
+
+    def __init__(
+        self,
+        *,
+        input_layout: Placement | None = None,
+        output_layout: Placement | None = None,
+        use_local_output: bool = True,
+    ) -> None:
+        self.input_layout, self.output_layout = input_layout or Replicate(), output_layout
+        self.use_local_output = use_local_output
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        _check_layer(module, device_mesh.size())
+        children, source = dict(module.named_modules()), self.src_data_rank
+        rows = RowwiseParallel(
+            output_layouts=self.output_layout, use_local_output=self.use_local_output
+        )
+        plan = {name: ColwiseParallel() for name in _COLUMNS if name in children} | {"o_proj": rows}
+        parallelize_module(module, device_mesh, plan, src_data_rank=source)
+
+        for name in filter(children.__contains__, (*_BY_HEAD, *_SHARED)):
+            child, placements = children[name], [Shard(0) if name in _BY_HEAD else Replicate()]
+            for key, x in child.named_parameters(recurse=False):
+                shard = distribute_tensor(x, device_mesh, placements, src_data_rank=source)
+                setattr(child, key, nn.Parameter(shard, x.requires_grad))
+            for key, buffer in child.named_buffers(recurse=False):
+                shard = distribute_tensor(buffer, device_mesh, placements, src_data_rank=source)
+                setattr(child, key, shard)
+        hook = partial(_replicate_input, device_mesh, self.input_layout)
+        module.register_forward_pre_hook(hook, with_kwargs=True)
+        return module
+
+
+def _check_layer(layer: nn.Module, ranks: int) -> None:
+    """Before anything is changed."""
+    if not isinstance(layer, Layer):
+        raise TypeError(
+            f"HeadParallel takes a layer of safeops.nn, got {type(layer).__name__}. For a whole "
+            "model, name its layers in the plan: {'blocks.*.mixer': HeadParallel()}."
+        )
+    for name, x in layer.named_parameters():
+        owner = name.rpartition(".")[0]
+        if isinstance(x, DTensor):
+            raise ValueError(f"{name} is sharded already. Apply HeadParallel once, before FSDP.")
+        if owner not in (*_COLUMNS, *_BY_HEAD, *_SHARED, "o_proj"):
+            raise NotImplementedError(f"HeadParallel doesn't know how to shard {name}.")
+    if (heads := layer.key_heads) % ranks:
+        raise ValueError(f"The layer's {heads} key heads must divide evenly among {ranks} ranks.")
+
+
+def _replicate_input(
+    mesh: DeviceMesh, layout: Placement, _: nn.Module, args: Any, kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Once for all projections, so that x's gradient takes one collective, not one for each."""
+
+    def replicate(x: Tensor) -> Tensor:
+        whole = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [layout])
+        return whole.redistribute(placements=[Replicate()])
+
+    if args:
+        return (replicate(args[0]), *args[1:]), kwargs
+    return args, kwargs | {"x": replicate(kwargs["x"])}
+
+
+class TimeParallel(ParallelStyle):
+    """Sequence parallelism for `LinearAttention`: each rank passes its own slice of time.
+
+    The weights stay whole, so reduce their gradients over the ranks, as DDP and FSDP do.
+    """
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if not isinstance(module, LinearAttention):
+            raise TypeError(
+                f"TimeParallel takes a LinearAttention, got {type(module).__name__}. For the other "
+                "layers, use HeadParallel(input_layout=Shard(1), output_layout=Shard(1))."
+            )
+        module.attend = partial(_attend_across, device_mesh)
+        return module
+
+
+def _attend_across(
+    mesh: DeviceMesh, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    if cu_seqlens is not None:
+        raise NotImplementedError("cu_seqlens can't go with TimeParallel. Use HeadParallel.")
+    return sequence_parallel_linear_attention(q, k, v, mesh, **options)

@@ -1,0 +1,119 @@
+"""DTensors on a mesh of 2 × 2."""
+
+import copy
+from functools import cache
+from itertools import product
+
+import pytest
+import torch
+from torch.distributed import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import parallelize_module
+
+from safeops import linear_attention
+from safeops.distributed import HeadParallel
+from safeops.nn import GatedDeltaNet
+from tests.distributed.ranks import assert_same_gradients, make_inputs, run_checks
+from tests.helpers import assert_near
+
+BATCH, TIME, HEADS, NONE = Shard(0), Shard(1), Shard(2), Replicate()
+
+
+@cache
+def mesh():
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+
+
+def spread(inputs, placements):
+    """The state and a decay for each head start whole, and so have to be moved."""
+    return {
+        name: distribute_tensor(
+            x.detach(), mesh(), placements if x.ndim > 1 and "state" not in name else [NONE] * 2
+        ).requires_grad_()
+        for name, x in inputs.items()
+    }
+
+
+def compare(function, inputs, placements, **options):
+    sharded = spread(inputs, placements)
+    expected = linear_attention(**inputs, output_final_state=True, **options)
+    results = function(**sharded, output_final_state=True, **options)
+    assert list(results[0].placements) == placements
+    given = list(map(torch.randn_like, expected))
+    wanted = torch.autograd.grad(expected, list(inputs.values()), given)
+    results = [x.full_tensor() for x in results]
+    found = [x.full_tensor() for x in torch.autograd.grad(results, list(sharded.values()), given)]
+    names = ["out", "state", *inputs]
+    for name, ours, theirs in zip(names, results + found, expected + wanted, strict=True):
+        assert_near(ours, theirs, name=f"{name} on {placements}")
+
+
+def check_every_pair_of_placements():
+    for n, placements in enumerate(map(list, product([BATCH, TIME, HEADS, NONE], repeat=2))):
+        if placements != [TIME, TIME]:
+            for decay in ("head", "token"):
+                beta = TIME not in placements and decay == "token"
+                options = {"normalize": not beta and n % 2 == 0}
+                inputs = make_inputs(9, heads=(4, 8), batch=3, decay=decay, beta=beta, **options)
+                compare(linear_attention, inputs, placements, **options)
+
+
+def check_heads_first_uneven_heads_and_packing():
+    inputs = make_inputs(9, heads=(3, 3), decay="head", head_first=True)
+    compare(linear_attention, inputs, [Shard(2), Shard(1)], head_first=True)
+    inputs = make_inputs(9, heads=(3, 3), batch=1, beta=True, sequences=2)
+    compare(linear_attention, inputs, [HEADS, HEADS], cu_seqlens=torch.tensor([0, 2, 9]))
+
+
+def check_other_placements_are_made_whole():
+    inputs = make_inputs(9, state=False, decay=None)
+    expected, _ = linear_attention(**inputs)
+    sharded = spread(inputs, [Shard(3), NONE])
+    sharded["v"] = DTensor.from_local(inputs["v"] / 2, mesh(), [NONE, Partial()])
+    assert_near(linear_attention(**sharded)[0].full_tensor(), expected)
+
+
+def check_batch_and_heads_need_no_communication():
+    sharded = spread(make_inputs(9, state=False, beta=True), [BATCH, HEADS])
+    with CommDebugMode() as communication:
+        out, state = linear_attention(**sharded, output_final_state=True)
+        out.backward(out.detach())
+    assert communication.get_total_counts() == 0
+    assert state.placements == (Shard(0), Shard(1))
+
+
+def check_compiled():
+    compiled = torch.compile(linear_attention, fullgraph=True, backend="aot_eager")
+    compare(compiled, make_inputs(8, beta=True, decay="head"), [BATCH, HEADS])
+    compare(compiled, make_inputs(8), [TIME, HEADS])
+
+
+def check_refusals():
+    packed = {"cu_seqlens": torch.tensor([0, 9])}
+    for placements, settings, options, error, words in (
+        ([HEADS, HEADS], {}, {}, ValueError, "divide evenly"),
+        ([TIME, TIME], {}, {}, ValueError, "one dimension"),
+        ([TIME, NONE], {"beta": True}, {}, NotImplementedError, "delta rule"),
+        ([TIME, NONE], {"batch": 1}, packed, NotImplementedError, "-inf"),
+        ([BATCH, NONE], {"batch": 1}, packed, ValueError, "no batch to shard"),
+        ([BATCH, NONE], {}, {"log_decay": -torch.ones(4)}, TypeError, "must be a DTensor"),
+    ):
+        with pytest.raises(error, match=words):
+            linear_attention(**spread(make_inputs(9, **settings), placements) | options)
+
+
+def check_heads_within_fsdp():
+    reference = GatedDeltaNet(16, 2, num_value_heads=4, dtype=torch.float64)
+    layer = parallelize_module(copy.deepcopy(reference), mesh()["tensor"], HeadParallel())
+    fully_shard(layer, mesh=mesh()["data"])
+    assert layer.make_cache(1, 8).states.shape[1] == 2
+    x = torch.randn(4, 9, 16, dtype=torch.float64)
+    reference(x).square().mean().backward()
+    layer(x.chunk(2)[mesh()["data"].get_local_rank()]).square().mean().backward()
+    assert_same_gradients(layer, reference)
+
+
+if __name__ == "__main__":
+    run_checks(globals())

@@ -1,0 +1,31 @@
+"""Real processes under torchrun, with gloo. Each script checks against one process's result."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+@pytest.mark.parametrize(
+    ("script", "ranks"), [("sequence", 3), ("sharding", 4), ("layers", 2)], ids=lambda x: x
+)
+def test_ranks_agree_with_one_process(script, ranks):
+    launch = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launch, f"--nproc-per-node={ranks}", "-m", f"tests.distributed.{script}"]
+    settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    settings["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    process = subprocess.run(
+        [sys.executable, "-m", *command],
+        cwd=ROOT,
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert process.stdout.count("all checks passed") == ranks
