@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -34,9 +35,12 @@ class Input:
 
 @dataclass
 class Graph:
+    id: str
     code: CodeType
     module: fx.GraphModule
     inputs: list[Input]
+    weights: list[str]  # the shape and dtype of each parameter
+    constants: dict[str, tuple[int, list[Line]]]  # modules' integers, and their uses, by source
     dynamic: set[str]  # the sources of the sizes and numbers that it takes as variables
     floats: list[str]  # of the Python floats that have changed since an earlier graph
     on_cuda: bool
@@ -51,6 +55,12 @@ def copy_module(module: fx.GraphModule) -> fx.GraphModule:
 def version(x: Tensor) -> int | None:
     """A count of the writes to x, where torch keeps one."""
     return None if x.is_inference() else x._version
+
+
+def is_transformed(x: Tensor) -> bool:
+    """Whether torch.func stands between us and its storage."""
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return wrapped or torch._C._are_functorch_transforms_active()
 
 
 def describe(output: Any, module: fx.GraphModule, examples: list[Any], versions: Any) -> Graph:
@@ -76,7 +86,32 @@ def describe(output: Any, module: fx.GraphModule, examples: list[Any], versions:
     cuda_graphs = bool(settings.get("triton.cudagraphs"))
     numbers = output.unspec_variable_map.items()
     floats = [name for name, x in numbers if isinstance(getattr(x, "raw_value", None), float)]
-    return Graph(output.root_tx.f_code, module, inputs, dynamic, floats, on_cuda, cuda_graphs)
+    weights = [f"{x.shape} {x.dtype}" for x in examples if isinstance(x, nn.Parameter)]
+    name, code = str(torch._guards.CompileContext.current_compile_id()), output.root_tx.f_code
+    return Graph(
+        name,
+        code,
+        module,
+        inputs,
+        weights,
+        _constants(output),
+        dynamic,
+        floats,
+        on_cuda,
+        cuda_graphs,
+    )
+
+
+def _constants(output: Any) -> dict[str, tuple[int, list[Line]]]:
+    found, scope = {}, {"L": output.local_scope, "G": output.global_scope}
+    for guard in output.guards:
+        by_value = guard.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH")
+        if by_value and guard.source.is_unspecialized_nn_module():
+            with suppress(Exception):  # it calls a helper of dynamo's
+                if type(value := eval(guard.name, scope)) is int:
+                    stack = [(frame.filename, frame.lineno) for frame in guard.user_stack or ()]
+                    found[guard.name] = value, stack
+    return found
 
 
 def _holders(source: Any) -> list[str]:

@@ -22,9 +22,6 @@ T = TypeVar("T")
 Guard = Callable[[], AbstractContextManager[object]]
 Compiled = Callable[..., Any]
 
-# In eager, torch runs these operators by compiling them. That is no doing of the user's.
-_TORCHS_OWN = ("_higher_order_ops", "attention")
-
 
 @contextmanager
 def _wrapped(module: str, path: str, wrapper: Callable[..., Any]) -> Iterator[None]:
@@ -57,8 +54,9 @@ def _notebook(make: Callable[[], T]) -> Callable[[Any], T]:
 
 
 def _is_torchs_own(code: CodeType) -> bool:
-    path = Path(code.co_filename)
-    return path.is_relative_to(Path(torch.__file__).parent) and path.parent.name in _TORCHS_OWN
+    """In eager, torch runs some operators by compiling them. That is no doing of the user's."""
+    folder = Path(torch.__file__).parent / "_higher_order_ops"
+    return Path(code.co_filename).parent == folder or code.co_name == "_flex_attention_hop_wrapper"
 
 
 def forget_compiled_code() -> None:
@@ -117,7 +115,7 @@ class Frame(NamedTuple):
 
     code: CodeType
     scope: dict[str, Any]  # its locals as L, and its globals as G
-    failures: list[str]  # for each of those graphs, a guard that failed
+    failures: dict[str, str]  # by the id of each of those graphs, a guard that failed
 
 
 @contextmanager
@@ -129,13 +127,13 @@ def frames(
     entries = import_module("torch._dynamo.eval_frame")._debug_get_cache_entry_list
 
     def call(original: Any, code: CodeType, *args: Any, **kwargs: Any) -> Any:
-        frame = Frame(code, {}, [])
+        frame = Frame(code, {}, {})
         with guard():
             given = inspect.signature(original).bind(code, *args, **kwargs).arguments
             frame.scope.update(L=given["locals"], G=given["globals"])
             for entry in [] if _is_torchs_own(code) else entries(code):
                 found = explain(entry.guard_manager, given["locals"], entry.compile_id, None)
-                frame.failures.append(found.partition(": ")[2])
+                frame.failures[str(entry.compile_id)] = found.partition(": ")[2]
         with around(frame):
             return original(code, *args, **kwargs)
 
@@ -251,6 +249,12 @@ def cuda_graph_skips(guard: Guard, found: Callable[[str], None]) -> Iterator[Non
             found(message)
         return original(message)
 
+    def partition(original: Any, examples: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        with guard():  # for these reasons torch skips a partitioned graph, and logs nothing
+            for reason in graph.cudagraph_info.cudagraph_fail_reasons:
+                found(reason)
+        return original(examples, graph, *args, **kwargs)
+
     # Each of these has imported the function by name.
     places = ["_inductor.cudagraph_trees", "_inductor.output_code", "_inductor.compile_fx"]
     places += ["_dynamo.backends.cudagraphs", "_inductor.cudagraph_utils"]
@@ -258,6 +262,8 @@ def cuda_graph_skips(guard: Guard, found: Callable[[str], None]) -> Iterator[Non
     with ExitStack() as stack:
         for module in modules:
             stack.enter_context(_wrapped(module, "log_cudagraph_skip_and_bump_counter", call))
+        place = "torch._inductor.output_code"
+        stack.enter_context(_wrapped(place, "cudagraph_partition_post_compile", partition))
         yield
 
 

@@ -7,8 +7,10 @@ from safeops.diagnostics.places import locate
 from safeops.diagnostics.report import Recorder, make_finding
 
 # torch breaks the graph at these on purpose, in every training step that is compiled whole.
-_TRAINING = re.compile(r"Tensor\.backward\(\)|`Optimizer\.\w+`")
-_OPTIMIZERS = re.compile(r"torch[/\\]optim[/\\]")
+_TRAINING = re.compile(
+    r"Tensor\.backward\(\)|`(Optimizer|DistributedDataParallel)\.\w+`|optim[/\\]lr_scheduler\.py`"
+)
+_TRAINING_FILES = re.compile(r"torch[/\\](optim|nn[/\\]parallel)[/\\]")
 _REASON = re.compile(r"^(.+)\n  Explanation: (.+)", re.MULTILINE)
 _HINT = re.compile(r"^  Hint: (.+)", re.MULTILINE)
 _CURES = {
@@ -20,7 +22,7 @@ _CURES = {
 
 
 def add_break(recorder: Recorder, reason: str, stack: list[Line]) -> None:
-    if _TRAINING.search(reason) or (stack and _OPTIMIZERS.search(stack[-1][0])):
+    if _TRAINING.search(reason) or (stack and _TRAINING_FILES.search(stack[-1][0])):
         return
     where = locate(stack)
     # Dynamo meets a break once in each function that leads to it.

@@ -1,5 +1,6 @@
 """safeops-check: runs a script under `watch`, and reports."""
 
+import atexit
 import json
 import os
 import runpy
@@ -161,6 +162,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         _show_code(report, stderr=options.json)
     if options.json:
         print(json.dumps(report.to_dict() | {"program_failed": not ended_well}, indent=1))
+        sys.stdout.flush()
+        atexit.register(os.dup2, 2, 1)  # before the program's own handlers, which may print
     else:
         print(f"\n{report}" + " The program didn't finish." * (not ended_well))
     if report.findings:

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from safeops._compat.graphs import Graph, Line, copy_module, stack_of
 from safeops._compat.loops import tree_flatten
 from safeops.diagnostics.places import locate, plain_name
-from safeops.diagnostics.replay import Replay, copy_inputs, is_custom_op, rounding
+from safeops.diagnostics.replay import Replay, copy_inputs, is_custom_op, rounding, unwritten
 from safeops.diagnostics.report import Recorder, make_finding
 
 NOISES = (1, 1, 1, 1)
@@ -34,6 +34,8 @@ def _differences(result: Any, expected: Any) -> Tensor:
     if not b.is_floating_point():
         return (a != b).float()
     same = (a == b) | (a.isnan() & b.isnan())
+    if isinstance(expected, Tensor):
+        same |= b == unwritten(expected.dtype.to_real())
     return (a - b).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
 
 

@@ -30,14 +30,16 @@ def add_skip(recorder: Recorder, graph: Graph | None, message: str) -> None:
     """`graph` is the one being compiled or run, which a backward pass has none of."""
     if "mutated input" in message and graph is not None and add_mutation(recorder, graph):
         return
-    reason = re.sub(r"^skipping cudagraphs due to |\. Found from.*", "", message, flags=re.DOTALL)
+    reason = re.sub(r"(?s)skipping cudagraphs? due to |\.? *Found from.*", "", message)
     stack = parse_stack(message)
     if not stack and graph is not None:
         stack = [(graph.code.co_filename, graph.code.co_firstlineno)]
     cure = "Move that out of the compiled call."
     if "mutated input" in reason:
         cure = MUTATION_CURE
-    elif "cpu" in reason.lower():
+    elif "re-recording" in reason:
+        cure = "Keep a module's tensors in place, and clone an output before passing it back in."
+    elif "cpu" in reason.lower() or "multiple devices" in reason:
         cure = "Keep every tensor of the compiled call on one GPU."
     where = locate(stack)
     what = f"CUDA graphs are skipped, due to {reason.strip().rstrip('.')}."

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 
@@ -53,19 +54,34 @@ class Recompiles:
         self.recorder = recorder
         self.counts: Counter[tuple[CodeType, str]] = Counter()
         self.stacks: dict[tuple[CodeType, str], list[Line]] = {}
+        self.graphs: dict[str, Graph] = {}
+        self.latest: dict[CodeType, _Cause] = {}
 
     def add(self, frame: Frame, graph: Graph | None, *, gave_up: bool) -> None:
         """`graph` is the new one, unless torch gave up."""
-        causes = [_explain(failure, frame, graph) for failure in frame.failures]
-        for each in filter(None, causes):
+        causes: list[_Cause] = []
+        for name, failure in frame.failures.items():
+            if graph is not None and (earlier := self.graphs.get(name)) is not None:
+                if earlier.weights == graph.weights:
+                    causes += _changed_constants(earlier, graph)
+                elif _TENSOR.search(failure):
+                    continue  # another model, behind the same function, takes other tensors
+            causes += filter(None, [_explain(failure, frame, graph)])
+        if graph is not None:
+            self.graphs[graph.id] = graph
+        for each in causes:
             if each.stack:  # not every graph's guard knows its line
                 self.stacks.setdefault((frame.code, each.subject), each.stack)
-        cause = next((x for x in causes if x is not None and not x.normal), None)
+        cause = next((x for x in causes if not x.normal), None)
+        if gave_up:  # the fault lies with what used up the graphs
+            cause = self.latest.get(frame.code, cause)
         if cause is None and gave_up and frame.failures:
             cure = "Call it in fewer ways, or raise torch._dynamo.config.recompile_limit."
-            cause = _Cause("", f"this no longer held: {_condition(frame.failures[0])}", cure, [])
+            condition = _condition(next(iter(frame.failures.values())))
+            cause = _Cause("", f"this no longer held: {condition}", cure, [])
         if cause is None:
             return
+        self.latest[frame.code] = cause
         key, code = (frame.code, cause.subject), frame.code
         self.counts[key] += 1
         name = re.sub(r"^torch_dynamo_resume_in_|_at_\d+$", "", code.co_name)
@@ -73,6 +89,14 @@ class Recompiles:
         what += " It has reached torch's limit, so new cases run uncompiled." * gave_up
         where = locate(self.stacks.get(key) or [(code.co_filename, code.co_firstlineno)])
         self.recorder.add(key, make_finding("recompile", what, where, cause.cure))
+
+
+def _changed_constants(earlier: Graph, graph: Graph) -> Iterator[_Cause]:
+    """torch names only the first guard that fails, which may merely follow from one of these."""
+    for source, (now, stack) in graph.constants.items():
+        if (before := earlier.constants.get(source, (now,))[0]) != now:
+            name = plain_name(source)
+            yield _Cause(name, f"`{name}` went from {before} to {now}", _NUMBER_CURE, stack)
 
 
 def _condition(failure: str) -> str:
@@ -94,8 +118,8 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
             # torch goes over to a dynamic size, but keeps a graph apart for 0 and for 1.
             symbolic = [x for x in dynamic if x.startswith(f"{name}.size()")]
             if (
-                f"{name}.size()[{axis}]" in symbolic
-                or now in "01"
+                f"{name}.{aspect}()[{axis}]" in dynamic
+                or now in ("0", "1")
                 or (symbolic and aspect == "stride")
             ):
                 return None

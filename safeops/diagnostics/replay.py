@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from safeops._compat.graphs import version
+from safeops._compat.graphs import is_transformed, version
 from safeops._compat.loops import tree_flatten
 
 _ALIGNMENT = 64  # bytes; a copy keeps its original's, so that the same kernels run
+_EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
 
 def is_plain(x: object) -> bool:
     """Whether it is a tensor whose values are just those in its storage."""
-    if not isinstance(x, Tensor) or type(x) not in (Tensor, nn.Parameter):
+    if not isinstance(x, Tensor) or type(x) not in (Tensor, nn.Parameter) or is_transformed(x):
         return False
     return x.layout == torch.strided and not (x.is_meta or x.is_nested or x.is_quantized)
 
@@ -52,6 +53,11 @@ def _bytes_spanned(x: Tensor) -> range:
 def rounding(dtype: torch.dtype) -> float:
     """How far one operation may be off. Wide types lose more in long sums than in one rounding."""
     return torch.finfo(dtype).eps * (64 if dtype.itemsize > 2 else 1)
+
+
+def unwritten(dtype: torch.dtype) -> float:
+    """What a replay's torch.empty holds, so that entries which nothing wrote can be told."""
+    return 5 * torch.finfo(dtype).tiny
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -93,6 +99,9 @@ class Replay(fx.Interpreter):
         result = super().run_node(n)
         if n.op == "output":
             return result
+        if n.op.startswith("call_") and getattr(n.target, "__name__", n.target) in _EMPTY:
+            for x in filter(torch.is_floating_point, _tensors(result)):
+                x.data.fill_(unwritten(x.dtype))
         if self.wrong_fake is None and is_custom_op(n):
             pairs = zip(_tensors(result), _fakes(n), strict=False)
             self.wrong_fake = next(((n, *pair) for pair in pairs if not _alike(*pair)), None)

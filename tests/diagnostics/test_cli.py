@@ -68,12 +68,13 @@ def test_the_program_runs_as_under_python(command, script, capsys):
 
 
 def test_json_is_all_that_stdout_holds(script):
-    program = script(BROKEN + "import os\nprint('mine')\nos.system('echo a child')")
+    noise = "import atexit, os\nprint('mine')\nos.system('echo a child')\n"
+    program = script(BROKEN + noise + "atexit.register(print, 'at exit')")
     command = [sys.executable, "-m", "safeops.diagnostics", "--json", program]
     process = subprocess.run(command, capture_output=True, text=True)
     found = json.loads(process.stdout)
     assert process.returncode == 1
-    assert {"mine", "a child"} <= set(process.stderr.splitlines())
+    assert {"mine", "a child", "at exit"} <= set(process.stderr.splitlines())
     assert [(x["kind"], x["line"]) for x in found["findings"]] == [("graph_break", 2)]
     assert (found["format_version"], found["unchecked"], found["program_failed"]) == (1, {}, False)
 

@@ -175,3 +175,28 @@ def test_the_programs_own_error_passes_through():
     with pytest.raises(IndexError), watch(compare=True) as report:
         step(torch.ones(3), torch.tensor([5]))
     assert_clean(report, graphs=1)
+
+
+def test_torch_func_is_compared():
+    function = torch.func.vmap(torch.func.grad(lambda x: x.sin().sum()))
+    with watch(compare=True) as report:
+        trace(function)(randn(4, 3))
+    assert_clean(report, graphs=1)
+    with watch(compare=True) as report:
+        torch.compile(function, backend=faulty(lambda out, _: out[0].neg_()))(randn(4, 3))
+    only(report, "mismatch")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("row", [0, 1], ids=["written", "unwritten"])
+def test_of_an_empty_tensor_only_what_was_written_is_compared(row, dtype):
+    def first_row(x):
+        rows = x.new_empty(3, 4)
+        rows[0] = x
+        return rows
+
+    step = torch.compile(first_row, backend=faulty(lambda out, _: out[0][row].fill_(torch.nan)))
+    with watch(compare=True) as report:
+        step(randn(4, dtype=dtype))
+    assert [finding.kind for finding in report.findings] == ["mismatch"] * (row == 0)
+    assert not report.unchecked

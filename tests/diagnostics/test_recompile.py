@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -107,3 +109,37 @@ def test_text_that_looks_like_a_guard_or_an_escape_stays_text():
             trace(Tagged(tag))(torch.ones(3))
     assert "\x1b" not in str(report)
     assert "`self.tag` went from 'a is None'" in only(report, "recompile").message
+
+
+def test_going_over_to_a_dynamic_stride_is_normal():
+    step = trace(lambda x: x + 1)
+    with watch() as report:
+        for length in range(5, 9):
+            step(torch.ones(2, length)[:, :3])
+    assert_clean(report, graphs=2)
+
+
+def test_another_model_may_take_other_tensors_but_the_same_one_may_not():
+    linear, convolution = trace(nn.Linear(4, 4)), trace(nn.Conv1d(2, 2, 1))
+    with watch() as report:
+        linear(torch.ones(2, 4)), convolution(torch.ones(1, 2, 3)), linear(torch.ones(5, 4))
+        assert_clean(report, graphs=3)
+        linear(torch.ones(2, 2, 2, 4))
+    assert "rank went from 2 to 4" in only(report, "recompile").message
+
+
+def test_a_layers_index_is_named_even_if_another_guard_fails_first():
+    class Layer(nn.Module):
+        def forward(self, x, cache):
+            return x + 1 if cache.started[self.index] else x - 1
+
+    cache = SimpleNamespace(started=[False] * 12)
+    with watch() as report:
+        for index in range(12):
+            layer = Layer()
+            layer.index = index
+            trace(layer)(torch.ones(2), cache)
+            cache.started[index] = True
+    finding = only(report, "recompile")
+    assert "`self.index` went from 6 to 7. It has reached torch's limit" in finding.message
+    assert_at(finding, Layer, "cache.started[")

@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,11 +16,13 @@ from torch import nn
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import counters
+from torch._inductor import output_code
+from torch.nn.attention.flex_attention import flex_attention
 
 from safeops import watch
 from safeops._compat import hooks
 from safeops.diagnostics import CompileFaultError
-from tests.diagnostics.watching import assert_clean, only, trace
+from tests.diagnostics.watching import assert_at, assert_clean, only, trace
 from tests.helpers import DEVICE, randn, tiny_model
 
 
@@ -180,6 +183,7 @@ def test_bad_arguments(arguments):
 def test_training_is_clean(compiled):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
     optimizer = torch.optim.AdamW(model.parameters())
+    torch.optim.lr_scheduler.StepLR(optimizer, 100)  # it wraps the optimizer's step
     forward = model if compiled == "whole step" else trace(model)
     update = trace(optimizer.step) if compiled == "optimizer" else optimizer.step
 
@@ -192,6 +196,38 @@ def test_training_is_clean(compiled):
         for _ in range(40):
             (trace(step) if compiled == "whole step" else step)(torch.randn(5, 4))
     assert_clean(report)
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_only_the_models_own_breaks_count_under_ddp(faulty):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(broken(x) if faulty else x)
+
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        model = trace(nn.parallel.DistributedDataParallel(Model(2, 2)))
+        with watch(compare=True) as report:
+            for _ in range(3):
+                model(torch.ones(2)).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    if faulty:
+        assert_at(only(report, "graph_break"), broken, "item()")
+    else:
+        assert_clean(report, graphs=1)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_covered_where_the_user_compiles_it():
+    x = randn(1, 1, 16, 16)
+    with watch() as report:
+        flex_attention(x, x, x)
+        assert report.graphs == 0
+        trace(flex_attention)(x, x, x)
+    assert_clean(report, graphs=1)
 
 
 def test_a_stock_transformers_model_is_clean():
@@ -216,3 +252,17 @@ def test_a_write_to_an_argument_matters_only_under_cuda_graphs(mode):
         assert_clean(report, graphs=1)
     else:
         assert "writes to `total`," in only(report, "cudagraph_skipped").message
+
+
+def test_skips_are_put_plainly_also_those_that_torch_doesnt_log(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(output_code, "cudagraph_partition_post_compile", lambda *_: None)
+    info = SimpleNamespace(cudagraph_fail_reasons=["non-Tensor inputs"])
+    with watch() as report:
+        twice = "skipping cudagraphs due to " * 2  # as torch has it
+        output_code.log_cudagraph_skip_and_bump_counter(twice + "multiple devices")
+        output_code.cudagraph_partition_post_compile([], SimpleNamespace(cudagraph_info=info))
+    assert [finding.message.splitlines()[0] for finding in report.findings] == [
+        "CUDA graphs are skipped, due to multiple devices.",
+        "CUDA graphs are skipped, due to non-Tensor inputs.",
+    ]
