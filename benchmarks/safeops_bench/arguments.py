@@ -94,7 +94,7 @@ def _picture(text: str) -> Path:
     return _output(text)
 
 
-def _build_parser() -> ArgumentParser:
+def build_parser() -> ArgumentParser:
     # Without defaults, a subcommand can't overwrite an option that came before it.
     common = ArgumentParser(add_help=False, argument_default=SUPPRESS)
     common.add_argument("--device", type=_device, help="default: the GPU if there is one")
@@ -135,7 +135,7 @@ def _make_job(name: str, options: Namespace, device: torch.device) -> Job:
 
 
 def parse(argv: list[str]) -> Plan:
-    parser = _build_parser()
+    parser = build_parser()
     best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     options = parser.parse_args(argv, Namespace(device=best, json=None, plot=None))
     if options.json and options.plot and options.json.resolve() == options.plot.resolve():

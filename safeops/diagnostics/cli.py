@@ -26,7 +26,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _parse(argv: Sequence[str] | None) -> Namespace:
+def build_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="safeops-check",
         usage="%(prog)s [options] (script.py | -m module) [its arguments]",
@@ -43,6 +43,11 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     add("--code-dir", type=Path, metavar="DIR", help="save it in this folder")
     add("-m", dest="module", nargs=REMAINDER, help="run a module, as python -m does")
     add("script", nargs=REMAINDER, help="the program, and then its arguments")
+    return parser
+
+
+def _parse(argv: Sequence[str] | None) -> Namespace:
+    parser = build_parser()
     options = parser.parse_args(argv)
     # Everything after the program is its own, but argparse hands a `--` on to the positional.
     options.command = (options.module or []) + options.script
