@@ -1,15 +1,16 @@
 """Additive linear attention over a sequence of which each rank holds a slice.
 
-A slice's effect on the state is `S ← exp(D) · S + X`, where D is the sum of its log decays and X its
-own final state. Each entry of S has that recurrence over the ranks, so each rank solves it for a
-piece of the entries. What a rank sends then doesn't grow with their number.
+A slice's effect on the state is `S ← exp(D) · S + X`, where D is the sum of its log decays and X
+its own final state. Each entry of S has that recurrence over the ranks, so each rank solves it for
+a piece of the entries. What a rank sends then doesn't grow with their number.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import DeviceMesh, ProcessGroup
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.functional import pad
 
 from safeops._backend import Backend, without_autocast

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -47,7 +47,8 @@ class HeadParallel(ParallelStyle):
         rows = RowwiseParallel(
             output_layouts=self.output_layout, use_local_output=self.use_local_output
         )
-        plan = {name: ColwiseParallel() for name in _COLUMNS if name in children} | {"o_proj": rows}
+        plan: dict[str, ParallelStyle] = {"o_proj": rows}
+        plan |= {name: ColwiseParallel() for name in _COLUMNS if name in children}
         parallelize_module(module, device_mesh, plan, src_data_rank=source)
 
         for name in filter(children.__contains__, (*_BY_HEAD, *_SHARED)):

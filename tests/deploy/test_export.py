@@ -1,4 +1,4 @@
-"""A decode step with its caches, saved, and run in a new process from export and from AOTInductor."""
+"""A decode step with its caches, run in a new process from a saved export and from AOTInductor."""
 
 import copy
 
