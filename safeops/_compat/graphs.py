@@ -82,23 +82,18 @@ def describe(output: Any, module: fx.GraphModule, examples: list[Any], versions:
         for source in sources
     }
     values = [node.meta.get("example_value") for node in module.graph.nodes]
-    on_cuda = any(isinstance(x, Tensor) and x.is_cuda for x in values)
-    cuda_graphs = bool(settings.get("triton.cudagraphs"))
     numbers = output.unspec_variable_map.items()
-    floats = [name for name, x in numbers if isinstance(getattr(x, "raw_value", None), float)]
-    weights = [f"{x.shape} {x.dtype}" for x in examples if isinstance(x, nn.Parameter)]
-    name, code = str(torch._guards.CompileContext.current_compile_id()), output.root_tx.f_code
     return Graph(
-        name,
-        code,
-        module,
-        inputs,
-        weights,
-        _constants(output),
-        dynamic,
-        floats,
-        on_cuda,
-        cuda_graphs,
+        id=str(torch._guards.CompileContext.current_compile_id()),
+        code=output.root_tx.f_code,
+        module=module,
+        inputs=inputs,
+        weights=[f"{x.shape} {x.dtype}" for x in examples if isinstance(x, nn.Parameter)],
+        constants=_constants(output),
+        dynamic=dynamic,
+        floats=[name for name, x in numbers if isinstance(getattr(x, "raw_value", None), float)],
+        on_cuda=any(isinstance(x, Tensor) and x.is_cuda for x in values),
+        wants_cuda_graphs=bool(settings.get("triton.cudagraphs")),
     )
 
 

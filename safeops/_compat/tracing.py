@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from safeops._compat import skipped
+from safeops._compat.frames import skipped
 
 T = TypeVar("T")
 

@@ -1,0 +1,25 @@
+"""Keeps dynamo out of a function, without importing it."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def skipped(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep dynamo from compiling this function when it is called from a frame that dynamo skips."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hidden from dynamo, without the seconds that importing it would add to a first eager call."""
+    hidden = torch._compile._disable_dynamo(function)
+
+    def call(*arguments: Any) -> Any:
+        return (hidden if "torch._dynamo" in sys.modules else function)(*arguments)
+
+    return skipped(call)

@@ -1,0 +1,85 @@
+"""What reaches inside an nn.Module: its hooks, children and buffers, and how `.to()` moves them."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def alias_module(module: nn.Module, **children: nn.Module) -> Any:
+    """A second module object over the same weights, hooks and children, except those given."""
+    alias = copy.copy(module)
+    if children:
+        alias._modules = module._modules | children
+    return alias
+
+
+def detach_buffers(alias: Any) -> Any:
+    """Let an alias's buffers be replaced without replacing the original's."""
+    alias._buffers = dict(alias._buffers)
+    return alias
+
+
+class ModuleWithState(nn.Module):
+    """Its buffers can be written in and out of inference mode, however it was moved or copied.
+
+    Those in `exact_buffers` follow a move between devices, but no cast and no `to_empty`.
+    """
+
+    exact_buffers: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        exact = {id(self._buffers[name]) for name in self.exact_buffers}
+
+        def convert(x: Tensor) -> Tensor:
+            if id(x) not in exact:
+                return fn(x)
+            device = fn(x.new_empty(0)).device
+            return torch.zeros_like(x, device=device) if x.is_meta else x.to(device)
+
+        with torch.inference_mode(False):
+            nn.Module._apply(self, convert, recurse)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain pickle can't load a float8 tensor, so it travels as bytes."""
+        state: dict[str, Any] = nn.Module.__getstate__(self)
+        fp8 = {
+            name: x.view(torch.uint8)
+            for name, x in self._buffers.items()
+            if x is not None and x.dtype == torch.float8_e4m3fn
+        }
+        return state | {"_buffers": self._buffers | fp8, "_fp8": list(fp8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fp8 = state.pop("_fp8", [])
+        nn.Module.__setstate__(self, state)
+        with torch.inference_mode(False):
+            for name, x in self._buffers.items():
+                if x is not None:
+                    x = x.clone() if x.is_inference() else x
+                    self._buffers[name] = x.view(torch.float8_e4m3fn).detach() if name in fp8 else x
+
+
+class ModuleWithTables(nn.Module):
+    """The tensors named in `tables` follow a move between real devices, and nothing else.
+
+    They aren't buffers, because loaders such as transformers' replace those with empty ones.
+    """
+
+    tables: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with torch.inference_mode(False):
+            for name in self.tables:
+                table = getattr(self, name)
+                if (device := fn(table[:0]).device).type != "meta":
+                    setattr(self, name, table.to(device))
+        nn.Module._apply(self, fn, recurse)
+        return self
