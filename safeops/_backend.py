@@ -11,6 +11,7 @@ from safeops_kernels.limits import device_obstacle
 
 Backend = Literal["auto", "triton", "torch"]
 BACKENDS = ("auto", "triton", "torch")
+Device = torch.device | str | int | None
 
 
 def check_backend(backend: str, choices: Sequence[str] = BACKENDS) -> None:

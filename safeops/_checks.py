@@ -6,10 +6,12 @@ from numbers import Integral, Real
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from safeops._compat import in_forward_mode_ad
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def check_tensor(name: str, x: object, dtypes: Sequence[torch.dtype]) -> None:
@@ -47,7 +49,7 @@ def check_choice(name: str, choice: object, choices: Iterable[object]) -> None:
 
 
 def check_cu_seqlens(cu_seqlens: Tensor, batch: int, owner: str, device: torch.device) -> None:
-    check_tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64))
+    check_tensor("cu_seqlens", cu_seqlens, INDEX_DTYPES)
     check_device("cu_seqlens", cu_seqlens, owner, device)
     if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
         raise ValueError(
@@ -71,6 +73,11 @@ def offsets_fault(cu_seqlens: Tensor, length: int) -> str | None:
     if int(cu_seqlens[-1]) > length:
         return f"it ends at {cu_seqlens[-1].item()}"
     return None
+
+
+def are_bad_offsets(offsets: Tensor, length: int) -> Tensor:
+    """Whether `offsets_fault` would find one, as a tensor, so without a sync. Pass int64."""
+    return (offsets[0] != 0) | (offsets > pad(offsets[1:], (0, 1), value=length)).any()
 
 
 def check_offsets(cu_seqlens: Tensor, length: int) -> None:

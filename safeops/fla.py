@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from safeops._checks import FLOAT_DTYPES, check_tensor
+from safeops._checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 from safeops.linear import linear_attention
 from safeops.linear.ops import state_shape
 from safeops_kernels.linear.problem import state_dtype
@@ -44,7 +44,7 @@ def _check_tokens(q: Tensor, k: Tensor, v: Tensor, grouped: bool = False) -> Non
 
 def _state_shape(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[int, int, int, int]:
     if cu_seqlens is not None:
-        check_tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64))
+        check_tensor("cu_seqlens", cu_seqlens, INDEX_DTYPES)
     return state_shape(q, v, False, False, cu_seqlens)
 
 

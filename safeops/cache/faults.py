@@ -4,7 +4,7 @@ from safeops_kernels.cache.faults import FAULT_SPAN, Fault
 from safeops_kernels.cache.problem import Store, ring_slack
 
 
-def explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str = "") -> str:
+def _explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str = "") -> str:
     """What was expected, what came (if known), and what to do."""
     homes, slots = store.keys.shape[:2]
     remedies = {
@@ -62,6 +62,11 @@ def explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str =
     return f"{who} needed {expected}{found and f', got {found}'}. {remedy}"
 
 
+def bad_index(fault: Fault, sequence: int, store: Store, found: str, *, paged: bool) -> IndexError:
+    """The error for a fault that was found on the host."""
+    return IndexError(f"Bad cache index: {_explain(fault, sequence, store, paged, found)}")
+
+
 def raise_recorded(store: Store, paged: bool) -> None:
     """Raise for the fault that the GPU last recorded, if any, and forget it."""
     sequence, code = divmod(int(store.fault.item()), FAULT_SPAN)
@@ -71,4 +76,4 @@ def raise_recorded(store: Store, paged: bool) -> None:
             Fault.COPY: "Nothing was copied.",
             Fault.OFFSETS: "That call wrote nothing, and its queries returned NaN.",
         }.get(fault, "That sequence wrote nothing, and its queries returned NaN.")
-        raise IndexError(f"In an earlier call, {explain(fault, sequence, store, paged)} {outcome}")
+        raise IndexError(f"In an earlier call, {_explain(fault, sequence, store, paged)} {outcome}")

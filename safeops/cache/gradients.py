@@ -48,6 +48,8 @@ _inference_only.register_autograd(_differentiate, setup_context=_save)
 
 def refuse_gradients(out: Tensor, *sources: Tensor | None) -> Tensor:
     """`out`, such that a backward pass towards any of `sources` raises."""
+    if not torch.is_grad_enabled():
+        return out
     for source in sources:
         if source is not None and source.requires_grad:
             out = _inference_only(out, source)

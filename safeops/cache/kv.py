@@ -5,7 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from safeops._backend import Backend, autocast_dtype, check_backend
+from safeops._backend import Backend, Device, autocast_dtype, check_backend
 from safeops._checks import (
     FLOAT_DTYPES,
     check_device,
@@ -69,7 +69,7 @@ class KVCache(ModuleWithState):
         window: int | None = None,
         ring: bool = False,
         dtype: torch.dtype | None = None,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
         backend: Backend = "auto",
     ) -> None:
         super().__init__()
@@ -123,7 +123,7 @@ class KVCache(ModuleWithState):
         *,
         window: int | None = None,
         dtype: torch.dtype | None = None,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
         backend: Backend = "auto",
     ) -> Self:
         """A cache whose sequences take pages from one pool. Its index needs a `page_table`."""
@@ -317,4 +317,4 @@ def _prepare_query(
 
 def _finish(out: Tensor, q: Tensor, *others: Tensor | None) -> Tensor:
     out = out if out.dtype == q.dtype else out.to(q.dtype)
-    return refuse_gradients(out, q, *others) if torch.is_grad_enabled() else out
+    return refuse_gradients(out, q, *others)

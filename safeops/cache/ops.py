@@ -11,7 +11,7 @@ from safeops._backend import use_triton, without_autocast
 from safeops._compat import define_mutating_op
 from safeops.cache import masked, sliced
 from safeops.cache.entries import raw
-from safeops.cache.faults import explain
+from safeops.cache.faults import bad_index
 from safeops_kernels.cache.faults import Fault
 from safeops_kernels.cache.problem import Index, Scoring, Store, capacity
 from safeops_kernels.limits import attention_obstacle, fp8_obstacle, group_obstacle
@@ -141,7 +141,7 @@ def screen_copy(store: Store, source: Tensor, target: Tensor) -> Tensor:
         return both * ~bad
     if bad:
         found = f"{source[:8].tolist()} to {target[:8].tolist()}" + " and more" * (len(source) > 8)
-        raise IndexError(f"Bad cache index: {explain(Fault.COPY, 0, store, False, found)}")
+        raise bad_index(Fault.COPY, 0, store, found, paged=False)
     return both
 
 

@@ -1,18 +1,26 @@
 """Hands out a paged cache's pages, on the host."""
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping, Set
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
+from safeops._backend import Device
 from safeops._checks import check_flag, check_size
-from safeops.cache.index import CacheIndex, check_indices
+from safeops.cache.index import CacheIndex
 from safeops.cache.kv import KVCache
+from safeops.cache.reservations import (
+    Arrays,
+    check_id,
+    check_out,
+    check_request,
+    lay_out,
+    padded_size,
+    send,
+)
 from safeops.cache.state import StateCache
 from safeops_kernels.hardware import cdiv
 from safeops_kernels.limits import MAX_TOKENS
@@ -21,7 +29,6 @@ NO_PAGE = -1
 DEFAULT_PAGE_SIZE = 16
 
 Cache = KVCache | StateCache
-Arrays = dict[str, NDArray[np.integer]]  # by the name of an index's field
 
 
 class CacheFullError(RuntimeError):
@@ -59,7 +66,7 @@ class PageAllocator:
         max_length: int,
         *,
         max_sequences: int = 256,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
     ) -> None:
         check_size("num_pages", num_pages, most=MAX_TOKENS)
         check_size("page_size", page_size, most=MAX_TOKENS)
@@ -115,9 +122,12 @@ class PageAllocator:
             CacheFullError: If pages or rows run out. After any error, nothing has changed.
         """
         check_flag("packed", packed)
-        ids, counts, longest = _check_request(ids, counts)
+        ids, counts, longest = check_request(ids, counts)
+        width = self._table.shape[1]
         if out is not None:
-            batch_size, length, packed = self._check_out(out, batch_size, length, packed)
+            batch_size, length, packed = check_out(
+                out, batch_size, length, packed, width, self.device
+            )
         starts = [self._sequences[id].length if id in self else 0 for id in ids]
         for id, start, count in zip(ids, starts, counts, strict=True):
             if start + count > self.max_length:
@@ -126,15 +136,15 @@ class PageAllocator:
                     f"{self.max_length}. End it, or use a larger max_length."
                 )
         owner = "" if out is None else "out's "
-        batch_size = _padded(f"{owner}batch_size", batch_size, len(ids))
-        length = _padded(f"{owner}length", length, sum(counts) if packed else longest)
+        batch_size = padded_size(f"{owner}batch_size", batch_size, len(ids))
+        length = padded_size(f"{owner}length", length, sum(counts) if packed else longest)
         unshared = self._find_shared_tails(ids, counts)
         added = [self._count(a + n) - self._count(a) for a, n in zip(starts, counts, strict=True)]
         self._check_room(sum(added) + len(unshared), sum(id not in self for id in ids))
         # Made before anything changes, since padding can make them too large to allocate.
-        positions = _lay_out(starts, counts, batch_size, length, packed)
+        positions = lay_out(starts, counts, batch_size, length, packed)
         rows = np.full(batch_size, -1, np.int32)
-        table = np.full((batch_size, self._table.shape[1]), NO_PAGE, np.int32)
+        table = np.full((batch_size, width), NO_PAGE, np.int32)
 
         self._unshare(unshared)
         for n, (id, count) in enumerate(zip(ids, counts, strict=True)):
@@ -149,7 +159,7 @@ class PageAllocator:
         if packed:
             padded = [0, *counts, *[0] * (batch_size - len(ids))]
             fields["cu_seqlens"] = np.cumsum(padded, dtype=np.int32)
-        return self._send(fields, out)
+        return send(fields, out, self.device)
 
     def fork(self, parent: Hashable, child: Hashable, caches: Iterable[Cache] | Cache) -> None:
         """Start `child` as a copy of `parent`, whose reserved tokens must have been written.
@@ -162,7 +172,7 @@ class PageAllocator:
                 would be written.
         """
         source = self._find(parent)
-        _check_id(child)
+        check_id(child)
         if child in self:
             raise ValueError(f"Sequence {child!r} already exists. Free it, or pick another id.")
         caches = self._check_caches(caches)
@@ -295,40 +305,6 @@ class PageAllocator:
             raise ValueError("caches is empty. Pass every layer's cache, so that each is copied.")
         return caches
 
-    def _check_out(
-        self, out: CacheIndex, batch_size: int | None, length: int | None, packed: bool
-    ) -> tuple[int, int, bool]:
-        """The (batch_size, length, packed) that `out` was made with."""
-        if not isinstance(out, CacheIndex) or out.rows is None or out.page_table is None:
-            raise TypeError("out must be a CacheIndex that reserve returned.")
-        fields = {name: x for name, x in vars(out).items() if x is not None}
-        for name, x in fields.items():
-            check_indices(f"out.{name}", x, self.device)
-        packed = packed or out.cu_seqlens is not None
-        batch_size = out.rows.numel() if batch_size is None else batch_size
-        length = [0, *out.positions.shape][-1] if length is None else length
-        expected = {
-            "positions": [1 if packed else batch_size, length],
-            "rows": [batch_size],
-            "page_table": [batch_size, self._table.shape[1]],
-            **({"cu_seqlens": [batch_size + 1]} if packed else {}),
-        }
-        if (shapes := {name: list(x.shape) for name, x in fields.items()}) != expected:
-            raise ValueError(f"out must have the shapes {expected}, got {shapes}.")
-        return batch_size, length, packed
-
-    def _send(self, fields: Arrays, out: CacheIndex | None) -> CacheIndex:
-        """The arrays are new and not pinned, so CUDA has read them by the time a copy returns."""
-        tensors: dict[str, Tensor] = {name: torch.from_numpy(x) for name, x in fields.items()}
-        if out is None:
-            return CacheIndex(
-                **{n: x.to(self.device, non_blocking=True) for n, x in tensors.items()}
-            )
-        with torch.inference_mode():  # in which out may have been made
-            for name, x in tensors.items():
-                getattr(out, name).copy_(x, non_blocking=True)
-        return out
-
 
 def pool_sizes(
     batch_size: int, max_length: int, num_pages: int | None, page_size: int | None
@@ -341,52 +317,3 @@ def pool_sizes(
     page_size = DEFAULT_PAGE_SIZE if page_size is None else page_size
     check_size("page_size", page_size)
     return batch_size * cdiv(max_length, page_size) if num_pages is None else num_pages, page_size
-
-
-def _check_id(id: Hashable) -> None:
-    if isinstance(id, Tensor):  # equal tensors would name different sequences
-        raise TypeError("An id can't be a tensor. Convert it with .item().")
-
-
-def _check_request(
-    ids: Iterable[Hashable], counts: Iterable[int] | int
-) -> tuple[list[Hashable], list[int], int]:
-    """Also the longest count. One for all is that even with no ids, so idle steps keep a shape."""
-    if isinstance(ids, (str, bytes, Tensor)) or not isinstance(ids, Iterable):
-        raise TypeError(f"ids must be a list of ids, got {type(ids).__name__}.")
-    ids = list(ids)
-    for id in ids:
-        _check_id(id)
-    if len(set(ids)) != len(ids):
-        raise ValueError("ids must be distinct: a sequence appears once in a call.")
-    if isinstance(counts, (Mapping, Set, str, bytes)):
-        raise TypeError(f"counts must be an int or a list in ids' order, got {counts!r}.")
-    if isinstance(counts, (Tensor, np.ndarray)):
-        counts = counts.tolist()
-    if not isinstance(counts, Iterable):
-        check_size("counts", counts, least=0)
-        return ids, [int(counts)] * len(ids), int(counts)
-    counts = list(counts)
-    if len(counts) != len(ids):
-        raise ValueError(f"counts must be one int or {len(ids)} like ids, got {len(counts)}.")
-    for count in counts:
-        check_size("A count", count, least=0)
-    return ids, [int(count) for count in counts], int(max(counts, default=0))
-
-
-def _padded(name: str, size: int | None, needed: int) -> int:
-    size = needed if size is None else size
-    check_size(name, size, least=needed, most=MAX_TOKENS)
-    return size
-
-
-def _lay_out(
-    starts: list[int], counts: list[int], batch_size: int, length: int, packed: bool
-) -> NDArray[np.int64]:
-    positions = np.full((1 if packed else batch_size, length), -1, np.int64)
-    first, sizes = np.array(starts, np.int64), np.array(counts, np.int64)
-    owner = np.repeat(np.arange(len(sizes)), sizes)
-    token = np.arange(len(owner))
-    step = token - (np.cumsum(sizes) - sizes)[owner]
-    positions[(0, token) if packed else (owner, step)] = first[owner] + step
-    return positions

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from safeops._checks import offsets_fault
-from safeops.cache.faults import explain
+from safeops.cache.faults import bad_index
 from safeops_kernels.cache.faults import Fault
 from safeops_kernels.cache.problem import Index, Store, position_limit, ring_slack
 
@@ -133,6 +133,5 @@ def find_runs(store: Store, index: Index, written: bool) -> list[Run]:
                 runs.append(run)
     except _BadIndex as bad:
         fault, found = bad.args
-        reason = explain(fault, sequence, store, table is not None, found)
-        raise IndexError(f"Bad cache index: {reason}") from None
+        raise bad_index(fault, sequence, store, found, paged=table is not None) from None
     return runs

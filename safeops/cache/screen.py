@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from safeops._checks import are_bad_offsets
 from safeops_kernels.cache.faults import FAULT_SPAN, Fault
 from safeops_kernels.cache.problem import Index, Store, position_limit, ring_slack
 
@@ -26,7 +27,7 @@ def _sequence_of_each_token(index: Index) -> tuple[Tensor, Tensor | None]:
     if index.cu_seqlens is None:
         return torch.arange(batch, device=device)[:, None].expand(batch, length), None
     offsets = index.cu_seqlens.long().contiguous()
-    bad = (offsets[0] != 0) | (offsets > pad(offsets[1:], (0, 1), value=length)).any()
+    bad = are_bad_offsets(offsets, length)
     sequence = torch.bucketize(torch.arange(length, device=device), offsets[1:], right=True)
     return (sequence * ~bad)[None], bad
 

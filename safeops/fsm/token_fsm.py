@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from safeops._backend import Backend, check_backend
+from safeops._backend import Backend, Device, check_backend
 from safeops._checks import check_device, check_size, check_tensor
 from safeops._compat import ModuleWithTables
 from safeops.fsm import ops
@@ -16,7 +16,6 @@ from safeops.fsm.tabulate import MAX_STATES, tabulate
 from safeops.fsm.tokens import TOKEN_DTYPES, as_flags, as_mask, check_tokens
 
 MAX_LISTED_ID = 2**24 - 1  # from_step makes a table as long as the largest
-Device = torch.device | str | int | None
 
 
 class TokenFSM(ModuleWithTables):
@@ -113,9 +112,8 @@ class TokenFSM(ModuleWithTables):
         table = tabulate(explained, start, [other, *ids])
         classes = torch.zeros(max(ids, default=0) + 1, dtype=torch.int64, device="cpu")
         classes[ids] = classes.new_tensor(table.classes[1:])
-        if table.states != list(range(len(table.states))) and all(
-            isinstance(state, Integral) for state in table.states
-        ):
+        all_ints = all(isinstance(state, Integral) for state in table.states)
+        if all_ints and table.states != list(range(len(table.states))):
             warnings.warn(
                 f"The states run from {min(table.states)} to {max(table.states)}, so they can't "
                 "keep their numbers. Results are places in the machine's .states.",

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from safeops._backend import Backend
-from safeops._checks import check_device, check_tensor
+from safeops._checks import INDEX_DTYPES, check_device, check_tensor
 from safeops._compat import has_forward_hooks
 from safeops.cache import CacheIndex, KVCache, PageAllocator
-from safeops.cache.index import INDEX_DTYPES, unpack_index
+from safeops.cache.index import unpack_index
 from safeops.cache.pages import pool_sizes
 from safeops.hf import attention, support
 from safeops_kernels.hardware import cdiv
@@ -73,15 +73,11 @@ class Decoder(nn.Module):
     def make_allocator(self) -> PageAllocator:
         """An allocator with the sizes and the device of this paged decoder's caches."""
         first = self._first_kv_cache()
-        keys = first.keys
         if not first.is_paged:
             raise ValueError("This decoder has no pages. Make it with num_pages or page_size.")
+        (pages, slots), device = first.keys.shape[:2], first.keys.device
         return PageAllocator(
-            len(keys),
-            keys.shape[1],
-            self.max_length,
-            max_sequences=self.batch_size,
-            device=keys.device,
+            pages, slots, self.max_length, max_sequences=self.batch_size, device=device
         )
 
     def forward(
@@ -147,9 +143,8 @@ def _take_last(hidden: Tensor, live: Tensor, cu_seqlens: Tensor | None) -> tuple
     numbers = torch.where(live, torch.arange(length, device=live.device), -1)
     if cu_seqlens is None:
         last = numbers.amax(1, keepdim=True)
-        return hidden.gather(
-            1, last.clamp(min=0)[..., None].expand(-1, 1, hidden.shape[2])
-        ), last >= 0
+        places = last.clamp(min=0)[..., None].expand(-1, 1, hidden.shape[2])
+        return hidden.gather(1, places), last >= 0
     begins, ends = cu_seqlens[:-1, None], cu_seqlens[1:, None]
     last = numbers[0].cummax(0).values[(ends - 1).clamp(0, length - 1)]
     return hidden[0][last.clamp(min=0)], (last >= begins) & (ends > begins)

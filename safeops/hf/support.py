@@ -133,9 +133,8 @@ def _hybrid_obstacle(model: Any) -> str:
 
 
 def _mask_obstacle(config: Any, max_length: int) -> str:
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(
-        config, "is_causal", True
-    ):
+    bidirectional = getattr(config, "use_bidirectional_attention", False)
+    if bidirectional or not getattr(config, "is_causal", True):
         return "its attention is not causal"
     if getattr(config, "add_cross_attention", False):
         return "it has cross-attention"

@@ -137,17 +137,7 @@ def _forward(
     problem, path = _pose((q, k, v), initial_state, scale, head_first, backend, *options)
     _warn_of_swapped_axes(problem.v.shape[2], problem.v.shape[1], head_first)
     out, final_state, denominator = results = _new_outputs(
-        q,
-        k,
-        v,
-        None,
-        None,
-        output_final_state,
-        head_first,
-        backend,
-        None,
-        normalize,
-        cu_seqlens=cu_seqlens,
+        q, k, v, initial_state, scale, output_final_state, head_first, backend, *options
     )
     outputs = Outputs(
         _time_first(out, head_first),
@@ -209,36 +199,20 @@ def _backward(
     """The gradients of q, k, v, initial_state, log_decay and beta. Pass out only with normalize."""
     options = log_decay, out is not None, eps, qk_l2norm, cu_seqlens, beta
     problem, path = _pose((q, k, v), initial_state, scale, head_first, backend, *options)
-    results = _new_gradients(
-        d_out,
-        None,
-        q,
-        k,
-        v,
-        initial_state,
-        None,
-        head_first,
-        backend,
-        log_decay,
-        decay_needs_gradient,
-        beta=beta,
-    )
+    inputs = q, k, v, initial_state, scale, head_first, backend, log_decay
+    results = _new_gradients(d_out, d_final, *inputs, decay_needs_gradient, beta=beta)
     dq, dk, dv = (_time_first(x, head_first) for x in results[:3])
     d_initial = None if initial_state is None else results[3]
     d_log_decay = _time_first(results[4], head_first) if decay_needs_gradient else None
     d_beta = None if beta is None else _time_first(results[5], head_first)
     if path is None:
         _pass_through(d_final, d_initial, *results)
-    else:
-        path.backward(
-            problem,
-            None
-            if out is None
-            else Outputs(_time_first(out, head_first), None, _contiguous(denominator)),
-            _time_first(d_out, head_first),
-            _contiguous(d_final),
-            Gradients(dq, dk, dv, d_initial, d_log_decay, d_beta),
-        )
+        return results
+    outputs = None
+    if out is not None:
+        outputs = Outputs(_time_first(out, head_first), None, _contiguous(denominator))
+    gradients = Gradients(dq, dk, dv, d_initial, d_log_decay, d_beta)
+    path.backward(problem, outputs, _time_first(d_out, head_first), _contiguous(d_final), gradients)
     return results
 
 
@@ -265,16 +239,8 @@ def _differentiate(
     )
     d_initial = None if initial_state is None else d_initial
     d_log_decay = d_log_decay if ctx.decay_needs_gradient else None
-    return (
-        dq,
-        dk,
-        dv,
-        d_initial,
-        *[None] * 4,
-        d_log_decay,
-        *[None] * 4,
-        None if beta is None else d_beta,
-    )
+    d_beta = None if beta is None else d_beta
+    return dq, dk, dv, d_initial, *[None] * 4, d_log_decay, *[None] * 4, d_beta
 
 
 def _refuse(*_: object) -> NoReturn:

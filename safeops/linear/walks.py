@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from safeops._checks import are_bad_offsets
 from safeops_kernels.hardware import cdiv
 
 CHUNK = 64
@@ -47,7 +48,7 @@ class Packed(Rows):
 
     def __init__(self, length: int, cu_seqlens: Tensor) -> None:
         count, offsets = len(cu_seqlens) - 1, cu_seqlens.long()
-        self.bad = (offsets[0] != 0) | (offsets[1:] < offsets[:-1]).any() | (offsets[-1] > length)
+        self.bad = are_bad_offsets(offsets, length)
         offsets = offsets.masked_fill(self.bad, 0)
         lengths = offsets.diff()
         chunk = CHUNK if offsets.is_cpu else min(CHUNK, cdiv(length, count))

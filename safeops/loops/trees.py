@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from safeops._checks import check_device
 from safeops._compat.loops import Leaves, tree_flatten, tree_paths, tree_unflatten
 
 
@@ -71,10 +72,8 @@ def _check_like(name: str, x: object, owner: str, expected: Tensor | None) -> No
         raise TypeError(
             f"{name} must be {expected.dtype} like {owner}, got {x.dtype}. Convert it with .to()."
         )
-    elif x.device != expected.device:
-        raise ValueError(
-            f"{name} must be on {expected.device} like {owner}, got {x.device}. Move it with .to()."
-        )
+    else:
+        check_device(name, x, owner, expected.device)
 
 
 def shape_text(shape: Sequence[int]) -> str:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from safeops._backend import Backend, check_backend
+from safeops._backend import Backend, Device, check_backend
 from safeops._checks import (
     FLOAT_DTYPES,
     check_device,
@@ -63,7 +63,7 @@ class StateCache(ModuleWithState):
         conv_dim: int = 0,
         conv_size: int = 0,
         dtype: torch.dtype = torch.float32,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
         backend: Backend = "auto",
     ) -> None:
         super().__init__()
@@ -92,12 +92,11 @@ class StateCache(ModuleWithState):
                 return torch.zeros(shape, dtype=dtype, device=device)
 
         shape = batch_size, num_value_heads, key_dim, value_dim + normalize
+        history_shape = batch_size, conv_size - 1, conv_dim
         buffers = {
             "states": zeros(*shape, dtype=dtype),
             "next_positions": zeros(batch_size),
-            "history": zeros(batch_size, conv_size - 1, conv_dim, dtype=dtype)
-            if conv_dim
-            else None,
+            "history": zeros(*history_shape, dtype=dtype) if conv_dim else None,
             "_history_positions": zeros(batch_size) if conv_dim else None,
             "_fault": zeros(1),
         }
@@ -134,7 +133,7 @@ class StateCache(ModuleWithState):
             *(*self._resolve(index, q), scale, *map(_detached, given[3:])),
             *(eps, qk_l2norm, self.backend),
         )
-        return refuse_gradients(out, *given) if torch.is_grad_enabled() else out
+        return refuse_gradients(out, *given)
 
     def convolve(self, x: Tensor, weight: Tensor, index: CacheIndex | Tensor) -> Tensor:
         """Each channel's causal convolution, with zeros before position 0.
@@ -162,7 +161,7 @@ class StateCache(ModuleWithState):
             *(self.history, self._history_positions, self._fault, x.detach(), weight.detach()),
             *(*self._resolve(index, x), self.backend),
         )
-        return refuse_gradients(y, x, weight) if torch.is_grad_enabled() else y
+        return refuse_gradients(y, x, weight)
 
     def copy_rows(self, source: Rows, target: Rows) -> None:
         """Copy rows, with their history and positions. All are read before any is written.

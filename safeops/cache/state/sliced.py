@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from safeops.cache.faults import explain
+from safeops.cache.faults import bad_index
 from safeops.cache.runs import Run, find_runs
 from safeops.linear import chunked
 from safeops_kernels.cache.faults import Fault
@@ -19,8 +19,7 @@ def check(store: Store, index: Index, next_positions: Tensor) -> list[Run]:
         for n, expected in enumerate(next_positions[run.rows].tolist(), start=run.sequence):
             if start not in (0, expected):
                 found = f"{start} where the next is {expected}"
-                reason = explain(Fault.OUT_OF_STEP, n, store, False, found)
-                raise IndexError(f"Bad cache index: {reason}")
+                raise bad_index(Fault.OUT_OF_STEP, n, store, found, paged=False)
     return runs
 
 
@@ -49,7 +48,9 @@ def recur(runs: list[Run], problem: Problem, outputs: Outputs) -> None:
             None if x is None else _tokens(x, run) for x in (problem.log_decay, problem.beta)
         )
         rows = _rows(states, run)
-        part = Problem(q, k, v, rows, g, None, *problem[6:10], beta)
+        part = problem._replace(
+            q=q, k=k, v=v, initial_state=rows, log_decay=g, cu_seqlens=None, beta=beta
+        )
         divisors = None if denominator is None else _tokens(denominator.mT, run).mT
         chunked.forward(part, Outputs(_tokens(out, run), rows, divisors))
 

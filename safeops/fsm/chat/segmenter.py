@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
-from safeops._backend import Backend, check_backend
+from safeops._backend import Backend, Device, check_backend
 from safeops._checks import check_device, check_tensor
 from safeops._compat import ModuleWithTables
 from safeops.fsm.chat import machine, template
@@ -15,7 +15,7 @@ from safeops.fsm.chat.counting import running_count
 from safeops.fsm.chat.formats import ChatFormat
 from safeops.fsm.chat.machine import ChatPart
 from safeops.fsm.chat.segments import ChatSegments
-from safeops.fsm.token_fsm import Device, TokenFSM, table_device
+from safeops.fsm.token_fsm import TokenFSM, table_device
 from safeops.fsm.tokens import as_flags, as_mask, check_tokens
 
 if TYPE_CHECKING:
@@ -134,9 +134,8 @@ class ChatSegmenter(ModuleWithTables):
         for number in self._role_numbers(roles):
             wanted = wanted | (role == number)
         # No document's first token is in a body, because the machine starts outside.
-        trained: Tensor = (wanted & (part >= int(ChatPart.BODY)))[
-            self._fsm(tokens, mask=real, reset=starts)
-        ]
+        states = self._fsm(tokens, mask=real, reset=starts)
+        trained: Tensor = (wanted & (part >= int(ChatPart.BODY)))[states]
         return trained if real is None else trained & real
 
     def labels(
