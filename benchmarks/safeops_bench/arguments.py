@@ -26,6 +26,8 @@ from safeops_bench import (
 
 FLOATS = ("bfloat16", "float16", "float32")
 INTEGERS = ("int64", "int32")
+# Each module has `cases`. It may have default sizes in GPU_SHAPE and CPU_SHAPE, which become
+# options, a `check_shape` for them, and VARIANTS.
 BLOCKS = {
     "linear": (linear, FLOATS, "linear_attention, forward and backward"),
     "cache": (cache, FLOATS, "KVCache, one decode step's attention"),
@@ -109,7 +111,7 @@ def build_parser() -> ArgumentParser:
     commands = parser.add_subparsers(dest="block", title="blocks (default: the first three)")
     for name, (module, dtypes, summary) in BLOCKS.items():
         command = commands.add_parser(name, help=summary, description=summary, parents=[common])
-        for size, on_gpu in module.GPU_SHAPE.items():
+        for size, on_gpu in getattr(module, "GPU_SHAPE", {}).items():
             default = f"default: {on_gpu} on CUDA, {module.CPU_SHAPE[size]} elsewhere"
             command.add_argument(
                 f"--{size.replace('_', '-')}", type=_size, metavar="N", help=default
@@ -124,7 +126,7 @@ def build_parser() -> ArgumentParser:
 def _make_job(name: str, options: Namespace, device: torch.device) -> Job:
     module, dtypes, _ = BLOCKS[name]
     on_cuda = device.type == "cuda"
-    defaults = module.GPU_SHAPE if on_cuda else module.CPU_SHAPE
+    defaults = getattr(module, "GPU_SHAPE" if on_cuda else "CPU_SHAPE", {})
     shape = {size: getattr(options, size, None) or default for size, default in defaults.items()}
     if hasattr(module, "check_shape"):
         module.check_shape(shape)

@@ -7,9 +7,6 @@ import torch
 from safeops_bench import cache
 from safeops_bench.case import Case
 
-GPU_SHAPE: dict[str, int] = {}  # the suite takes no shape options
-CPU_SHAPE = GPU_SHAPE
-
 # As [batch, capacity, live]. The last has 1 GB live in bfloat16.
 DECODES = [(1, 8192, 512), (1, 32768, 32768), (32, 8192, 1024), (32, 8192, 8192)]
 GPU_JOBS = [

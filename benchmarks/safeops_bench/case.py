@@ -75,6 +75,11 @@ class Case:
         return self.own_tolerance or TOLERANCE.get(self.inputs[0].dtype, 0.0)
 
 
+def model_tolerance(dtype: torch.dtype) -> float:
+    """For a whole model, where both sides round at every layer."""
+    return 1e-4 if dtype == torch.float32 else PEER_TOLERANCE
+
+
 def for_reference(x: Tensor) -> Tensor:
     """x on a device that has float64, which Apple's GPUs don't."""
     return x if x.is_cuda else x.cpu()

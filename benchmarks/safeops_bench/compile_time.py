@@ -8,9 +8,6 @@ import torch
 from safeops_bench import fsm
 from safeops_bench.case import Case, Contender
 
-GPU_SHAPE: dict[str, int] = {}  # it takes no shape options
-CPU_SHAPE = GPU_SHAPE
-
 BLOCK = "compile time"
 BATCH = 8
 LENGTHS = (32, 32768)

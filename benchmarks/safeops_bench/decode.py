@@ -11,7 +11,7 @@ from torch import Tensor
 
 from safeops.hf import Decoder
 from safeops_bench import cache
-from safeops_bench.case import PEER_TOLERANCE, Case, Contender
+from safeops_bench.case import Case, Contender, model_tolerance
 
 GPU_SHAPE = {"batch": 1, "capacity": 8192, "live": 512}
 CPU_SHAPE = GPU_SHAPE
@@ -87,8 +87,7 @@ def cases(
         contender,
         peers,
         dtype=dtype,
-        # Both sides round at every layer.
-        own_tolerance=1e-4 if dtype == torch.float32 else PEER_TOLERANCE,
+        own_tolerance=model_tolerance(dtype),
         least_runs=RUNS,
     )
     yield from [case] * (ROUNDS if contender.watched else 1)

@@ -8,9 +8,6 @@ from safeops_bench import linear_suite
 from safeops_bench.case import Case
 from safeops_bench.linear_suite import LONG, NARROW, SMALL, WIDE
 
-GPU_SHAPE: dict[str, int] = {}  # the suite takes no shape options
-CPU_SHAPE = GPU_SHAPE
-
 GPU_JOBS = [(sizes, "delta") for sizes in (WIDE, LONG, NARROW, SMALL)]
 CPU_JOBS = [((1, 8192, 8, 64), "delta")]
 

@@ -7,9 +7,6 @@ import torch
 from safeops_bench import fsm, machine
 from safeops_bench.case import Case
 
-GPU_SHAPE: dict[str, int] = {}  # the suite takes no shape options
-CPU_SHAPE = GPU_SHAPE
-
 # As [batch, length].
 GPU_SIZES = [(8, 4096), (512, 32768), (1, 2**20)]
 CPU_SIZES = [(8, 4096), (1, 10**5), (1, 10**6), (1, 10**7)]

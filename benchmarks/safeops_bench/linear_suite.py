@@ -7,9 +7,6 @@ import torch
 from safeops_bench import linear
 from safeops_bench.case import Case
 
-GPU_SHAPE: dict[str, int] = {}  # the suite takes no shape options
-CPU_SHAPE = GPU_SHAPE
-
 # As [batch, length, heads, dim].
 WIDE, LONG = (8, 4096, 16, 128), (1, 32768, 16, 128)
 NARROW, SMALL = (16, 2048, 16, 64), (2, 1024, 16, 128)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from safeops.nn import GatedDeltaNet
-from safeops_bench.case import PEER_TOLERANCE, Case, Contender
+from safeops_bench.case import Case, Contender, model_tolerance
 from safeops_bench.linear import fla_obstacle, with_fla_gates_allowed
 
 GPU_SHAPE = {"batch": 4, "length": 4096, "heads": 16, "dim": 128}
@@ -92,7 +92,7 @@ def _cases(shape: dict[str, int], dtype: torch.dtype, device: torch.device) -> I
         Contender("safeops", _trainer(ours, dtype, compiled=True), capturable=False),
         [peer, Contender("safeops, eager", _trainer(eager, dtype), capturable=False)],
         dtype=dtype,
-        own_tolerance=1e-4 if dtype == torch.float32 else PEER_TOLERANCE,  # every layer rounds
+        own_tolerance=model_tolerance(dtype),
     )
 
 
