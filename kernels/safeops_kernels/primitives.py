@@ -1,4 +1,4 @@
-"""Small device functions that the kernels share."""
+"""What the kernels share: small device functions, and helpers for their launchers."""
 
 from collections.abc import Callable
 from contextvars import copy_context
