@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import get_process_group_ranks
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
@@ -43,6 +44,8 @@ class HeadParallel(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         _check_layer(module, device_mesh.size())
+        if isinstance(attend := getattr(module, "attend", None), partial):  # TimeParallel's
+            _check_apart(device_mesh, 0, attend.args[0])
         children, source = dict(module.named_modules()), self.src_data_rank
         rows = RowwiseParallel(
             output_layouts=self.output_layout, use_local_output=self.use_local_output
@@ -81,6 +84,16 @@ def _check_layer(layer: nn.Module, ranks: int) -> None:
         raise ValueError(f"The layer's {heads} key heads must divide evenly among {ranks} ranks.")
 
 
+def _check_apart(heads: DeviceMesh, axis: int, time: DeviceMesh) -> None:
+    """Ranks with different heads would otherwise add up their states, and nothing would fail."""
+    ours, theirs = map(get_process_group_ranks, (heads.get_group(axis), time.get_group()))
+    if len(shared := sorted(set(ours) & set(theirs))) > 1:
+        raise ValueError(
+            f"HeadParallel and TimeParallel can't both split ranks {shared}. Give each its own "
+            "dimension of a mesh."
+        )
+
+
 def _replicate_input(
     mesh: DeviceMesh, layout: Placement, _: nn.Module, args: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
@@ -107,6 +120,10 @@ class TimeParallel(ParallelStyle):
                 f"TimeParallel takes a LinearAttention, got {type(module).__name__}. For the other "
                 "layers, use HeadParallel(input_layout=Shard(1), output_layout=Shard(1))."
             )
+        if isinstance(weight := module.o_proj.weight, DTensor):
+            for axis, placement in enumerate(weight.placements):
+                if placement.is_shard(1):  # HeadParallel's
+                    _check_apart(weight.device_mesh, axis, device_mesh)
         module.attend = partial(_attend_across, device_mesh)
         return module
 

@@ -16,6 +16,7 @@ from safeops.nn.layer import (
     Device,
     HeadNorm,
     Layer,
+    check_cache_heads,
     check_groups,
     head_size,
     projector,
@@ -131,6 +132,7 @@ class Attention(Layer):
                 "Use the cache from this layer's make_cache."
             )
         else:
+            check_cache_heads(cache.keys.shape[2], k.shape[2])
             positions = unpack_index(index, x.shape[0], x.shape[1], x.device).positions
         if self.rope_base is not None:
             q, k = rotate([q, k], positions, self.rope_base)

@@ -9,7 +9,15 @@ from torch.nn.functional import silu
 from safeops._backend import Backend
 from safeops._checks import check_eps, check_flag, check_size
 from safeops.linear import linear_attention
-from safeops.nn.layer import Device, HeadNorm, local_part, projector, split_heads, widened
+from safeops.nn.layer import (
+    Device,
+    HeadNorm,
+    check_cache_heads,
+    local_part,
+    projector,
+    split_heads,
+    widened,
+)
 from safeops.nn.positions import convolve, positions_in
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
 from safeops_kernels.limits import MAX_CONV_SIZE
@@ -87,6 +95,8 @@ class GatedDeltaNet(RecurrentLayer):
 
     def _mix(self, x: Tensor, cache: Any, index: Any, cu_seqlens: Tensor | None) -> Tensor:
         parts = [projection(x) for projection in self._qkv()]
+        if cache is not None:
+            check_cache_heads(cache.states.shape[1], parts[2].shape[2] // self.value_dim)
         if self.conv_size:
             parts = self._convolve(parts, cache, index, cu_seqlens)
         sizes = self.key_dim, self.key_dim, self.value_dim

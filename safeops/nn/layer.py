@@ -49,6 +49,10 @@ class Layer(nn.Module):
         check_tensor("x", x, FLOAT_DTYPES)
         if x.ndim != 3 or x.shape[2] != self.dim:
             raise ValueError(f"x must be [batch, time, dim={self.dim}], got {list(x.shape)}.")
+        if is_dtensor(x) and not is_dtensor(self.o_proj.weight):
+            raise TypeError(
+                "x must be a plain tensor, got a DTensor. Pass x.to_local(), or apply HeadParallel."
+            )
         if cache is not None and not isinstance(cache, self.cache_type):
             raise TypeError(
                 f"cache must be the {self.cache_type.__name__} from this layer's make_cache, got "
@@ -109,6 +113,14 @@ def check_groups(name: str, count: int, part_name: str, part: int) -> None:
     check_size(part_name, part)
     if count % part:
         raise ValueError(f"{name} must be a multiple of {part_name}, got {count} and {part}.")
+
+
+def check_cache_heads(cached: int, heads: int) -> None:
+    if cached != heads:
+        raise ValueError(
+            f"The cache has {cached} heads, and this layer {heads} in this process. "
+            "Use the cache from this layer's make_cache, called after any HeadParallel."
+        )
 
 
 def split_heads(x: Tensor, size: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from safeops._backend import Backend
 from safeops._checks import check_choice, check_eps, check_flag
 from safeops.linear import linear_attention
-from safeops.nn.layer import Device, HeadNorm, local_part, split_heads
+from safeops.nn.layer import Device, HeadNorm, check_cache_heads, local_part, split_heads
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
 
 FeatureMap = Literal["elu", "relu", "silu", "identity"] | Callable[[Tensor], Tensor]
@@ -125,6 +125,7 @@ class LinearAttention(RecurrentLayer):
                 "Use the cache from this layer's make_cache."
             )
         else:
+            check_cache_heads(cache.states.shape[1], v.shape[2])
             out = cache(q, k, v, index, **options)
         normed: Tensor = self.norm(out)
         return normed

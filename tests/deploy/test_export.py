@@ -16,13 +16,11 @@ SLOTS = 2**15  # so many that a copy of a cache would stand out
 
 
 class Hybrid(nn.Module):
-    def __init__(self):
+    def __init__(self, window=None, **options):
         super().__init__()
-        layers = Attention(32, 2), LinearAttention(32, 2), GatedDeltaNet(32, 2)
+        layers = Attention(32, 2, window=window), LinearAttention(32, 2), GatedDeltaNet(32, 2)
         self.layers = nn.ModuleList(layers).to(DEVICE)
-        self.caches = nn.ModuleList(
-            layer.make_cache(2, 16, num_pages=SLOTS // 2, page_size=4) for layer in self.layers
-        )
+        self.caches = nn.ModuleList(layer.make_cache(2, **options) for layer in self.layers)
 
     def forward(self, x, index):
         for layer, cache in zip(self.layers, self.caches, strict=True):
@@ -32,7 +30,8 @@ class Hybrid(nn.Module):
 
 def paged_layers():
     pages = PageAllocator(SLOTS // 2, 4, 16, max_sequences=2, device=DEVICE)
-    return Hybrid(), [(randn(2, n, 32), pages.reserve(["a", "b"], [n, n])) for n in LENGTHS]
+    step = Hybrid(max_length=16, num_pages=SLOTS // 2, page_size=4)
+    return step, [(randn(2, n, 32), pages.reserve(["a", "b"], [n, n])) for n in LENGTHS]
 
 
 def transformers_model():
@@ -64,3 +63,28 @@ def test_it_keeps_its_state_between_calls_and_copies_no_cache(make, tmp_path):
         for result in found:
             assert_near(result, expected)
     assert max(allocations) < step.caches[0].keys.nbytes // 8
+
+
+@pytest.mark.filterwarnings("ignore:No complete tensor")
+@torch.no_grad()
+def test_a_saved_fp8_ring_takes_packed_batches_of_any_size(tmp_path):
+    def call(*fields):
+        positions, rows, offsets = (torch.tensor(x, device=DEVICE) for x in fields)
+        return randn(1, len(positions), 32), CacheIndex(positions, rows, cu_seqlens=offsets)
+
+    step = Hybrid(window=3, max_length=6, ring=True, cache_dtype=torch.float8_e4m3fn)
+    calls = [
+        call([0, 1, 2, 3, 0], [1, 0], [0, 4, 5]),
+        call([4, 5, 6], [1], [0, 3]),
+        call([1, 7], [0, 1], [0, 1, 2]),
+    ]
+    (x, index), shapes = calls[0], torch.export.ShapesCollection()
+    time, sequences = torch.export.Dim("time", max=8), torch.export.Dim("sequences", max=8)
+    shapes[x], shapes[index.positions] = {1: time}, {0: time}
+    shapes[index.rows], shapes[index.cu_seqlens] = {0: sequences}, {0: sequences + 1}
+    torch.export.save(
+        torch.export.export(step, calls[0], dynamic_shapes=shapes), tmp_path / "a.pt2"
+    )
+    loaded = torch.export.load(tmp_path / "a.pt2").module()
+    for arguments in calls:
+        assert_near(loaded(*arguments), step(*arguments))

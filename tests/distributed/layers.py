@@ -2,6 +2,7 @@
 
 import copy
 from functools import cache
+from itertools import permutations
 
 import pytest
 import torch
@@ -9,12 +10,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from safeops import watch
-from safeops.distributed import HeadParallel
+from safeops.distributed import HeadParallel, TimeParallel
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention
 from tests.distributed.ranks import assert_same_gradients, run_checks, whole
 from tests.helpers import assert_near
@@ -158,6 +159,27 @@ def check_heads_refusals_change_nothing():
         assert {type(x) for x in layer.parameters()} == {nn.Parameter}
     with pytest.raises(ValueError, match="sharded already"):
         parallelize_module(by_heads()[0].layers[0], mesh(), HeadParallel())
+
+
+def check_a_cache_from_before_the_plan_is_refused():
+    for layer in make_layers()[:3]:
+        stale = layer.make_cache(1, 4)
+        parallelize_module(layer, mesh(), HeadParallel())
+        with pytest.raises(ValueError, match="after any HeadParallel"):
+            layer(torch.ones(1, 2, 16, **WIDE), stale, torch.arange(2))
+
+
+def check_heads_and_time_cannot_split_the_same_ranks():
+    for first, second in permutations([HeadParallel(), TimeParallel()]):
+        layer = parallelize_module(LinearAttention(16, 2), mesh(), first)
+        with pytest.raises(ValueError, match=r"both split ranks \[0, 1\]"):
+            parallelize_module(layer, mesh(), second)
+
+
+def check_time_takes_no_dtensor():
+    layer = parallelize_module(LinearAttention(16, 2), mesh(), TimeParallel())
+    with pytest.raises(TypeError, match="to_local"):
+        layer(distribute_tensor(torch.ones(1, 4, 16), mesh(), [Shard(1)]))
 
 
 if __name__ == "__main__":

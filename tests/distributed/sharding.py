@@ -2,7 +2,7 @@
 
 import copy
 from functools import cache
-from itertools import product
+from itertools import permutations, product
 
 import pytest
 import torch
@@ -13,8 +13,8 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import parallelize_module
 
 from safeops import linear_attention
-from safeops.distributed import HeadParallel
-from safeops.nn import GatedDeltaNet
+from safeops.distributed import HeadParallel, TimeParallel
+from safeops.nn import GatedDeltaNet, LinearAttention
 from tests.distributed.ranks import assert_same_gradients, make_inputs, run_checks
 from tests.helpers import assert_near
 
@@ -113,6 +113,19 @@ def check_heads_within_fsdp():
     reference(x).square().mean().backward()
     layer(x.chunk(2)[mesh()["data"].get_local_rank()]).square().mean().backward()
     assert_same_gradients(layer, reference)
+
+
+def check_heads_beside_time_within_fsdp():
+    for plans in permutations([("tensor", HeadParallel()), ("data", TimeParallel())]):
+        reference = LinearAttention(16, 2, decay="fixed", normalize=False, dtype=torch.float64)
+        layer = copy.deepcopy(reference)
+        for name, style in plans:
+            parallelize_module(layer, mesh()[name], style)
+        fully_shard(layer, mesh=mesh()["data"])
+        x = torch.randn(2, 8, 16, dtype=torch.float64)
+        reference(x).square().mean().backward()
+        layer(x.chunk(2, 1)[mesh()["data"].get_local_rank()]).square().mean().backward()
+        assert_same_gradients(layer, reference)
 
 
 if __name__ == "__main__":
