@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from safeops._compat import in_forward_mode_ad
+from safeops._compat import in_forward_mode_ad, is_dtensor
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -20,6 +20,14 @@ def check_tensor(name: str, x: object, dtypes: Sequence[torch.dtype]) -> None:
     if x.dtype not in dtypes:
         names = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         raise TypeError(f"{name} must be {names}, got {x.dtype}. Convert it with .to().")
+
+
+def check_local(name: str, x: Tensor) -> None:
+    if is_dtensor(x):
+        raise TypeError(
+            f"{name} must be a plain tensor, got a DTensor. Pass {name}.to_local(), or use a layer "
+            "under HeadParallel."
+        )
 
 
 def check_device(name: str, x: Tensor, owner: str, device: torch.device) -> None:

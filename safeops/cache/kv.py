@@ -10,6 +10,7 @@ from safeops._checks import (
     FLOAT_DTYPES,
     check_device,
     check_flag,
+    check_local,
     check_scale,
     check_size,
     check_softcap,
@@ -269,6 +270,7 @@ def _prepare(name: str, x: Tensor, store: Store) -> Tensor:
     """x as the ops take it."""
     dtype, device = store.keys.dtype, store.keys.device
     check_tensor(name, x, FLOAT_DTYPES)
+    check_local(name, x)
     check_device(name, x, "the cache", device)
     if x.requires_grad or torch.compiler.is_compiling():  # an export may get other inputs later
         x = x.detach()

@@ -140,7 +140,7 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
         if ".size()" in name:
             cure = _SHAPE_CURE
         elif name.startswith("len("):
-            cure = "Use a tensor of fixed size, such as a KVCache."
+            cure = "Keep its length the same. For a history that grows, use a KVCache."
         elif re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", match[2]):
             cure = _NUMBER_CURE
         change = f"`{name}` went from {shorten(match[2], 60)} to {_value_now(match[1], frame)}"

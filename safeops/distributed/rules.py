@@ -95,8 +95,11 @@ def sharded_linear_attention(
     tensors: dict[str, Any], cu_seqlens: Tensor | None, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
     """The arguments have been checked, in their whole shapes."""
+    q, k, v, decay = (tensors[name] for name in ("q", "k", "v", "log_decay"))
+    constant = type(decay) is Tensor and decay.ndim == 1 and not decay.requires_grad
+    if constant and isinstance(q, DTensor):  # such as retention's
+        tensors = tensors | {"log_decay": DTensor.from_local(decay, q.device_mesh)}
     _check_meshes(tensors)
-    q, k, v = tensors["q"], tensors["k"], tensors["v"]
     mesh, time = q.device_mesh, 2 if options["head_first"] else 1
     rules = [_choose([x.placements[n] for x in (q, k, v)], time) for n in range(mesh.ndim)]
     _check_rules(rules, q, v, time, tensors["beta"] is not None, cu_seqlens is not None)

@@ -63,20 +63,8 @@ def linear_attention(
     >>> out.flatten().tolist(), state.item()
     ([1.0, 2.0, 3.0], 3.0)
     """
-    q, k, v = check_arguments(
-        q,
-        k,
-        v,
-        scale,
-        initial_state,
-        log_decay,
-        normalize,
-        eps,
-        head_first,
-        backend,
-        beta,
-        cu_seqlens,
-    )
+    given = scale, initial_state, log_decay, normalize, eps, head_first, backend, beta, cu_seqlens
+    q, k, v = check_arguments(q, k, v, *given)
     if any(map(is_dtensor, (q, k, v, initial_state, log_decay, beta, cu_seqlens))):
         from safeops.distributed.rules import sharded_linear_attention
 

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from safeops._backend import Backend
+from safeops._backend import Backend, Device
 from safeops._checks import check_eps, check_flag, check_positive, check_size
 from safeops.cache import KVCache
 from safeops.cache.index import unpack_index
 from safeops.cache.pages import pool_sizes
 from safeops.nn import flex, spans
 from safeops.nn.layer import (
-    Device,
     HeadNorm,
     Layer,
     check_cache_heads,

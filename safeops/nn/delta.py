@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from safeops._backend import Backend
+from safeops._backend import Backend, Device
 from safeops._checks import check_eps, check_flag, check_size
 from safeops.linear import linear_attention
 from safeops.nn.layer import (
-    Device,
     HeadNorm,
     check_cache_heads,
     local_part,

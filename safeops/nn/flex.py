@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from safeops._backend import autocast_dtype
+from safeops._checks import are_bad_offsets
 
 BLOCK = 128
 SMALLEST_HEAD = 16
@@ -87,7 +88,7 @@ def attend(
         out: Tensor = run(q, k, v, earliest)
         return out
     # Bad offsets give NaN, as in linear_attention: raising would take a sync.
-    bad = (cu_seqlens[0] != 0) | (cu_seqlens > tokens[-1] + 1).any() | (cu_seqlens.diff() < 0).any()
+    bad = are_bad_offsets(cu_seqlens.long(), q.shape[2])
     covered = tokens[:, None] < cu_seqlens[-1]  # a NaN past it would spoil its block, masked or not
     out = run(*(x.where(covered, 0) for x in (q, k, v)), earliest.where(~bad, tokens))
     return torch.where(bad, torch.nan, out.where(covered, 0))

@@ -6,12 +6,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from safeops._backend import Backend, check_backend
-from safeops._checks import FLOAT_DTYPES, check_cu_seqlens, check_size, check_tensor
+from safeops._backend import Backend, Device, check_backend
+from safeops._checks import FLOAT_DTYPES, check_cu_seqlens, check_local, check_size, check_tensor
 from safeops._compat import is_dtensor
 from safeops.cache import CacheIndex, KVCache, StateCache
-
-Device = torch.device | str | int | None
 
 
 class Layer(nn.Module):
@@ -49,10 +47,8 @@ class Layer(nn.Module):
         check_tensor("x", x, FLOAT_DTYPES)
         if x.ndim != 3 or x.shape[2] != self.dim:
             raise ValueError(f"x must be [batch, time, dim={self.dim}], got {list(x.shape)}.")
-        if is_dtensor(x) and not is_dtensor(self.o_proj.weight):
-            raise TypeError(
-                "x must be a plain tensor, got a DTensor. Pass x.to_local(), or apply HeadParallel."
-            )
+        if not is_dtensor(self.o_proj.weight):
+            check_local("x", x)
         if cache is not None and not isinstance(cache, self.cache_type):
             raise TypeError(
                 f"cache must be the {self.cache_type.__name__} from this layer's make_cache, got "

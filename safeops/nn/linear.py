@@ -6,10 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from safeops._backend import Backend
+from safeops._backend import Backend, Device
 from safeops._checks import check_choice, check_eps, check_flag
 from safeops.linear import linear_attention
-from safeops.nn.layer import Device, HeadNorm, check_cache_heads, local_part, split_heads
+from safeops.nn.layer import HeadNorm, check_cache_heads, local_part, split_heads
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
 
 FeatureMap = Literal["elu", "relu", "silu", "identity"] | Callable[[Tensor], Tensor]

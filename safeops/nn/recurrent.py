@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from safeops._backend import Backend
+from safeops._backend import Backend, Device
 from safeops.cache import StateCache
 from safeops.cache.pages import pool_sizes
-from safeops.nn.layer import Device, Layer, check_groups, head_size, local_part, projector, widened
+from safeops.nn.layer import Layer, check_groups, head_size, local_part, projector, widened
 
 
 class RecurrentLayer(Layer):

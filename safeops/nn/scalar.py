@@ -5,6 +5,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
+from safeops._backend import Device
 from safeops._compat import ModuleWithState
 
 
@@ -22,7 +23,7 @@ class Scalar(ModuleWithState):
     value: Tensor
     exact_buffers = ("value",)
 
-    def __init__(self, value: float, *, device: torch.device | str | int | None = None) -> None:
+    def __init__(self, value: float, *, device: Device = None) -> None:
         super().__init__()
         if not isinstance(value, (int, float, Real)):
             raise TypeError(f"value must be a number, got {type(value).__name__}.")

@@ -12,8 +12,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import parallelize_module
 
-from safeops import linear_attention
+from safeops import KVCache, StateCache, linear_attention
 from safeops.distributed import HeadParallel, TimeParallel
+from safeops.fla import chunk_retention
 from safeops.nn import GatedDeltaNet, LinearAttention
 from tests.distributed.ranks import assert_same_gradients, make_inputs, run_checks
 from tests.helpers import assert_near
@@ -90,6 +91,19 @@ def check_compiled():
     compare(compiled, make_inputs(8), [TIME, HEADS])
 
 
+def check_retention_makes_its_own_decay():
+    inputs = make_inputs(9, heads=(4, 4), state=False, decay=None)
+    out, _ = chunk_retention(**spread(inputs, [TIME, HEADS]))
+    assert_near(out.full_tensor(), chunk_retention(**inputs)[0])
+
+
+def check_the_caches_take_plain_tensors():
+    (x,) = spread({"x": torch.ones(2, 3, 2, 4)}, [NONE, HEADS]).values()
+    for block in (KVCache(2, 8, 2, 4), StateCache(2, 2, 4, 4)):
+        with pytest.raises(TypeError, match="to_local"):
+            block(x, x, x, torch.arange(3))
+
+
 def check_refusals():
     packed = {"cu_seqlens": torch.tensor([0, 9])}
     for placements, settings, options, error, words in (
@@ -98,7 +112,7 @@ def check_refusals():
         ([TIME, NONE], {"beta": True}, {}, NotImplementedError, "delta rule"),
         ([TIME, NONE], {"batch": 1}, packed, NotImplementedError, "-inf"),
         ([BATCH, NONE], {"batch": 1}, packed, ValueError, "no batch to shard"),
-        ([BATCH, NONE], {}, {"log_decay": -torch.ones(4)}, TypeError, "must be a DTensor"),
+        ([BATCH, NONE], {}, {"log_decay": -torch.ones(2, 9, 4)}, TypeError, "must be a DTensor"),
     ):
         with pytest.raises(error, match=words):
             linear_attention(**spread(make_inputs(9, **settings), placements) | options)

@@ -8,6 +8,7 @@ from safeops._checks import (
     FLOAT_DTYPES,
     check_device,
     check_flag,
+    check_local,
     check_size,
     check_tensor,
     refuse_forward_mode,
@@ -187,6 +188,7 @@ class StateCache(ModuleWithState):
         return ", ".join([*map(str, [*sizes, columns - self.normalize]), *options])
 
     def _check_source(self, name: str, x: Tensor) -> None:
+        check_local(name, x)
         check_device(name, x, "the cache", self.states.device)
         if state_dtype(x) != self.states.dtype:
             raise TypeError(
