@@ -3,6 +3,7 @@
 import inspect
 import os
 from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -25,8 +26,31 @@ def pytest_runtest_setup(item):
 def _fresh_start():
     torch.manual_seed(0)
     torch.compiler.reset()
-    yield
+    with torch._dynamo.config.patch(recompile_limit=8):  # transformers' generate raises it for good
+        yield
     torch.set_default_device(None)  # some examples set it
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quicker_interpreter():
+    """It patches triton.language at every call of a helper, which is nearly half of its time."""
+    if "TRITON_INTERPRET" not in os.environ or find_spec("triton") is None:
+        return
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 @pytest.fixture

@@ -50,6 +50,7 @@ def run_serving_example(name):
     return example
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_continuous_batching_preempts_and_leaks_no_page():
     with spy(PageAllocator, "fork") as fork:
@@ -59,6 +60,7 @@ def test_continuous_batching_preempts_and_leaks_no_page():
     assert example["pages"].free_pages == example["pages"].num_pages
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_speculative_decoding_saves_steps():
     example = run_serving_example("speculative.py")
@@ -71,6 +73,7 @@ def test_label_chat_recovers_the_messages():
     assert example["messages"] == [message["content"] for message in example["CHAT"]]
 
 
+@pytest.mark.slow
 def test_the_hybrid_model_learns_to_recall_and_decodes_from_one_graph():
     assert run_example("hybrid.py", graphs=2)["recalled"] >= 0.99  # the other graph trains
 

@@ -96,5 +96,5 @@ def in_forward_mode_ad() -> bool:
 
 
 def is_dtensor(x: object) -> bool:
-    """Without importing DTensor, which is slow. Dynamo would deny that x itself has the method."""
-    return hasattr(type(x), "to_local")
+    """Without importing DTensor, which is slow. Dynamo gets hasattr wrong on one."""
+    return isinstance(x, Tensor) and type(x).__name__ == "DTensor"

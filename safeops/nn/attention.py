@@ -140,7 +140,8 @@ class Attention(Layer):
             return out
 
         q, k, v = (z.transpose(1, 2) for z in (q, k, v))
-        if cu_seqlens is None and self.window is None:
+        # Compiled on torch 2.11, SDPA's backward fails in float64 on a CPU.
+        if cu_seqlens is None and self.window is None and q.dtype != torch.float64:
             out = _causal(q, k, v)
         elif flex.serves(q):
             out = flex.attend(q, k, v, positions, cu_seqlens, self.window)

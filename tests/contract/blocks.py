@@ -325,12 +325,11 @@ for name in ("torch", "triton"):
     }
 
 
-def for_blocks(wanted=lambda block: True):
-    return pytest.mark.parametrize(
-        "block",
-        [
-            pytest.param(block, id=name, marks=[needs_triton] if "triton" in name else [])
-            for name, block in BLOCKS.items()
-            if wanted(block)
-        ],
-    )
+def for_blocks(wanted=lambda block: True, slow=()):
+    """Rows whose names hold a word in `slow` are left out of the default run."""
+    rows = []
+    for name, block in BLOCKS.items():
+        marks = [needs_triton] * ("triton" in name)
+        marks += [pytest.mark.slow] * any(word in name for word in ("Decoder-paged", *slow))
+        rows += [pytest.param(block, id=name, marks=marks)] * wanted(block)
+    return pytest.mark.parametrize("block", rows)

@@ -14,8 +14,11 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from tests.contract.blocks import for_blocks
 from tests.helpers import DEVICE, assert_near, largest_allocation, spy
 
-every_block = for_blocks()
-op_blocks = for_blocks(lambda block: not block.is_loop)
+# An op's back end is no part of its graph, so the default run leaves most checks to one of the two.
+every_block = for_blocks(slow=["triton"])
+op_blocks = for_blocks(lambda block: not block.is_loop, slow=["triton"])
+gpu_blocks = for_blocks(lambda block: not block.is_loop)
+LARGE = ["triton", "layers", "Decoder", "loop", "scan", "Chat"]
 
 
 def assert_agree(result, expected):
@@ -45,7 +48,7 @@ def run(block, function, inputs):
     return outputs, torch.autograd.grad(sum(x.square().sum() for x in outputs), leaves)
 
 
-@every_block
+@for_blocks()
 def test_1_compiled_equals_eager(block):
     module, twin = with_twin(block)
     inputs = block.inputs(37)
@@ -55,7 +58,7 @@ def test_1_compiled_equals_eager(block):
     assert_agree(list(module.buffers()), list(twin.buffers()))
 
 
-@every_block
+@for_blocks(slow=LARGE)
 def test_1_compiled_equals_eager_under_a_default_device(block):
     module, twin = with_twin(block)
     inputs = block.inputs(5)
@@ -64,7 +67,7 @@ def test_1_compiled_equals_eager_under_a_default_device(block):
     assert_agree(result, run(block, twin, inputs))
 
 
-@every_block
+@for_blocks(slow=LARGE)
 def test_2_new_values_and_instances_reuse_the_graph(block):
     counter = CompileCounterWithBackend("inductor")
     for _ in range(3):
@@ -123,7 +126,7 @@ def test_3_graph_size_ignores_the_length(block):
 
 
 @pytest.mark.cuda
-@op_blocks
+@gpu_blocks
 @pytest.mark.parametrize("length", [1, 37])
 def test_4_no_host_sync(block, length):
     module, twin = with_twin(block)
@@ -137,7 +140,7 @@ def test_4_no_host_sync(block, length):
 
 
 @pytest.mark.cuda
-@op_blocks
+@gpu_blocks
 def test_4_one_recording_in_200_steps(block):
     module, twin = with_twin(block)
     compiled = torch.compile(module, fullgraph=True, mode="reduce-overhead")
@@ -158,7 +161,7 @@ def test_4_one_recording_in_200_steps(block):
 
 
 @pytest.mark.cuda
-@op_blocks
+@gpu_blocks
 @pytest.mark.parametrize("length", [1, 37])
 def test_4_a_captured_graph_replays_with_new_values(block, length):
     module, twin = with_twin(block)

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from safeops import watch
 from safeops.distributed import HeadParallel, TimeParallel
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention
-from tests.distributed.ranks import assert_same_gradients, run_checks, whole
+from tests.distributed.ranks import BACKEND, assert_same_gradients, run_checks, whole
 from tests.helpers import assert_near
 
 WIDE = {"dtype": torch.float64}
@@ -66,15 +66,15 @@ def check_ddp():
     reference = Model()
     model = copy.deepcopy(reference)
     with watch() as report:
-        train(torch.compile(DistributedDataParallel(model)), model, reference)
+        train(torch.compile(DistributedDataParallel(model), backend=BACKEND), model, reference)
+    report.raise_if_any()
     assert report.graphs > 0
-    assert not report.unchecked
 
 
 def check_fsdp():
     reference = Model()
     model = copy.deepcopy(reference)
-    model.compile()
+    model.compile(backend=BACKEND)
     fully_shard(model, mesh=mesh())
     for ours, theirs in zip(model.layers, reference.layers, strict=True):
         assert repr(ours.make_cache(1, 8)) == repr(theirs.make_cache(1, 8))
@@ -98,7 +98,7 @@ def check_heads_train():
 
 def check_heads_train_compiled():
     model, reference = by_heads()
-    train(torch.compile(model, fullgraph=True), model, reference, lambda x: x)
+    train(torch.compile(model, fullgraph=True, backend=BACKEND), model, reference, lambda x: x)
 
 
 def check_heads_decode_from_one_graph_over_half_a_cache():
@@ -109,7 +109,7 @@ def check_heads_decode_from_one_graph_over_half_a_cache():
         1,
         2,
     )
-    x, step = torch.randn(2, 12, 16, **WIDE), torch.compile(model, fullgraph=True)
+    x, step = torch.randn(2, 12, 16, **WIDE), torch.compile(model, fullgraph=True, backend=BACKEND)
     with watch() as report, torch.no_grad():
         outputs = [model(x[:, :8], caches, torch.arange(8))]
         outputs += [step(x[:, [t]], caches, torch.tensor([t])) for t in range(8, 12)]

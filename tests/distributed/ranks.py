@@ -1,5 +1,6 @@
 """What the scripts that torchrun starts share. Every rank draws the same random numbers."""
 
+import os
 import sys
 from datetime import timedelta
 
@@ -8,6 +9,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from tests.helpers import assert_near
+
+BACKEND = os.environ.get("COMPILE_BACKEND", "inductor")
 
 
 def run_checks(names):

@@ -14,7 +14,7 @@ from safeops import linear_attention, watch
 from safeops.distributed import TimeParallel, sequence
 from safeops.distributed import sequence_parallel_linear_attention as across
 from safeops.nn import GatedDeltaNet, LinearAttention
-from tests.distributed.ranks import make_inputs, run_checks, summed
+from tests.distributed.ranks import BACKEND, make_inputs, run_checks, summed
 from tests.helpers import assert_near
 
 
@@ -63,7 +63,7 @@ def check_autocast_leaves_the_states_wide():
 
 
 def check_one_graph_serves_all_lengths():
-    compiled = torch.compile(across, fullgraph=True, dynamic=True)
+    compiled = torch.compile(across, fullgraph=True, dynamic=True, backend=BACKEND)
     with watch() as report:
         for lengths in ([20, 11, 17], [12, 30, 13]):
             compare(compiled, lengths, make_inputs(sum(lengths), dtype=torch.float32))
@@ -87,7 +87,7 @@ def check_the_layer():
     x, d_out = torch.randn(2, 2, 30, 16, dtype=torch.float64)
     expected = reference(x)
     expected.backward(d_out)
-    for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+    for run in (layer, torch.compile(layer, fullgraph=True, backend=BACKEND)):
         layer.zero_grad()
         y = run(x.chunk(3, 1)[dist.get_rank()])
         y.backward(d_out.chunk(3, 1)[dist.get_rank()])

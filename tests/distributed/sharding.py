@@ -16,7 +16,7 @@ from safeops import KVCache, StateCache, linear_attention
 from safeops.distributed import HeadParallel, TimeParallel
 from safeops.fla import chunk_retention
 from safeops.nn import GatedDeltaNet, LinearAttention
-from tests.distributed.ranks import assert_same_gradients, make_inputs, run_checks
+from tests.distributed.ranks import BACKEND, assert_same_gradients, make_inputs, run_checks
 from tests.helpers import assert_near
 
 BATCH, TIME, HEADS, NONE = Shard(0), Shard(1), Shard(2), Replicate()
@@ -86,7 +86,7 @@ def check_batch_and_heads_need_no_communication():
 
 
 def check_compiled():
-    compiled = torch.compile(linear_attention, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(linear_attention, fullgraph=True, backend=BACKEND)
     compare(compiled, make_inputs(8, beta=True, decay="head"), [BATCH, HEADS])
     compare(compiled, make_inputs(8), [TIME, HEADS])
 

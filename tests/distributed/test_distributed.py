@@ -12,13 +12,12 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
-@pytest.mark.parametrize(
-    ("script", "ranks"), [("sequence", 3), ("sharding", 4), ("layers", 2)], ids=lambda x: x
-)
-def test_ranks_agree_with_one_process(script, ranks):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("script", "ranks"), [("sequence", 3), ("sharding", 4), ("layers", 2)])
+def test_ranks_agree_with_one_process(script, ranks, backend):
     launch = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launch, f"--nproc-per-node={ranks}", "-m", f"tests.distributed.{script}"]
-    settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "COMPILE_BACKEND": backend}
     settings["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     process = subprocess.run(
         [sys.executable, "-m", *command],

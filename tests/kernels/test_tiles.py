@@ -146,6 +146,7 @@ def test_cache(play_gpu, size, dtype, splits, kind, monkeypatch):
     assert merge.__getitem__.call_count == (0 if splits == 1 else 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 89, 90, 100])
 def test_tiles_compile_and_fit_in_shared_memory(capability):
     """sm_89 has the least shared memory of the GPUs that use the small tiles."""
@@ -154,7 +155,7 @@ def test_tiles_compile_and_fit_in_shared_memory(capability):
     assert {name for name, _ in report["used"]} == {
         *("forward", "backward", "_recur", "_summarise", "_chain", "_sum_decays", "_plan", "_fill"),
         *("_for_each_token", "_for_each_head", "_l2norm", "_gather_gradient", "_undivide"),
-        *("make_plan", "_write", "_attend", "_merge"),
+        *("make_plan", "_write", "_attend", "_merge", "_advance", "_convolve"),
         *("solve", "sweep_forward", "sweep_backward", "mix_tokens", "meet_states"),
         *("_scan_rows", "_summarise_chunks", "_walk"),
     }
