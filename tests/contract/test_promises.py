@@ -178,7 +178,7 @@ def test_4_a_captured_graph_replays_with_new_values(block, length):
         assert_agree(result, run(block, twin, inputs))
 
 
-@for_blocks(lambda block: block.has_cache)
+@for_blocks(lambda block: block.has_cache, slow=["layers", "Decoder"])
 @pytest.mark.parametrize("how", ["eager", "static", "dynamic", "with grad"])
 def test_5_the_cache_is_never_copied_or_moved(block, how):
     module = function = block.build()

@@ -102,7 +102,10 @@ def test_more_ids_than_the_kernel_takes(backend):
     assert_matches_reference(segment_fsm(tokens, *ids, backend=backend), tokens, ids)
 
 
-@pytest.mark.parametrize(("fullgraph", "dynamic"), [(True, True), (False, False), (False, True)])
+@pytest.mark.parametrize(
+    ("fullgraph", "dynamic"),
+    [(False, True), *(pytest.param(x, x, marks=pytest.mark.slow) for x in (True, False))],
+)
 def test_compiled_directly(backend, fullgraph, dynamic):
     tokens = random_tokens(2, 33)
     compiled = torch.compile(segment_fsm, fullgraph=fullgraph, dynamic=dynamic)

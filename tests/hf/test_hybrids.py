@@ -87,6 +87,7 @@ def test_the_layers_train_from_one_graph(model_type):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_a_whole_model_trains_compiled_at_any_length(exact_stock):
     ours, stock = with_stock(dtype=torch.float64)
     compiled = torch.compile(ours.train(), fullgraph=True, dynamic=True, backend="aot_eager")
