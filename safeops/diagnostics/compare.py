@@ -16,7 +16,7 @@ from safeops.diagnostics.places import locate, plain_name
 from safeops.diagnostics.replay import Replay, copy_inputs, is_custom_op, rounding, unwritten
 from safeops.diagnostics.report import Recorder, make_finding
 
-NOISES = (1, 1, 1, 1)
+FLOAT_TRIES = 4  # each with one rounding's noise
 DISCRETE_NOISES = (1, 2, 4, *[8] * 13)  # an argmax flips only by chance, so it gets more tries
 MARGIN = 4
 
@@ -138,12 +138,12 @@ class Comparison:
                     distances[n] = distance
         for turn, noise in enumerate(DISCRETE_NOISES):
             for n in distances:
-                if _values(expected[n]).is_floating_point() and turn == len(NOISES):
+                if _values(expected[n]).is_floating_point() and turn == FLOAT_TRIES:
                     return self._report(n, results[n], expected[n])
             if not distances:
                 return None
             floats = any(_values(expected[n]).is_floating_point() for n in distances)
-            replay = Replay(self.module, NOISES[turn] if floats else noise, seed=turn << 32)
+            replay = Replay(self.module, 1 if floats else noise, seed=turn << 32)
             noisy = self._replay(replay, before, weights)
             distances = {
                 n: distance

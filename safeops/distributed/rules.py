@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from safeops.distributed.sequence import PACKING_CURE, sequence_parallel_linear_attention
+from safeops.distributed.sequence import sequence_parallel_linear_attention
 from safeops.linear.attention import linear_attention
 from safeops.linear.ops import state_shape
 
@@ -22,6 +22,11 @@ class _Rule(NamedTuple):
     tokens: Placement
     state: Placement
     per_head: Placement
+
+    def place(self, name: str, x: Tensor) -> Placement:
+        if name == "initial_state":
+            return self.state
+        return self.per_head if x.ndim == 1 else self.tokens
 
 
 def _choose(placements: list[Placement], time: int) -> _Rule:
@@ -68,17 +73,18 @@ def _check_rules(
     if cuts and delta:
         raise NotImplementedError(f"The delta rule can't be sharded by time. {by_heads}")
     if cuts and packed:
-        raise NotImplementedError(f"cu_seqlens can't be sharded by time. {PACKING_CURE}")
+        raise NotImplementedError(
+            "cu_seqlens can't be sharded by time. To keep documents apart, set log_decay to -inf "
+            "at each one's first token."
+        )
 
 
-def _to_local(x: Any, rules: list[_Rule], field: int) -> Tensor | None:
+def _to_local(name: str, x: DTensor, rules: list[_Rule]) -> Tensor:
     """Ranks that hold all of x, but only some tokens, each find a part of its gradient."""
-    if x is None:
-        return None
-    placements = [rule[field] for rule in rules]
+    placements = [rule.place(name, x) for rule in rules]
     gradient = [
-        Partial() if rule[field].is_replicate() and rule.tokens.is_shard() else rule[field]
-        for rule in rules
+        Partial() if placement.is_replicate() and rule.tokens.is_shard() else placement
+        for placement, rule in zip(placements, rules, strict=True)
     ]
     local: Tensor = x.redistribute(placements=placements).to_local(grad_placements=gradient)
     return local
@@ -106,9 +112,7 @@ def sharded_linear_attention(
     shape = torch.Size(state_shape(q, v, options["head_first"], options["normalize"], cu_seqlens))
 
     local: dict[str, Any] = {
-        name: _to_local(x, rules, 1 if name == "initial_state" else 2 if x.ndim == 1 else 0)
-        for name, x in tensors.items()
-        if x is not None
+        name: _to_local(name, x, rules) for name, x in tensors.items() if x is not None
     }
     cuts = [n for n, rule in enumerate(rules) if rule.tokens.is_shard(time)]
     if cuts:

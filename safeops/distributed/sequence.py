@@ -18,8 +18,6 @@ from safeops._compat import is_dtensor
 from safeops._compat.collectives import all_to_all
 from safeops.linear.attention import check_arguments, linear_attention
 
-PACKING_CURE = "To keep documents apart, set log_decay to -inf at each one's first token."
-
 
 def sequence_parallel_linear_attention(
     q: Tensor,

@@ -47,7 +47,7 @@ class Layer(nn.Module):
         check_tensor("x", x, FLOAT_DTYPES)
         if x.ndim != 3 or x.shape[2] != self.dim:
             raise ValueError(f"x must be [batch, time, dim={self.dim}], got {list(x.shape)}.")
-        if not is_dtensor(self.o_proj.weight):
+        if is_dtensor(x) and not is_dtensor(self.o_proj.weight):
             check_local("x", x)
         if cache is not None and not isinstance(cache, self.cache_type):
             raise TypeError(
