@@ -34,6 +34,14 @@ class ModuleWithState(nn.Module):
 
     exact_buffers: tuple[str, ...] = ()
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """transformers' loader assigns empty tensors to meta buffers. Counters must start at 0."""
+        old = self._buffers.get(name) if name in self.exact_buffers else None
+        if tensor is not None and old is not None and old.is_meta and not old.is_floating_point():
+            with torch.inference_mode(False):
+                tensor = torch.zeros_like(tensor)
+        super().register_buffer(name, tensor, persistent)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         exact = {id(self._buffers[name]) for name in self.exact_buffers}
 

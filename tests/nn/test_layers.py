@@ -182,6 +182,32 @@ def test_meta_initialisation_and_a_state_dict_round_trip(make):
 
 
 @each_layer
+def test_from_pretrained_gives_a_cache_that_holds_nothing(make, tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.layer = make(device=None)
+            self.cache = self.layer.make_cache(1, 8)
+            self.post_init()
+
+    def garbage(x, **options):
+        return torch.full_like(x, torch.nan if x.is_floating_point() else 3, **options)
+
+    saved, x = Model(transformers.PretrainedConfig()), randn(1, 6, DIM)
+    saved.save_pretrained(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty_like", garbage)
+        model = Model.from_pretrained(tmp_path).to(DEVICE)
+    assert not any(x.any() for x in model.cache.buffers() if not x.is_floating_point())
+    assert_near(model.layer(x, model.cache, integers(range(6))), saved.to(DEVICE).layer(x))
+    model.cache.check()
+
+
+@each_layer
 def test_no_tokens(make):
     layer, x = make(), randn(1, 0, DIM)
     for y in layer(x), layer(x, cu_seqlens=integers([0, 0])):
