@@ -13,7 +13,8 @@ from torch import Tensor, fx, nn
 from safeops._compat.graphs import Graph, Line, copy_module, stack_of
 from safeops._compat.loops import tree_flatten
 from safeops.diagnostics.places import locate, plain_name
-from safeops.diagnostics.replay import Replay, copy_inputs, is_custom_op, rounding, unwritten
+from safeops.diagnostics.precision import rounding
+from safeops.diagnostics.replay import Replay, copy_inputs, is_custom_op, unwritten
 from safeops.diagnostics.report import Recorder, make_finding
 
 FLOAT_TRIES = 4  # each with one rounding's noise

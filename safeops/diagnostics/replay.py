@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from safeops._compat.graphs import is_transformed, version
 from safeops._compat.loops import tree_flatten
+from safeops.diagnostics.precision import rounding_at
 
 _ALIGNMENT = 64  # bytes; a copy keeps its original's, so that the same kernels run
 _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -48,11 +49,6 @@ def _bytes_spanned(x: Tensor) -> range:
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     first = int(x.storage_offset())
     return range(first * x.itemsize, (first + last + 1) * x.itemsize)
-
-
-def rounding(dtype: torch.dtype) -> float:
-    """How far one operation may be off. Wide types lose more in long sums than in one rounding."""
-    return torch.finfo(dtype).eps * (64 if dtype.itemsize > 2 else 1)
 
 
 def unwritten(dtype: torch.dtype) -> float:
@@ -119,10 +115,10 @@ class Replay(fx.Interpreter):
             old = self.shared | {x.untyped_storage() for x in given}
             for x in _tensors(result):
                 if x.is_floating_point() and x.itemsize > 1 and x.untyped_storage() not in old:
-                    self._disturb(x)
+                    self._disturb(x, self.noise * rounding_at(n, x))
         return result
 
-    def _disturb(self, x: Tensor) -> None:
+    def _disturb(self, x: Tensor, by: float) -> None:
         self.seed += 1
         generator = torch.Generator(x.device).manual_seed(self.seed)
         wide = torch.promote_types(x.dtype, torch.float32)
@@ -130,7 +126,7 @@ class Replay(fx.Interpreter):
             -1, 1, generator=generator
         )
         with suppress(RuntimeError):  # an expanded tensor can't be written to
-            x.data.mul_(factor * self.noise * rounding(x.dtype) + 1)
+            x.data.mul_(factor * by + 1)
 
     def _generators(self) -> list[Tensor]:
         return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self.gpus)]

@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from safeops import watch
 from tests.diagnostics.watching import assert_at, assert_clean, only, trace
@@ -158,6 +161,49 @@ def test_rounding_is_no_mismatch(mode):
     ):
         for _ in range(5):
             model(randn(40, 2, 32, dtype=dtype))
+    assert_clean(report, graphs=1)
+
+
+def in_tf32(graph, _):
+    """A back end that rounds its inputs as tensor cores do."""
+    return lambda *xs: graph(
+        *(((x.view(torch.int32) + 0x1000) & -0x2000).view(x.dtype) for x in xs)
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (lambda x, w: (x @ w.mT).tanh(), "matmul"),
+        (lambda x, w: checkpoint(torch.bmm, x, w.mT, use_reentrant=False).tanh(), "matmul"),
+        (lambda x, w: torch.conv1d(x, w).tanh(), "conv"),
+    ],
+    ids=["matmul", "checkpoint", "convolution"],
+)
+def test_tf32_is_rounding_only_where_it_is_allowed(function, kind, request):
+    setting = getattr(torch.backends.mkldnn, kind)
+    request.addfinalizer(partial(setattr, setting, "fp32_precision", setting.fp32_precision))
+
+    def findings(precision, backend):
+        setting.fp32_precision = precision
+        x, w = torch.randn(2, 8, 16, 32)
+        with watch(compare=True) as report:
+            torch.compile(function, backend=backend)(x, w / 8)
+        assert not report.unchecked
+        return [finding.kind for finding in report.findings]
+
+    assert findings("tf32", in_tf32) == []
+    assert findings("ieee", in_tf32) == ["mismatch"]
+    assert findings("tf32", faulty(lambda out, _: out[0][0, 0, 0].add_(0.05))) == ["mismatch"]
+
+
+@pytest.mark.cuda
+def test_tf32_on_a_gpu_is_no_mismatch(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    layers = nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.Flatten(), nn.Linear(1024, 8)
+    model = torch.compile(nn.Sequential(*layers).cuda())
+    with watch(compare=True) as report, torch.no_grad():
+        model(randn(16, 3, 8, 8))
     assert_clean(report, graphs=1)
 
 
