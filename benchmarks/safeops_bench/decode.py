@@ -55,7 +55,8 @@ def cases(
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     decoder = Decoder(model, batch, capacity)
     stocks = {"DynamicCache": DynamicCache(config=config)}
-    for slots in sorted({capacity, min(2 * live, capacity)}, reverse=True):
+    capacities = {capacity, min(2 * live, capacity)} if variant == "plain" else set()
+    for slots in sorted(capacities, reverse=True):
         stocks[f"StaticCache of {slots}"] = StaticCache(config=config, max_cache_len=slots)
     for number, ours in enumerate(decoder.caches):
         k, v = torch.randn(2, batch, live - 1, *ours.keys.shape[2:], dtype=dtype, device=device)
