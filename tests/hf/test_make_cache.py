@@ -52,6 +52,15 @@ def test_each_model_type(model_type):
     assert_stock(model, one_prompt(), prompt_lookup_num_tokens=3)
 
 
+@pytest.mark.filterwarnings("error:`past_key_values`")
+def test_it_can_be_passed_as_cache():
+    pytest.importorskip("transformers", minversion="5.27")
+    model = tiny_variant("llama")
+    cache = make_cache(model, 2, 40)
+    assert torch.equal(generate(model, prompts(), cache=cache), generate(model, prompts()))
+    assert cache.get_seq_length() == 18
+
+
 @pytest.mark.parametrize(
     "options",
     [
