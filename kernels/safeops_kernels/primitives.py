@@ -1,5 +1,6 @@
 """What the kernels share: small device functions, and helpers for their launchers."""
 
+import math
 from collections.abc import Callable
 from contextvars import copy_context
 
@@ -12,6 +13,7 @@ from safeops_kernels.hardware import device_of
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Triton 3.9 warns unless this is stated, because 3.10 stops fusing multiply-adds by default.
 LAUNCH_OPTIONS = {"enable_fp_fusion": True}
+LOG2_E = tl.constexpr(math.log2(math.e))
 SMALLEST_DOT = tl.constexpr(16)  # no side of a matrix product may be shorter
 
 

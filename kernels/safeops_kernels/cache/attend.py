@@ -9,8 +9,6 @@ weighs the splits by their log-sum-exp. The number of splits follows from shapes
 begins and ends is worked out on the device, so a captured graph serves any positions.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -25,11 +23,10 @@ from safeops_kernels.cache.plan import INDEX_SCALARS, count_packed_tiles, find_t
 from safeops_kernels.cache.problem import Scoring, Store
 from safeops_kernels.cache.softmax import accumulate, in_float16, unit_for
 from safeops_kernels.hardware import cdiv, next_power_of_2
-from safeops_kernels.primitives import LAUNCH_OPTIONS, narrow, offsets
+from safeops_kernels.primitives import LAUNCH_OPTIONS, LOG2_E, narrow, offsets
 
 # Stands for the maximum of no scores. −inf would give NaN when subtracted from itself.
 LOWEST = tl.constexpr(-3e38)
-LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit(do_not_specialize=[*INDEX_SCALARS, "splits"])

@@ -128,8 +128,7 @@ def find_tile(
         offsets = tl.load(_field(plan, N, OFFSET) + n, n <= N, 0)
         passed += ((n <= N) & (offsets * WIDTH // BLOCK_M + n <= number)).to(tl.int32)
     sequence = tl.sum(passed).to(tl.int64) - 1
-    offset = tl.load(_field(plan, N, OFFSET) + sequence)
-    length = tl.load(_field(plan, N, LENGTH) + sequence).to(tl.int32)
+    offset, length = read_span(plan, N, sequence)
     return sequence, (number - offset * WIDTH // BLOCK_M - sequence).to(tl.int32), offset, length
 
 

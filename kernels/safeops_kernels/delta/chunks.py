@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from safeops_kernels.linear.decay import LOG2_E, split_decay
+from safeops_kernels.linear.decay import split_decay
 from safeops_kernels.linear.segments import uncut_bounds
 from safeops_kernels.linear.tokens import window
-from safeops_kernels.primitives import given
+from safeops_kernels.primitives import LOG2_E, given
 
 GATES = tl.constexpr(4)
 # For each token of a chunk: the log₂ decay since the chunk's start, that decay, the decay from the

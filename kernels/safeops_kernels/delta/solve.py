@@ -21,9 +21,9 @@ from safeops_kernels.delta.chunks import (
     gate_at,
     matrix_at,
 )
-from safeops_kernels.linear.decay import FORGETS_ALL, LOG2_E
+from safeops_kernels.linear.decay import FORGETS_ALL
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, window
-from safeops_kernels.primitives import dot, given, narrow, only_if
+from safeops_kernels.primitives import LOG2_E, dot, given, narrow, only_if
 
 
 @triton.jit

@@ -6,7 +6,6 @@ where they forget everything anyway, sums restart with each block, and for float
 are float64.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -23,9 +22,8 @@ from safeops_kernels.linear.segments import (
     locate,
     piece_of,
 )
-from safeops_kernels.primitives import LAUNCH_OPTIONS
+from safeops_kernels.primitives import LAUNCH_OPTIONS, LOG2_E
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 FORGETS_ALL = tl.constexpr(-110.0)  # exp of it is 0 in float32
 
 
