@@ -6,7 +6,6 @@ from numbers import Integral, Real
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from safeops._compat import in_forward_mode_ad, is_dtensor
 
@@ -85,7 +84,7 @@ def offsets_fault(cu_seqlens: Tensor, length: int) -> str | None:
 
 def are_bad_offsets(offsets: Tensor, length: int) -> Tensor:
     """Whether `offsets_fault` would find one, as a tensor, so without a sync. Pass int64."""
-    return (offsets[0] != 0) | (offsets > pad(offsets[1:], (0, 1), value=length)).any()
+    return (offsets[0] != 0) | (offsets[-1] > length) | (offsets[1:] < offsets[:-1]).any()
 
 
 def check_offsets(cu_seqlens: Tensor, length: int) -> None:

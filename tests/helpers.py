@@ -31,6 +31,18 @@ def assert_near(result, expected, dtype=None, *, times=1, name="result"):
     assert error <= tolerance * size, f"{name}: error {error:.3g} against a norm of {size:.3g}"
 
 
+def assert_same_blocks(ours, theirs):
+    """Two BlockMasks list the same blocks, for the forward pass and the backward."""
+    assert ours.shape == theirs.shape
+    for side in ("kv", "full_kv", "q", "full_q"):
+        listed = []
+        for mask in (ours, theirs):
+            counts, blocks = (getattr(mask, f"{side}_{x}") for x in ("num_blocks", "indices"))
+            unused = torch.arange(blocks.shape[3], device=DEVICE) >= counts[..., None]
+            listed.append(blocks.masked_fill(unused, -1))
+        assert torch.equal(*listed), side
+
+
 def spy(owner, name):
     return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 

@@ -1,6 +1,7 @@
 """Every use of a private torch name is in this package."""
 
 from safeops._compat.frames import skipped, untraced
+from safeops._compat.masks import make_block_mask
 from safeops._compat.modules import (
     ModuleWithState,
     ModuleWithTables,
@@ -8,7 +9,13 @@ from safeops._compat.modules import (
     detach_buffers,
     has_forward_hooks,
 )
-from safeops._compat.ops import define_mutating_op, define_op, in_forward_mode_ad, is_dtensor
+from safeops._compat.ops import (
+    define_mutating_op,
+    define_op,
+    in_forward_mode_ad,
+    is_dtensor,
+    is_exporting,
+)
 from safeops._compat.pytrees import register_dataclass, register_namedtuple
 
 __all__ = [
@@ -21,6 +28,8 @@ __all__ = [
     "has_forward_hooks",
     "in_forward_mode_ad",
     "is_dtensor",
+    "is_exporting",
+    "make_block_mask",
     "register_dataclass",
     "register_namedtuple",
     "skipped",

@@ -98,3 +98,8 @@ def in_forward_mode_ad() -> bool:
 def is_dtensor(x: object) -> bool:
     """Without importing DTensor, which is slow. Dynamo gets hasattr wrong on one."""
     return isinstance(x, Tensor) and type(x).__name__ == "DTensor"
+
+
+def is_exporting() -> bool:
+    """On torch 2.11, the public function is also true under torch.compile."""
+    return torch.compiler._is_exporting_flag

@@ -7,16 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from safeops._backend import autocast_dtype
 from safeops._checks import are_bad_offsets
+from safeops._compat import is_exporting, make_block_mask
 
 BLOCK = 128
 SMALLEST_HEAD = 16
 
 
 def serves(q: Tensor) -> bool:
-    return q.is_cuda and q.dtype != torch.float64 and q.shape[3] >= SMALLEST_HEAD and q.numel() > 0
+    if not q.is_cuda or is_exporting():  # torch can't save a program that holds FlexAttention
+        return False
+    return q.dtype != torch.float64 and q.shape[3] >= SMALLEST_HEAD and q.numel() > 0
 
 
 def block_mask(earliest: Tensor) -> Any:
@@ -24,36 +28,41 @@ def block_mask(earliest: Tensor) -> Any:
 
     So each block of queries sees one run of blocks, and no T² pairs need be tested.
     """
-    from torch.nn.attention.flex_attention import BlockMask
-
     length, device = earliest.shape[0], earliest.device
     count = (length + BLOCK - 1) // BLOCK
     padded = earliest[torch.arange(count * BLOCK, device=device).clamp(max=length - 1)]
     n = torch.arange(count, device=device)
     first = padded[n * BLOCK] // BLOCK
     first_full = ((padded[n * BLOCK + BLOCK - 1] + BLOCK - 1) // BLOCK).minimum(n)
-    # Partly seen are the blocks before the full ones, and the diagonal.
-    partial = first[:, None] + n
-    partial = partial.where(partial < first_full[:, None], n[:, None])
-    full = (first_full[:, None] + n).clamp(max=count - 1)
+    # For the backward pass, where the run of queries that see each block of keys ends.
+    end, full_end = ((x <= n[:, None]).sum(1) for x in (first, first_full))
+    # Partly seen are the diagonal, and the blocks beyond the full ones.
+    own, earlier, later = n[:, None], first[:, None] + n, full_end[:, None] + n - 1
+    runs = (
+        (first_full - first + 1, earlier.where(earlier < first_full[:, None], own)),
+        (n - first_full, first_full[:, None] + n),
+        (end - full_end + 1, later.where(n > 0, own)),
+        (full_end - n - 1, own + n + 1),
+    )
+    lists = [x for size, blocks in runs for x in (size, blocks.clamp(max=count - 1))]
 
     def visible(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         return (kv <= q) & (kv >= padded[q])
 
-    lists = first_full - first + 1, partial, n - first_full, full
-    counts, blocks, full_counts, full_blocks = (x.int()[None, None] for x in lists)
-    return BlockMask.from_kv_blocks(
-        counts, blocks, full_counts, full_blocks, BLOCK, visible, (length, length)
-    )
+    return make_block_mask([x.int()[None, None] for x in lists], length, BLOCK, visible)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, earliest: Tensor) -> Any:
     from torch.nn.attention.flex_attention import flex_attention
 
-    # Left to choose, torch takes its decoding kernel below 128 tokens, which fails on many groups.
-    options: Any = {"BACKEND": "TRITON"}
-    mask = block_mask(earliest)
-    return flex_attention(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options)
+    # With one block more, no length is a special case. Up to one block, torch would compile
+    # another graph, and take its decoding kernel, which fails on many groups.
+    length = q.shape[2]
+    q, k, v = (pad(x, (0, 0, 0, BLOCK)) for x in (q, k, v))
+    spare = torch.arange(BLOCK, device=q.device) + length  # these tokens see only themselves
+    mask = block_mask(torch.cat([earliest, spare]))
+    out: Any = flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+    return out[:, :, :length]
 
 
 @cache
@@ -69,7 +78,7 @@ def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, earliest: Tensor) -> Any:
     batch, heads, length, size = q.shape
     layer = q.device, q.dtype, heads, k.shape[1], size
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtype(q.device)
-    sizes = batch == 1, length == 1, length <= BLOCK  # that torch would specialise on
+    sizes = batch == 1, length == 1  # that torch would specialise on
     return _compiled(layer, modes, sizes, *(x.requires_grad for x in (q, k, v)))(q, k, v, earliest)
 
 

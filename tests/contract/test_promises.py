@@ -204,6 +204,8 @@ def test_5_holds_on_the_paths_that_cuda_takes(block, like_cuda):
 class OpRecorder(TorchDispatchMode):
     """Keeps the first call of each safeops op."""
 
+    supports_higher_order_operators = True  # FlexAttention is one
+
     def __init__(self):
         super().__init__()
         self.calls = {}

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from safeops import ChatFormat, ChatPart, ChatSegmenter, ChatSegments, linear_attention
 from tests.fsm.chats import STYLES, build_tokenizer, each_message, label_by_offsets, load_tokenizer
-from tests.helpers import DEVICE, assert_near, randn
+from tests.helpers import DEVICE, assert_near, assert_same_blocks, randn
 
 real = pytest.param("SmolLM2", marks=pytest.mark.download)
 every_tokenizer = pytest.mark.parametrize("name", [real, *STYLES])
@@ -200,9 +200,7 @@ def test_the_document_mask_has_the_blocks_that_torch_finds(block_size):
     theirs = create_block_mask(
         lambda b, h, q, kv: dense[b, q, kv], 6, None, 203, 203, DEVICE, BLOCK_SIZE=block_size
     )
-    assert torch.equal(ours.to_dense(), theirs.to_dense())
-    assert torch.equal(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
-    assert ours.shape == theirs.shape
+    assert_same_blocks(ours, theirs)
     checked = torch.library.opcheck(
         torch.ops.safeops.document_blocks, (segments.document, block_size)
     )

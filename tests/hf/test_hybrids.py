@@ -2,12 +2,13 @@
 
 import copy
 import pickle
-from importlib import import_module
 from itertools import pairwise
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from safeops import KVCache, StateCache
 from safeops.hf import Decoder, delta, make_cache, use_linear_attention
@@ -18,12 +19,15 @@ pytestmark = pytest.mark.usefixtures("without_fla")
 each_type = pytest.mark.parametrize("model_type", HYBRID_TYPES)
 
 
-@pytest.fixture
-def exact_stock(without_fla, monkeypatch):
-    """Stock models go token by token. Their chunked rule's gradients are off by up to 1e-4."""
-    for package in delta.LAYERS.values():
-        module = import_module(f"transformers.models.{package}.modeling_{package}")
-        monkeypatch.setattr(module, delta.RULES[0], getattr(module, delta.RULES[1]))
+class InFloat64(TorchFunctionMode):
+    """Stock models compute their rule and their norms in float32, whatever their dtype. In the
+    gradients, that rounding comes to 1e-5 and more."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        args, kwargs = tree_map(
+            lambda x: torch.float64 if x is torch.float32 else x, (args, kwargs or {})
+        )
+        return (torch.Tensor.double if func is torch.Tensor.float else func)(*args, **kwargs)
 
 
 def with_stock(model_type="qwen3_5_text", dtype=torch.float32, **options):
@@ -43,16 +47,16 @@ def logits_and_gradients(model, ids, **inputs):
 
 
 @each_type
-def test_logits_and_gradients_are_stock(model_type, exact_stock):
+def test_logits_and_gradients_are_stock(model_type):
     (ours, stock), ids = with_stock(model_type, torch.float64), tokens(2, 70)
     mask = torch.arange(70, device=DEVICE) >= torch.tensor([[0], [5]], device=DEVICE)
-    with spy(delta, "linear_attention") as op:
+    with spy(delta, "linear_attention") as op, InFloat64():
         expected = logits_and_gradients(stock.train(), ids, attention_mask=mask)
         assert op.call_count == 0
         results = logits_and_gradients(ours.train(), ids, attention_mask=mask)
         assert op.call_count == 2
     for result, wanted in zip(results, expected, strict=True):
-        assert_near(result, wanted, torch.float32)  # in which stock computes its rule
+        assert_near(result, wanted, times=100)
     assert list(ours.state_dict()) == list(stock.state_dict())
 
 
@@ -81,21 +85,23 @@ def test_the_layers_train_from_one_graph(model_type):
     for number in 0, 2:
         layer, plain = (model.train().model.layers[number].linear_attn for model in (ours, stock))
         x = randn(2, 70, 64).requires_grad_()
-        y, expected = torch.compile(layer, fullgraph=True, backend=counter)(x), plain(x)
+        y = torch.compile(layer, fullgraph=True, backend=counter)(x)
+        with InFloat64():
+            expected = plain.double()(x.double())
         assert_near(y, expected)
         assert_near(*(torch.autograd.grad(z.square().sum(), x)[0] for z in (y, expected)))
     assert counter.frame_count == 1
 
 
 @pytest.mark.slow
-def test_a_whole_model_trains_compiled_at_any_length(exact_stock):
-    ours, stock = with_stock(dtype=torch.float64)
+def test_a_whole_model_trains_compiled_at_any_length():
+    ours, _ = with_stock(dtype=torch.float64)
     compiled = torch.compile(ours.train(), fullgraph=True, dynamic=True, backend="aot_eager")
     for length in 21, 70:
         ids = tokens(2, length)
         with torch.compiler.set_stance("default" if length == 21 else "fail_on_recompile"):
             results = logits_and_gradients(compiled, ids)
-        for result, wanted in zip(results, logits_and_gradients(stock.train(), ids), strict=True):
+        for result, wanted in zip(results, logits_and_gradients(ours, ids), strict=True):
             assert_near(result, wanted, torch.float32)
 
 

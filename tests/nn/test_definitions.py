@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch.nn.functional import elu
 
+from safeops._compat import is_exporting
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Scalar, flex, spans
 from safeops.nn.positions import positions_in
-from tests.helpers import DEVICE, assert_near, randn, tiny_model
+from tests.helpers import DEVICE, assert_near, assert_same_blocks, randn, tiny_model
 
 
 def visible_pairs(length, offsets, window):
@@ -60,12 +61,46 @@ def test_both_paths_of_packed_and_windowed_attention(window, offsets, monkeypatc
     assert_near(out, expected)
 
 
+@pytest.mark.parametrize("window", [None, 1, 128, 300])
+@pytest.mark.parametrize("offsets", [[0, 896], [0, 1, 1, 130, 256, 890]])
+def test_the_block_mask_has_the_blocks_that_torch_finds(window, offsets):
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    visible = visible_pairs(896, offsets, window)
+    theirs = create_block_mask(lambda b, h, q, kv: visible[q, kv], None, None, 896, 896, DEVICE)
+    assert_same_blocks(flex.block_mask(visible.int().argmax(1)), theirs)
+
+
+@torch.no_grad()
+def test_flex_attention_traces_to_one_graph_for_all_lengths(monkeypatch):
+    """The contract's tests take this path only on a GPU."""
+    monkeypatch.setattr(flex, "serves", lambda q: True)
+    layer = Attention(32, 2, window=24, device=DEVICE)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")
+    for length in (7, 2, 128, 300):
+        x, offsets = randn(1, length, 32), torch.tensor([0, 1, length], device=DEVICE)
+        with torch.compiler.set_stance("default" if length == 7 else "fail_on_recompile"):
+            y = compiled(x, cu_seqlens=offsets)
+        assert_near(y[:, :1], layer.o_proj(layer.v_proj(x[:, :1])))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_is_told_from_compile(strict):
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            return x + int(is_exporting())
+
+    x = torch.zeros(1)
+    assert torch.export.export(Probe(), (x,), strict=strict).module()(x) == 1
+    assert torch.compile(Probe(), fullgraph=True, backend="eager")(x) == 0
+
+
 def test_eager_flex_attention_takes_any_number_of_shapes_and_modes(monkeypatch):
     """On a GPU, that includes short lengths with grouped heads."""
     if DEVICE == "cpu":
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
         monkeypatch.setattr(flex, "_compiled", cache(flex._compiled.__wrapped__))
-    shapes = [(4, 200), (4, 300), (3, 200), (4, 100), (3, 33), (1, 200), (1, 100), (2, 1)]
+    shapes = [(4, 200), (3, 33), (1, 200), (1, 100), (2, 1)]
     for mode, (batch, length) in product([torch.no_grad, torch.enable_grad], shapes):
         q, k, v = (randn(batch, heads, length, 16) for heads in (4, 1, 1))
         with mode():

@@ -114,6 +114,7 @@ def test_packed_equals_separate(make):
 def test_packed_memory_is_linear(make):
     layer, length = make(), 2048
     x, offsets = randn(1, length, DIM), integers([0, 10, length])
+    layer(x, cu_seqlens=offsets).sum().backward()  # on a GPU, inductor's tuning allocates too
     largest = largest_allocation(lambda: layer(x, cu_seqlens=offsets).sum().backward())
     assert largest < length**2  # not even a bool for each pair of tokens
 

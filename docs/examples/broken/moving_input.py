@@ -21,7 +21,7 @@ class Cache(nn.Module):
 def decode(cache, q, k, v):
     cache.keys.index_copy_(2, cache.reserved_indices, k)
     cache.values.index_copy_(2, cache.reserved_indices, v)
-    live = torch.arange(cache.keys.shape[2]) <= cache.reserved_indices[:, None]
+    live = torch.arange(cache.keys.shape[2], device=q.device) <= cache.reserved_indices[:, None]
     return scaled_dot_product_attention(q, cache.keys, cache.values, live)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from safeops._compat import define_mutating_op
+from safeops._compat import define_mutating_op, make_block_mask
 from safeops_kernels.hardware import cdiv
 
 if TYPE_CHECKING:
@@ -48,18 +48,18 @@ offsets = define_mutating_op("document_offsets", _offsets, _new_offsets, [])
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """[B, queries, keys] flags as FlexAttention's counts and indices, for all heads."""
-    flags = blocks[:, None].to(torch.uint8)
+    flags = blocks[:, None].to(torch.uint8).contiguous()
     return flags.sum(3).int(), flags.argsort(dim=3, descending=True, stable=True).int()
 
 
 def _new_blocks(document: Tensor, block_size: int) -> list[Tensor]:
     batch, count = len(document), cdiv(document.shape[1], block_size)
-    shapes = (batch, count * block_size), *[(batch, 1, count), (batch, 1, count, count)] * 2
+    shapes = (batch, count * block_size), *[(batch, 1, count), (batch, 1, count, count)] * 4
     return [document.new_empty(shape) for shape in shapes]
 
 
 def _blocks(document: Tensor, block_size: int) -> list[Tensor]:
-    """The documents in whole blocks, and the partly and the fully visible blocks.
+    """The documents in whole blocks, and the lists that `make_block_mask` takes.
 
     They follow from each block's first and last document. `create_block_mask` tests all T² pairs.
     """
@@ -71,7 +71,8 @@ def _blocks(document: Tensor, block_size: int) -> list[Tensor]:
     n = torch.arange(blocks.shape[1], device=document.device)
     seen = (n[:, None] > n) & (first[:, :, None] == last[:, None, :])
     full = seen & uniform[:, :, None] & uniform[:, None, :]
-    return [padded, *_listed((seen & ~full) | (n[:, None] == n)), *_listed(full)]
+    partial = (seen & ~full) | (n[:, None] == n)
+    return [padded, *(x for flags in (partial, full, partial.mT, full.mT) for x in _listed(flags))]
 
 
 # An op, because on a CPU inductor can't give FlexAttention a tensor that its own code computes.
@@ -79,16 +80,10 @@ find_blocks = define_mutating_op("document_blocks", _blocks, _new_blocks, [])
 
 
 def block_mask(document: Tensor, block_size: int) -> "BlockMask":
-    from torch.nn.attention.flex_attention import BlockMask
-
-    padded, counts, places, full_counts, full_places = find_blocks(document, block_size)
+    padded, *lists = find_blocks(document, block_size)
 
     def mask_mod(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         seen: Tensor = (q > kv) & (padded[b, q] == padded[b, kv]) & (padded[b, q] >= 0)
         return seen | (q == kv)
 
-    lengths = document.shape[1], document.shape[1]
-    mask: BlockMask = BlockMask.from_kv_blocks(
-        counts, places, full_counts, full_places, block_size, mask_mod, lengths
-    )
-    return mask
+    return make_block_mask(lists, document.shape[1], block_size, mask_mod)
