@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from safeops._backend import autocast_dtype
 from safeops._checks import are_bad_offsets
-from safeops._compat import is_exporting, make_block_mask
+from safeops._compat import define_mutating_op, is_exporting, make_block_mask
 
 BLOCK = 128
 SMALLEST_HEAD = 16
@@ -23,15 +23,30 @@ def serves(q: Tensor) -> bool:
     return q.dtype != torch.float64 and q.shape[3] >= SMALLEST_HEAD and q.numel() > 0
 
 
-def block_mask(earliest: Tensor) -> Any:
-    """For token t to see tokens `earliest[t]` to t. `earliest` never falls.
+def _new_padded(earliest: Tensor) -> Tensor:
+    return earliest.new_empty((earliest.shape[0] + 2 * BLOCK - 1) // BLOCK * BLOCK)
 
-    So each block of queries sees one run of blocks, and no T² pairs need be tested.
+
+def _pad_earliest(earliest: Tensor) -> Tensor:
+    """To whole blocks and one more, with tokens that see only themselves."""
+    padded = _new_padded(earliest)
+    torch.arange(len(padded), out=padded)[: len(earliest)] = earliest
+    return padded
+
+
+# An op, or inductor may copy the code that finds `earliest` into the attention kernel, and fail.
+_padded = define_mutating_op("pad_earliest", _pad_earliest, _new_padded, [])
+
+
+def block_mask(earliest: Tensor) -> Any:
+    """For token t to see tokens `earliest[t]` to t, in a row padded by a block.
+
+    `earliest` never falls. So each block of queries sees one run of blocks, and no T² pairs need be
+    tested.
     """
-    length, device = earliest.shape[0], earliest.device
-    count = (length + BLOCK - 1) // BLOCK
-    padded = earliest[torch.arange(count * BLOCK, device=device).clamp(max=length - 1)]
-    n = torch.arange(count, device=device)
+    padded: Tensor = _padded(earliest)
+    count = padded.shape[0] // BLOCK
+    n = torch.arange(count, device=earliest.device)
     first = padded[n * BLOCK] // BLOCK
     first_full = ((padded[n * BLOCK + BLOCK - 1] + BLOCK - 1) // BLOCK).minimum(n)
     # For the backward pass, where the run of queries that see each block of keys ends.
@@ -49,6 +64,7 @@ def block_mask(earliest: Tensor) -> Any:
     def visible(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         return (kv <= q) & (kv >= padded[q])
 
+    length = earliest.shape[0] + BLOCK
     return make_block_mask([x.int()[None, None] for x in lists], length, BLOCK, visible)
 
 
@@ -57,12 +73,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, earliest: Tensor) -> Any:
 
     # With one block more, no length is a special case. Up to one block, torch would compile
     # another graph, and take its decoding kernel, which fails on many groups.
-    length = q.shape[2]
     q, k, v = (pad(x, (0, 0, 0, BLOCK)) for x in (q, k, v))
-    spare = torch.arange(BLOCK, device=q.device) + length  # these tokens see only themselves
-    mask = block_mask(torch.cat([earliest, spare]))
-    out: Any = flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
-    return out[:, :, :length]
+    out: Any = flex_attention(q, k, v, block_mask=block_mask(earliest), enable_gqa=True)
+    return out[:, :, :-BLOCK]
 
 
 @cache

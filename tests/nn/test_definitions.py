@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import elu
+from torch.nn.functional import elu, pad
 
 from safeops._compat import is_exporting
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Scalar, flex, spans
@@ -51,7 +51,8 @@ def test_both_paths_of_packed_and_windowed_attention(window, offsets, monkeypatc
 
     def attend(q, k, v, earliest):
         mask = flex.block_mask(earliest)
-        return torch.compile(flex_attention)(q, k, v, block_mask=mask, enable_gqa=True)
+        padded = (pad(x, (0, 0, 0, flex.BLOCK)) for x in (q, k, v))
+        return torch.compile(flex_attention)(*padded, block_mask=mask, enable_gqa=True)[:, :, :700]
 
     monkeypatch.setattr(flex, "_attend_eagerly", attend)
     inputs = [x.detach() for x in inputs]
@@ -67,7 +68,8 @@ def test_the_block_mask_has_the_blocks_that_torch_finds(window, offsets):
     from torch.nn.attention.flex_attention import create_block_mask
 
     visible = visible_pairs(896, offsets, window)
-    theirs = create_block_mask(lambda b, h, q, kv: visible[q, kv], None, None, 896, 896, DEVICE)
+    padded = torch.block_diag(visible, torch.eye(flex.BLOCK, dtype=torch.bool, device=DEVICE))
+    theirs = create_block_mask(lambda b, h, q, kv: padded[q, kv], None, None, *padded.shape, DEVICE)
     assert_same_blocks(flex.block_mask(visible.int().argmax(1)), theirs)
 
 
