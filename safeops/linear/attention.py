@@ -74,11 +74,21 @@ def linear_attention(
         return sharded_linear_attention(
             tensors | {"beta": beta}, cu_seqlens, {**options, **modes, "backend": backend}
         )
-    out, final_state, _ = ops.forward(
+    keep_systems = _trains_delta_kernels(backend, q, k, v, initial_state, log_decay, beta=beta)
+    out, final_state, _, _ = ops.forward(
         *(q, k, v, initial_state, scale, output_final_state, head_first, backend),
-        *(log_decay, normalize, eps, qk_l2norm, cu_seqlens, beta),
+        *(log_decay, normalize, eps, qk_l2norm, cu_seqlens, beta, keep_systems),
     )
     return out, final_state if output_final_state else None
+
+
+def _trains_delta_kernels(
+    backend: Backend, q: Tensor, *others: Tensor | None, beta: Tensor | None
+) -> bool:
+    if beta is None or q.dtype == torch.float64 or not torch.is_grad_enabled():
+        return False
+    on_kernels = backend == "triton" or (backend == "auto" and q.is_cuda)
+    return on_kernels and any(x is not None and x.requires_grad for x in (q, beta, *others))
 
 
 def check_arguments(

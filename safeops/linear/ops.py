@@ -16,6 +16,7 @@ from safeops._backend import use_triton
 from safeops._checks import check_offsets
 from safeops._compat import define_op
 from safeops.linear import chunked
+from safeops_kernels.delta.systems import most_bytes
 from safeops_kernels.limits import attention_obstacle
 from safeops_kernels.linear.problem import Gradients, Outputs, Problem, state_dtype
 
@@ -109,11 +110,15 @@ def _new_outputs(
     qk_l2norm: bool = False,
     cu_seqlens: Tensor | None = None,
     beta: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+    keep_systems: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     shape = state_shape(q, v, head_first, normalize, cu_seqlens) if output_final_state else 0
     scalars = _time_first(v, not head_first).shape[:3] if normalize else 0
     dtype = state_dtype(q)
-    return _new_like(v), v.new_empty(shape, dtype=dtype), v.new_empty(scalars, dtype=dtype)
+    packed = 0 if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    size = most_bytes(_time_first(v, head_first), packed) if keep_systems else 0
+    systems = v.new_empty(size, dtype=torch.uint8)
+    return _new_like(v), v.new_empty(shape, dtype=dtype), v.new_empty(scalars, dtype=dtype), systems
 
 
 def _forward(
@@ -131,14 +136,18 @@ def _forward(
     qk_l2norm: bool = False,
     cu_seqlens: Tensor | None = None,
     beta: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """out, the final state, and normalize's denominators for the backward pass."""
+    keep_systems: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """out and the final state; and for the backward pass, denominators and solved systems."""
     options = log_decay, normalize, eps, qk_l2norm, cu_seqlens, beta
     problem, path = _pose((q, k, v), initial_state, scale, head_first, backend, *options)
     _warn_of_swapped_axes(problem.v.shape[2], problem.v.shape[1], head_first)
-    out, final_state, denominator = results = _new_outputs(
-        q, k, v, initial_state, scale, output_final_state, head_first, backend, *options
-    )
+    inputs = q, k, v, initial_state, scale, output_final_state, head_first, backend
+    out, final_state, denominator, systems = results = _new_outputs(*inputs, *options, keep_systems)
+    if keep_systems and beta is not None and path is not chunked:
+        problem = problem._replace(systems=systems)
+    elif keep_systems:
+        systems.zero_()
     outputs = Outputs(
         _time_first(out, head_first),
         final_state if output_final_state else None,
@@ -169,6 +178,7 @@ def _new_gradients(
     qk_l2norm: bool = False,
     cu_seqlens: Tensor | None = None,
     beta: Tensor | None = None,
+    systems: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     dq, dk, dv, d_initial, d_log_decay, d_beta = (
         q.new_empty(0) if x is None else _new_like(x)
@@ -195,6 +205,7 @@ def _backward(
     qk_l2norm: bool = False,
     cu_seqlens: Tensor | None = None,
     beta: Tensor | None = None,
+    systems: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v, initial_state, log_decay and beta. Pass out only with normalize."""
     options = log_decay, out is not None, eps, qk_l2norm, cu_seqlens, beta
@@ -212,15 +223,17 @@ def _backward(
     if out is not None:
         outputs = Outputs(_time_first(out, head_first), None, _contiguous(denominator))
     gradients = Gradients(dq, dk, dv, d_initial, d_log_decay, d_beta)
+    problem = problem._replace(systems=systems)
     path.backward(problem, outputs, _time_first(d_out, head_first), _contiguous(d_final), gradients)
     return results
 
 
-def _save(ctx: Any, inputs: list[Any], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: list[Any], output: tuple[Tensor, ...]) -> None:
     q, k, v, initial_state, scale, ctx.has_final_state, head_first, backend = inputs[:8]
-    log_decay, normalize, ctx.eps, ctx.qk_l2norm, cu_seqlens, beta = inputs[8:]
+    log_decay, normalize, ctx.eps, ctx.qk_l2norm, cu_seqlens, beta, keep_systems = inputs[8:]
     quotient = (output[0], output[2]) if normalize else (None, None)
-    ctx.save_for_backward(q, k, v, initial_state, log_decay, cu_seqlens, beta, *quotient)
+    systems = output[3] if keep_systems else None
+    ctx.save_for_backward(q, k, v, initial_state, log_decay, cu_seqlens, beta, *quotient, systems)
     ctx.options = scale, head_first, backend
     ctx.decay_needs_gradient = log_decay is not None and log_decay.requires_grad
     ctx.mark_non_differentiable(output[2])
@@ -228,19 +241,19 @@ def _save(ctx: Any, inputs: list[Any], output: tuple[Tensor, Tensor, Tensor]) ->
 
 
 def _differentiate(
-    ctx: Any, d_out: Tensor | None, d_final: Tensor | None, _: None
+    ctx: Any, d_out: Tensor | None, d_final: Tensor | None, *_: None
 ) -> tuple[Tensor | None, ...]:
-    q, k, v, initial_state, log_decay, cu_seqlens, beta, out, denominator = ctx.saved_tensors
+    q, k, v, initial_state, log_decay, cu_seqlens, beta, *quotient, systems = ctx.saved_tensors
     dq, dk, dv, d_initial, d_log_decay, d_beta = backward(
         torch.zeros_like(v) if d_out is None else d_out,
         d_final if ctx.has_final_state else None,
         *(q, k, v, initial_state, *ctx.options, log_decay, ctx.decay_needs_gradient),
-        *(out, denominator, ctx.eps, ctx.qk_l2norm, cu_seqlens, beta),
+        *(*quotient, ctx.eps, ctx.qk_l2norm, cu_seqlens, beta, systems),
     )
     d_initial = None if initial_state is None else d_initial
     d_log_decay = d_log_decay if ctx.decay_needs_gradient else None
     d_beta = None if beta is None else d_beta
-    return dq, dk, dv, d_initial, *[None] * 4, d_log_decay, *[None] * 4, d_beta
+    return dq, dk, dv, d_initial, *[None] * 4, d_log_decay, *[None] * 4, d_beta, None
 
 
 def _refuse(*_: object) -> NoReturn:

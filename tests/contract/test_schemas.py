@@ -17,12 +17,12 @@ SCHEMAS = [
     "linear_attention(Tensor q, Tensor k, Tensor v, Tensor? initial_state, float? scale, "
     "bool output_final_state, bool head_first, str backend, Tensor? log_decay=None, "
     "bool normalize=False, float eps=1e-10, bool qk_l2norm=False, Tensor? cu_seqlens=None, "
-    "Tensor? beta=None) -> (Tensor, Tensor, Tensor)",
+    "Tensor? beta=None, bool keep_systems=False) -> (Tensor, Tensor, Tensor, Tensor)",
     "linear_attention_backward(Tensor d_out, Tensor? d_final, Tensor q, Tensor k, Tensor v, "
     "Tensor? initial_state, float? scale, bool head_first, str backend, Tensor? log_decay=None, "
     "bool decay_needs_gradient=False, Tensor? out=None, Tensor? denominator=None, "
-    "float eps=1e-10, bool qk_l2norm=False, Tensor? cu_seqlens=None, Tensor? beta=None) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "float eps=1e-10, bool qk_l2norm=False, Tensor? cu_seqlens=None, Tensor? beta=None, "
+    "Tensor? systems=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     "kv_write(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor k, Tensor v, "
     f"Tensor positions, Tensor? rows, str backend, {INDEX}, {written(10)}, "
     "SymInt? window=None) -> ()",
@@ -58,6 +58,7 @@ SCHEMAS = [
     "running_count(Tensor flags, Tensor? restarts, Tensor before) -> Tensor",
     "document_offsets(Tensor document, SymInt max_documents) -> Tensor",
     "document_blocks(Tensor document, SymInt block_size) -> Tensor[]",
+    "pad_earliest(Tensor earliest) -> Tensor",
 ]
 
 

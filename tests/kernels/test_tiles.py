@@ -107,9 +107,14 @@ def test_delta_rule(play_gpu, size, dtype, width):
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 99], ids=["wide", "narrow"])
-def test_delta_rule_with_partial_tiles(play_gpu, multiprocessors):
+@pytest.mark.parametrize(
+    "sizes",
+    [(80, 72), *(pytest.param(x, marks=pytest.mark.cuda) for x in [(40, 136), (130, 24)])],
+    ids=short_id,
+)
+def test_delta_rule_with_partial_tiles(play_gpu, multiprocessors, sizes):
     play_gpu(multiprocessors)
-    call = make_call((1, 67, 1, 80, 72), torch.bfloat16, decay="token", beta=1)
+    call = make_call((1, 67, 1, *sizes), torch.bfloat16, decay="token", beta=1)
     assert_matches_when_long(on("triton"), call)
 
 
@@ -156,7 +161,7 @@ def test_tiles_compile_and_fit_in_shared_memory(capability):
         *("forward", "backward", "_recur", "_summarise", "_chain", "_sum_decays", "_plan", "_fill"),
         *("_for_each_token", "_for_each_head", "_l2norm", "_gather_gradient", "_undivide"),
         *("make_plan", "_write", "_attend", "_merge", "_advance", "_convolve"),
-        *("solve", "sweep_forward", "sweep_backward", "mix_tokens", "meet_states"),
+        *("solve", "sweep_forward", "sweep_backward", "differentiate", "sum_shares"),
         *("_scan_rows", "_summarise_chunks", "_walk"),
     }
     assert [(name, used) for name, used in report["used"] if used > report["limit"]] == []

@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 
 from safeops import linear_attention
+from safeops.linear import ops
 from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, assert_near, randn, short_id
 from tests.linear.cases import assert_matches, differentiate, make_call, on
 
@@ -118,6 +121,23 @@ def test_every_run_gives_the_same_bits(backend):
     first, seeds = differentiate(on(backend), call)
     again, _ = differentiate(on(backend), call, seeds)
     assert all(torch.equal(first[name], again[name]) for name in first)
+
+
+@pytest.mark.parametrize("offsets", [None, [0, 3, 3, 70]], ids=short_id)
+def test_the_kept_systems_are_defined_and_change_no_gradient(backend, offsets):
+    call = make_call((1, 70, 1, 16, 16), torch.bfloat16, beta=1, state=False, offsets=offsets)
+    *qkv, beta = (call[name] for name in ("q", "k", "v", "beta"))
+    options = {"cu_seqlens": call.get("cu_seqlens"), "beta": beta}
+    forward = partial(ops.forward, *qkv, None, None, False, False, backend, **options)
+    out, *_, systems = forward(keep_systems=True)
+    assert torch.equal(out, forward()[0])
+    torch.use_deterministic_algorithms(True, warn_only=True)  # fills what is left empty
+    try:
+        assert torch.equal(forward(keep_systems=True)[3], systems)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    backward = partial(ops.backward, out, None, *qkv, None, None, False, backend, **options)
+    assert all(map(torch.equal, backward(systems=systems), backward()))
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from safeops_kernels.delta import systems
 from safeops_kernels.linear.decay import split_decay
 from safeops_kernels.linear.segments import uncut_bounds
 from safeops_kernels.linear.tokens import window
 from safeops_kernels.primitives import LOG2_E, given
 
-GATES = tl.constexpr(4)
-# For each token of a chunk: the log₂ decay since the chunk's start, that decay, the decay from the
-# token to the chunk's end, and beta.
-LOG_LEAD, LEAD, TAIL, BETA = map(tl.constexpr, range(4))
+GATES = tl.constexpr(systems.GATES)
+# For each token of a chunk: the log₂ decay since the chunk's start, that decay (lead), beta times
+# the decay from the token to the chunk's end (tail), and beta.
+LOG_LEAD, LEAD, WRITE, BETA = map(tl.constexpr, range(4))
 
 
 class Numbering(NamedTuple):
@@ -85,8 +86,14 @@ def load_gate(gates: tl.tensor, slot: tl.tensor, GATE: tl.constexpr, C: tl.const
 
 
 @triton.jit
-def log_total(gates: tl.tensor, slot: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return tl.load(gates + (slot * GATES + LOG_LEAD) * C + C - 1).to(tl.float32)
+def decay_from(earlier: tl.tensor, later: tl.tensor, ordered: tl.tensor) -> tl.tensor:
+    """Between tokens, given their LOG_LEAD. Pairs out of order would overflow, and get 0."""
+    return tl.exp2(tl.where(ordered, (later - earlier).to(tl.float32), float("-inf")))
+
+
+@triton.jit
+def load_log_total(gates: tl.tensor, slot: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.load(gates + (slot * GATES + LOG_LEAD) * C + C - 1)
 
 
 @triton.jit
@@ -107,4 +114,4 @@ def rows_of(
 @triton.jit
 def split_total(gates: tl.tensor, slot: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """A chunk's whole decay, as `split_decay` gives it."""
-    return split_decay(log_total(gates, slot, C) / LOG2_E)
+    return split_decay(load_log_total(gates, slot, C).to(tl.float32) / LOG2_E)

@@ -1,17 +1,16 @@
-"""Every token's gradients, from what the two sweeps left of its chunk, for all chunks at once.
+"""The gradients that the two sweeps leave to each chunk, for all chunks at once.
 
-With P = scale · decay · tril(dO Uᵀ), and W = decay · Λ Uᵀ below the diagonal:
+With P = scale · decay · tril(dO Eᵀ) β, and W = decay · (dV Eᵀ) β below the diagonal:
 
     dQ = scale · lead · dO Sᵀ + P K
-    dK = tail · U Gᵀ − β lead · Λ Sᵀ + Pᵀ Q − (β W + (β W)ᵀ) K
-    dV = β Λ
-    dβ_i = λ_i·v_i − lead_i λ_i·Sᵀk_i − Σ_j W_ij k_i·k_j
+    dK = tail · β E Gᵀ − lead · dV Sᵀ + Pᵀ Q − (W + Wᵀ) K
 
-A token's decay scales every term that was written before it and is read at or after it. Its
-gradient is their sum, so nothing cancels across chunks.
+Beta scales every term that its token writes, and a token's decay every term that was written
+before it and is read at or after it. Their gradients are sums of those terms, so nothing cancels
+across chunks.
 
-`mix_tokens` finds P and W, and `meet_states` the rest. As one kernel they would spill registers,
-and would transpose a dot's result, which Triton up to 3.7.0 can miscompile on Hopper.
+A program takes one block of key columns, and finds that block's share of those sums. It computes
+Pᵀ and Wᵀ afresh, because Triton up to 3.7.0 can miscompile a transposed result of a dot on Hopper.
 """
 
 import triton
@@ -22,15 +21,19 @@ from safeops_kernels.delta.chunks import (
     LEAD,
     LOG_LEAD,
     NUMBERING_SIZES,
-    TAIL,
+    decay_from,
     find_chunk,
     gate_at,
     load_gate,
-    log_total,
-    matrix_at,
+    load_log_total,
 )
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, store_chunk, window
 from safeops_kernels.primitives import dot, narrow
+
+SHARES = tl.constexpr(3)
+# For each token, sums of terms: those that its own decay and all earlier ones scale, those that
+# only later ones do, and those that its beta does, without it.
+_READ, _WRITTEN, _WEIGHED = map(tl.constexpr, range(3))
 
 
 @triton.jit
@@ -50,18 +53,39 @@ def _block_of(
     state: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    HISTORY: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
 ) -> tl.tensor:
     rows = row + tl.arange(0, M)[:, None]
-    at = state + (rows * COLUMNS + column + tl.arange(0, N)[None, :])
-    return tl.load(at) if ROWS % M == 0 else tl.load(at, rows < ROWS, 0.0)
+    at = state + (rows * HISTORY[1] + column + tl.arange(0, N)[None, :])
+    return tl.load(at) if HISTORY[0] % M == 0 else tl.load(at, rows < HISTORY[0], 0.0)
+
+
+@triton.jit
+def _scores(
+    x: tl.tuple, y: tl.tuple, at: tl.tuple, V: tl.constexpr, C: tl.constexpr, N: tl.constexpr
+) -> tl.tensor:
+    """X Yᵀ. If V is one block, the compiler reuses the tiles that are already on chip."""
+    total = tl.zeros([C, C], tl.float32)
+    for column in tl.range(0, V, N, num_stages=1):
+        total = dot(_load(x, at, column, C, N), tl.trans(_load(y, at, column, C, N)), total)
+    return total
+
+
+@triton.jit
+def _share_at(shares: tl.tensor, part: tl.tensor, SHARE: tl.constexpr, c: tl.tensor) -> tl.tensor:
+    return shares + (part * SHARES + SHARE) * c.shape[0] + c
+
+
+@triton.jit
+def _after(x: tl.tensor, earlier: tl.tensor) -> tl.tensor:
+    """x. Unless something waits for a sum, ptxas puts it off, and its terms spill."""
+    return x + 0 * earlier
 
 
 @triton.jit(do_not_specialize=NUMBERING_SIZES)
-def mix_tokens(
+def differentiate(
     plan: tl.tensor,
     T: tl.tensor,
     N: tl.tensor,
@@ -71,129 +95,112 @@ def mix_tokens(
     qs: Tokens,
     ks: Tokens,
     dos: Tokens,
-    us: Tokens,
-    adjoints: Tokens,
-    gates: tl.tensor,
-    mixers: tl.tensor,  # [H · chunks, 2, C, C] to fill, with P and −β W
-    d_log_decay: tl.tensor,  # [B, H, T] to fill with this kernel's share, like d_beta
-    d_beta: tl.tensor,
-    scale: tl.float32,
-    vs: Tokens,
+    es: Tokens,
     dvs: Tokens,
-    SHAPE: tl.constexpr,
-    C: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> None:
-    number, h = tl.program_id(0) // H, tl.program_id(0) % H
-    span, t = find_chunk(plan, T, N, number, C)
-    if t >= span.length:
-        return
-    K: tl.constexpr = SHAPE[0]
-    V: tl.constexpr = SHAPE[1]
-    dtype: tl.constexpr = us.data.dtype.element_ty
-    b, slot, c, at = span.b, h.to(tl.int64) * chunks + number, tl.arange(0, C), (span, t)
-    scalars, live = (b.to(tl.int64) * H + h) * T + span.start + t + c, c < span.length - t
-    beta = load_gate(gates, slot, BETA, C)
-
-    P, dbeta = tl.zeros([C, C], tl.float32), tl.zeros([C], tl.float32)
-    W, QK, KK = P, P, P
-    for column in tl.range(0, V, BLOCK_V, num_stages=STAGES):
-        u = tl.trans(_load(head_of(us, b, h, V), at, column, C, BLOCK_V))
-        adjoint = _load(head_of(adjoints, b, h, V), at, column, C, BLOCK_V)
-        P, W = dot(_load(head_of(dos, b, h, V), at, column, C, BLOCK_V), u, P), dot(adjoint, u, W)
-        v = _load(head_of(vs, b, h, V), at, column, C, BLOCK_V).to(tl.float32)
-        dbeta += tl.sum(adjoint.to(tl.float32) * v, 1)
-        dv = narrow(adjoint.to(tl.float32) * beta[:, None], dtype)
-        _store(head_of(dvs, b, h, V), at, column, dv)
-    g = tl.load(gate_at(gates, slot, LOG_LEAD, C))
-    apart, below = (g[:, None] - g[None, :]).to(tl.float32), c[:, None] > c[None, :]
-    decay = tl.exp2(tl.where(c[:, None] >= c[None, :], apart, float("-inf")))
-    P, W = P * decay * scale, tl.where(below, W * decay, 0.0)
-    tl.store(matrix_at(mixers, 2 * slot, C, C), narrow(P, dtype))
-    tl.store(matrix_at(mixers, 2 * slot + 1, C, C), narrow(W * -beta[:, None], dtype))
-
-    for key in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-        k = _load(head_of(ks, b, h // group, K), at, key, C, BLOCK_K)
-        QK = dot(_load(head_of(qs, b, h // group, K), at, key, C, BLOCK_K), tl.trans(k), QK)
-        KK = dot(k, tl.trans(k), KK)
-    terms = tl.where(below, P * QK, 0.0) - W * KK * beta[:, None]
-    tl.store(d_log_decay + scalars, tl.sum(terms, 1) - tl.sum(terms, 0), live)
-    tl.store(d_beta + scalars, dbeta - tl.sum(W * KK, 1), live)
-
-
-@triton.jit(do_not_specialize=NUMBERING_SIZES)
-def meet_states(
-    plan: tl.tensor,
-    T: tl.tensor,
-    N: tl.tensor,
-    H: tl.tensor,
-    chunks: tl.tensor,
-    group: tl.tensor,
-    qs: Tokens,
-    ks: Tokens,
-    dos: Tokens,
-    us: Tokens,
-    adjoints: Tokens,
     gates: tl.tensor,
-    mixers: tl.tensor,
-    d_log_decay: tl.tensor,  # to complete, like d_beta
-    d_beta: tl.tensor,
-    scale: tl.float32,
+    states: tl.tensor,  # [H · chunks, *HISTORY], transposed, like d_states
+    d_states: tl.tensor,
     dqs: Tokens,  # one head for each value head, like dks
     dks: Tokens,
-    states: tl.tensor,  # [H · chunks, ROWS, COLUMNS], transposed, like d_states
-    d_states: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    shares: tl.tensor,  # [H · chunks, blocks, SHARES, C] to fill
+    scale: tl.float32,
+    HISTORY: tl.constexpr,
     SHAPE: tl.constexpr,
     C: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
-    number, h = tl.program_id(0) // H, tl.program_id(0) % H
+    K: tl.constexpr = SHAPE[0]
+    V: tl.constexpr = SHAPE[1]
+    blocks: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    program, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    number, h, key = program // H, program % H, block * BLOCK_K
     span, t = find_chunk(plan, T, N, number, C)
     if t >= span.length:
         return
-    K: tl.constexpr = SHAPE[0]
-    V: tl.constexpr = SHAPE[1]
-    dtype: tl.constexpr = us.data.dtype.element_ty
+    dtype: tl.constexpr = es.data.dtype.element_ty
     b, slot, c, at = span.b, h.to(tl.int64) * chunks + number, tl.arange(0, C), (span, t)
-    scalars, live = (b.to(tl.int64) * H + h) * T + span.start + t + c, c < span.length - t
-    beta = load_gate(gates, slot, BETA, C)
-    lead, tail = load_gate(gates, slot, LEAD, C), load_gate(gates, slot, TAIL, C)
-    read, dbeta = tl.load(d_log_decay + scalars, live, 0.0), tl.load(d_beta + scalars, live, 0.0)
-    written, spanning = tl.zeros([C], tl.float32), tl.zeros([BLOCK_V], tl.float32)
+    do, e, dv = head_of(dos, b, h, V), head_of(es, b, h, V), head_of(dvs, b, h, V)
+    size: tl.constexpr = HISTORY[0] * HISTORY[1]
+    states, d_states = states + slot * size, d_states + slot * size
+    g, total = tl.load(gate_at(gates, slot, LOG_LEAD, C)), load_log_total(gates, slot, C)
+    beta, lead = load_gate(gates, slot, BETA, C), load_gate(gates, slot, LEAD, C)
+    tail = tl.exp2((total - g).to(tl.float32))
+    q = _load(head_of(qs, b, h // group, K), at, key, C, BLOCK_K)
+    k = _load(head_of(ks, b, h // group, K), at, key, C, BLOCK_K)
 
-    states, d_states = states + slot * (ROWS * COLUMNS), d_states + slot * (ROWS * COLUMNS)
-    for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
-        dq = tl.zeros([C, BLOCK_K], tl.float32)
-        erased, dk = dq, dq
-        for column in tl.range(0, V, BLOCK_V, num_stages=STAGES):
-            S = _block_of(states, column, key, ROWS, COLUMNS, BLOCK_V, BLOCK_K)
-            G = _block_of(d_states, column, key, ROWS, COLUMNS, BLOCK_V, BLOCK_K)
-            dq = dot(_load(head_of(dos, b, h, V), at, column, C, BLOCK_V), S, dq)
-            erased = dot(_load(head_of(adjoints, b, h, V), at, column, C, BLOCK_V), S, erased)
-            dk = dot(_load(head_of(us, b, h, V), at, column, C, BLOCK_V), G, dk)
-            spanning += tl.sum(S.to(tl.float32) * G.to(tl.float32), 1)
+    # The terms that pass through a state.
+    dq, spanning = tl.zeros([C, BLOCK_K], tl.float32), 0.0
+    erased, dk = dq, dq
+    for column in tl.range(0, V, BLOCK_V, num_stages=1):
+        x, y = _load(do, at, column, C, BLOCK_V), _load(dv, at, column, C, BLOCK_V)
+        z = _load(e, at, column, C, BLOCK_V)
+        S = _block_of(states, column, key, HISTORY, BLOCK_V, BLOCK_K)
+        G = _block_of(d_states, column, key, HISTORY, BLOCK_V, BLOCK_K)
+        spanning += tl.sum(S.to(tl.float32) * G.to(tl.float32))
+        dq, erased, dk = dot(x, S, dq), dot(y, S, erased), dot(z, G, dk)
+    written = tail * tl.sum(dk * k.to(tl.float32), 1)
+    read = lead * (scale * tl.sum(dq * q.to(tl.float32), 1) - tl.sum(erased * k.to(tl.float32), 1))
+    lead, tail = _after(lead, read), _after(tail, written)
+    dq, dk = dq * (lead * scale)[:, None], dk * (tail * beta)[:, None] - erased * lead[:, None]
+    read += tl.where(c == C - 1, spanning * tl.exp2(total.to(tl.float32)), 0.0)
 
-        k = _load(head_of(ks, b, h // group, K), at, key, C, BLOCK_K)
-        held = tl.sum(erased * k.to(tl.float32), 1) * lead
-        written += tl.sum(dk * k.to(tl.float32), 1) * tail
-        dk = dk * tail[:, None] - erased * (lead * beta)[:, None]
-        q = _load(head_of(qs, b, h // group, K), at, key, C, BLOCK_K)
-        dq *= (lead * scale)[:, None]
-        dbeta, read = dbeta - held, read + tl.sum(dq * q.to(tl.float32), 1) - held * beta
-        P = tl.load(matrix_at(mixers, 2 * slot, C, C))
-        _store(head_of(dqs, b, h, K), at, key, narrow(dot(P, k, dq), dtype))
-        W = tl.load(matrix_at(mixers, 2 * slot + 1, C, C))
-        dk = dot(W, k, dot(tl.trans(W), k, dot(tl.trans(P), q, dk)))
-        _store(head_of(dks, b, h, K), at, key, narrow(dk, dtype))
+    # The terms within the chunk, with a row for each token that reads.
+    own = c[:, None] == c[None, :]
+    weights = decay_from(g[None, :], g[:, None], c[None, :] <= c[:, None]) * beta[None, :]
+    P = _scores(do, e, at, V, C, BLOCK_V) * weights
+    dq = narrow(dot(narrow(P * scale, dtype), k, dq), dtype)
+    W = tl.where(own, 0.0, _scores(dv, e, at, V, C, BLOCK_V) * -weights)
+    dk = dot(narrow(W, dtype), k, dk)
 
-    spanned = tl.sum(tl.where(c[:, None] < c[None, :], written[:, None], read[:, None]), 0)
-    spanned += tl.sum(spanning) * tl.exp2(log_total(gates, slot, C))
-    tl.debug_barrier()  # other threads read what these replace
-    tl.store(d_log_decay + scalars, spanned, live)
-    tl.store(d_beta + scalars, dbeta, live)
+    # And with a row for each that writes.
+    g = _after(g, read)
+    weights = decay_from(g[:, None], g[None, :], c[:, None] <= c[None, :])
+    P = _scores(e, do, at, V, C, BLOCK_V) * weights
+    terms = P * dot(k, tl.trans(q)) * scale
+    dk = dot(narrow(P * (beta * scale)[:, None], dtype), q, dk)
+    W = tl.where(own, 0.0, _scores(e, dv, at, V, C, BLOCK_V) * -weights)
+    terms += W * dot(k, tl.trans(k))
+    dk = dot(narrow(W * beta[:, None], dtype), k, dk)
+    weighed = written + tl.sum(terms, 1)
+    terms = tl.where(own, 0.0, terms)
+    read -= beta * tl.sum(terms, 1)
+    read += tl.sum(terms * beta[:, None], 0)
+
+    # Stores come last: after one, the compiler would load each tile again.
+    part = slot * blocks + block
+    tl.store(_share_at(shares, part, _WRITTEN, c), written * beta)
+    tl.store(_share_at(shares, part, _WEIGHED, c), weighed)
+    tl.store(_share_at(shares, part, _READ, c), read)
+    _store(head_of(dqs, b, h, K), at, key, dq)
+    _store(head_of(dks, b, h, K), at, key, narrow(dk, dtype))
+
+
+@triton.jit(do_not_specialize=NUMBERING_SIZES)
+def sum_shares(
+    plan: tl.tensor,
+    T: tl.tensor,
+    N: tl.tensor,
+    H: tl.tensor,
+    chunks: tl.tensor,
+    group: tl.tensor,
+    shares: tl.tensor,
+    d_log_decay: tl.tensor,  # [B, H, T], like d_beta
+    d_beta: tl.tensor,
+    C: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    number, h = tl.program_id(0) // H, tl.program_id(0) % H
+    span, t = find_chunk(plan, T, N, number, C)
+    if t < span.length:
+        c, read = tl.arange(0, C), tl.zeros([C], tl.float32)
+        written, weighed = read, read
+        for block in tl.static_range(BLOCKS):
+            part = (h.to(tl.int64) * chunks + number) * BLOCKS + block
+            read += tl.load(_share_at(shares, part, _READ, C - 1 - c))
+            written += tl.load(_share_at(shares, part, _WRITTEN, c - 1), c > 0, 0.0)
+            weighed += tl.load(_share_at(shares, part, _WEIGHED, c))
+        spanned = tl.flip(tl.cumsum(read, 0), 0) + tl.cumsum(written, 0)
+        scalars, live = (span.b.to(tl.int64) * H + h) * T + span.start + t + c, c < span.length - t
+        tl.store(d_log_decay + scalars, spanned, live)
+        tl.store(d_beta + scalars, weighed, live)

@@ -1,10 +1,11 @@
 """The delta rule's forward and backward passes. Their kernels run in this order:
 
     segments.cut, rows     as for the additive variants: offsets, and l2norm
-    solve                  each chunk's triangular system, all at once
+    solve                  each chunk's triangular system, all at once, unless it was kept
     sweep_forward          the pass itself; or in the backward pass, each chunk's state
-    sweep_backward         each chunk's state's gradient
-    gradients              the tokens' gradients, all at once
+    sweep_backward         each chunk's state's gradient, and dv
+    differentiate          the other gradients, all at once
+    sum_shares             completes those of log_decay and beta
     rows                   sums dq and dk over grouped heads, and goes back through l2norm
 
 No kernel uses atomics: every run gives the same bits.
@@ -15,9 +16,9 @@ import triton
 from torch import Tensor
 
 from safeops_kernels import hardware
-from safeops_kernels.delta import sweeps, tiles
-from safeops_kernels.delta.chunks import GATES, Numbering
-from safeops_kernels.delta.gradients import meet_states, mix_tokens
+from safeops_kernels.delta import sweeps, systems, tiles
+from safeops_kernels.delta.chunks import Numbering
+from safeops_kernels.delta.gradients import SHARES, differentiate, sum_shares
 from safeops_kernels.delta.solve import solve
 from safeops_kernels.hardware import cdiv
 from safeops_kernels.linear import recurrent, rows, segments, tokens
@@ -29,8 +30,7 @@ from safeops_kernels.primitives import LAUNCH_OPTIONS, launching_on, or_absent
 class _Solved:
     """A problem whose chunks are ready to be swept."""
 
-    def __init__(self, problem: Problem) -> None:
-        assert problem.beta is not None
+    def __init__(self, problem: Problem, *, backward: bool = False) -> None:
         (batch, length, heads, value_dim), key_dim = problem.v.shape, problem.q.shape[3]
         self.problem, self.gpu = problem, hardware.describe(problem.v.device)
         count, dtype = problem.packed or batch, problem.v.dtype
@@ -38,22 +38,30 @@ class _Solved:
         self.block_k, chunk = tiles.block_k_for(key_dim), self.tiles.chunk
         self.blocks = cdiv(value_dim, self.tiles.sweep.block_v)
         self.cuts = segments.cut(problem.v, problem.cu_seqlens, length)
-        chunks = length // chunk + count if problem.packed else count * cdiv(length, chunk)
+        chunks = systems.count_chunks(batch, length, problem.packed, chunk)
         group, self.slots = heads // problem.q.shape[2], heads * chunks
         self.numbering = Numbering(self.cuts.plan, length, count, heads, chunks, group)
 
         self.q, self.k, self.v = self.given = tuple(map(tokens.readable, problem[:3]))
         if problem.qk_l2norm:
             self.q, self.k = rows.l2norm(self.q), rows.l2norm(self.k)
-        wide = torch.float64 if dtype == torch.float32 else torch.float32  # as in `sum_decays`
-        self.gates = problem.v.new_empty(self.slots, GATES.value, chunk, dtype=wide)
-        self.matrices = problem.v.new_empty(self.slots, 2, chunk, chunk)
+        kept, size = problem.systems, systems.count_bytes(self.slots, chunk, dtype)
+        room = problem.v.new_empty(size, dtype=torch.uint8) if kept is None else kept
+        self.gates, self.matrices = systems.unpack(room, self.slots, chunk, dtype)
+        if kept is None or not backward:
+            self._solve()
+            if size < len(room):
+                room[size:].zero_()  # an op's result must be the same on every run
+
+    def _solve(self) -> None:
+        problem = self.problem
+        assert problem.beta is not None
         decay_strides = (0, 0, 0) if problem.log_decay is None else problem.log_decay.stride()
         solve[(self.slots,)](
             *(*self.numbering, self.q, self.k, or_absent(problem.log_decay), *decay_strides),
             *(problem.beta, *problem.beta.stride(), self.gates, self.matrices, problem.scale),
-            K=key_dim,
-            C=chunk,
+            K=problem.q.shape[3],
+            C=self.tiles.chunk,
             BLOCK_K=self.block_k,
             maxnreg=self.tiles.solving_registers,
             **LAUNCH_OPTIONS,
@@ -96,11 +104,15 @@ class _Solved:
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
-    launch = recurrent.forward if recurrent.suits(problem) else _forward
-    launching_on(problem.v, launch, problem, outputs)
+    launching_on(problem.v, _forward, problem, outputs)
 
 
 def _forward(problem: Problem, outputs: Outputs) -> None:
+    if recurrent.suits(problem):
+        recurrent.forward(problem, outputs)
+        if problem.systems is not None:
+            _Solved(problem)  # for the backward pass, which always goes by chunks
+        return
     solved, out = _Solved(problem), tokens.writable(outputs.out)
     states = problem.initial_state, outputs.final_state
     solved.sweep(sweeps.sweep_forward, solved.v, out, states, None)
@@ -117,29 +129,32 @@ def backward(
 def _backward(
     problem: Problem, d_out: Tensor, d_final: Tensor | None, gradients: Gradients
 ) -> None:
-    solved, do = _Solved(problem), tokens.readable(d_out)
+    solved, do = _Solved(problem, backward=True), tokens.readable(d_out)
     batch, length, heads, _ = d_out.shape
-    u, adjoint = tokens.allocate(d_out), tokens.allocate(d_out)
-    states, d_states = solved.new_history(), solved.new_history()
-    solved.sweep(sweeps.sweep_forward, solved.v, u, (problem.initial_state, None), states)
-    solved.sweep(sweeps.sweep_backward, do, adjoint, (d_final, gradients.initial_state), d_states)
-
     dq, dk, dv = results = tuple(map(tokens.writable, gradients[:3]))
+    errors, states, d_states = tokens.allocate(d_out), solved.new_history(), solved.new_history()
+    solved.sweep(sweeps.sweep_forward, solved.v, errors, (problem.initial_state, None), states)
+    solved.sweep(sweeps.sweep_backward, do, dv, (d_final, gradients.initial_state), d_states)
+
     if solved.numbering.group > 1:
         dq, dk = (tokens.allocate(x, heads) for x in gradients[:2])
-    d_gates = [d_out.new_empty(batch, heads, length, dtype=torch.float32) for _ in range(2)]
-    mixers = solved.matrices  # which the sweeps have finished with
-    shared = *solved.numbering, solved.q, solved.k, do, u, adjoint, solved.gates, mixers, *d_gates
-    for kernel, blocks, own in (
-        (mix_tokens, solved.tiles.mixing, (solved.v, dv)),
-        (meet_states, solved.tiles.meeting, (dq, dk, states, d_states, *states.shape[1:])),
-    ):
-        kernel[(solved.slots,)](
-            *(*shared, problem.scale, *own, problem.state_shape, solved.tiles.chunk),
-            *(blocks.block_k, blocks.block_v, blocks.stages),
-            maxnreg=blocks.registers,
-            **LAUNCH_OPTIONS,
-        )
+    blocks = solved.tiles.gradients
+    parts, chunk = cdiv(problem.q.shape[3], blocks.block_k), solved.tiles.chunk
+    shares = d_out.new_empty(solved.slots, parts, SHARES.value, chunk, dtype=torch.float32)
+    differentiate[(solved.slots * parts,)](
+        *(*solved.numbering, solved.q, solved.k, do, errors, dv, solved.gates, states, d_states),
+        *(dq, dk, shares, problem.scale),
+        HISTORY=tuple(states.shape[1:]),
+        SHAPE=problem.state_shape,
+        C=chunk,
+        BLOCK_K=blocks.block_k,
+        BLOCK_V=blocks.block_v,
+        **LAUNCH_OPTIONS,
+    )
+    d_gates = [shares.new_empty(batch, heads, length) for _ in range(2)]
+    sum_shares[(solved.slots,)](
+        *solved.numbering, shares, *d_gates, chunk, parts, num_warps=1, **LAUNCH_OPTIONS
+    )
 
     swept = [x.data[0] for x in (dq, dk, dv)] + [x.permute(2, 1, 0) for x in d_gates]
     solved.fill(swept, gradients.initial_state)

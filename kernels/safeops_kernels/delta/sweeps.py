@@ -1,13 +1,13 @@
 """The delta rule's sweeps over time, with the state held on chip.
 
-    R = β (V − lead · K S)          U = M R          with M and A M from `solve`
+    R = V − lead · K S          E = M R          with M and A M from `solve`
     O = scale · lead · Q S + A M R
-    S ← total · S + Kᵀ (tail · U)
+    S ← total · S + Kᵀ (tail · β E)
 
-Backward, with G the gradient of S, and Λ that of R:
+Backward, with G the gradient of S:
 
-    Λ = Mᵀ (tail · K G) + (A M)ᵀ dO
-    G ← total · G + Qᵀ (scale · lead · dO) − Kᵀ (lead · β Λ)
+    dV = Mᵀ (tail · β K G) + (A M)ᵀ dO
+    G ← total · G + Qᵀ (scale · lead · dO) − Kᵀ (lead · dV)
 
 Each product waits for the one before. So all of these are held transposed, with a row for each
 value column: a result is then the next product's left operand, which stays in registers. A right
@@ -18,12 +18,11 @@ import triton
 import triton.language as tl
 
 from safeops_kernels.delta.chunks import (
-    BETA,
     GATES,
     LEAD,
     NUMBERING_SIZES,
-    TAIL,
-    log_total,
+    WRITE,
+    load_log_total,
     matrix_at,
     rows_of,
     span_of,
@@ -54,7 +53,7 @@ def _decayed(
         kept, lost = split_total(gates, slot, y.shape[0])
         S = S * kept + dot(x, y, S * lost)
     else:
-        S = dot(narrow(x, y.dtype), y, S * tl.exp2(log_total(gates, slot, y.shape[0])))
+        S = dot(narrow(x, y.dtype), y, S * tl.exp2(load_log_total(gates, slot, y.shape[0])))
     return S
 
 
@@ -69,7 +68,7 @@ def sweep_forward(
     qs: Tokens,
     ks: Tokens,
     vs: Tokens,
-    outs: Tokens,  # for O; or with a history, for U
+    outs: Tokens,  # for O; or with a history, for E
     gates: tl.tensor,
     matrices: tl.tensor,
     initial: tl.tensor,  # may be absent, like final
@@ -107,9 +106,8 @@ def sweep_forward(
             k, v = load_chunk(k_window, n * C, 0), load_chunk(v_window, n * C, column)
             M, lead = load_chunk(matrix_window, 2 * n * C, 0), _gate(gate_window, n, LEAD)
             before = narrow(S, k.dtype)
-            R = tl.trans(v).to(tl.float32) - dot(before, tl.trans(k)) * lead
-            R = narrow(R * _gate(gate_window, n, BETA), k.dtype)
-            U = dot(R, tl.trans(M))
+            R = narrow(tl.trans(v).to(tl.float32) - dot(before, tl.trans(k)) * lead, k.dtype)
+            E = dot(R, tl.trans(M))
             if history is None:
                 q, AM = (
                     load_chunk(q_window, n * C, 0),
@@ -117,9 +115,9 @@ def sweep_forward(
                 )
                 out = dot(R, tl.trans(AM), dot(before, tl.trans(q)) * (lead * scale))
             else:
-                out = U
+                out = E
                 tl.store(matrix_at(history, (first + n) * blocks + block, BLOCK_V, BLOCK_K), before)
-            S = _decayed(S, gates, first + n, U * _gate(gate_window, n, TAIL), k)
+            S = _decayed(S, gates, first + n, E * _gate(gate_window, n, WRITE), k)
             store_chunk(out_window, n * C, column, tl.trans(narrow(out, k.dtype)))
     final = rehomed(final, targets, head // H, stride)
     store_state(_state_at(final, head, SHAPE), j, i, SHAPE, True, S)
@@ -136,7 +134,7 @@ def sweep_backward(
     qs: Tokens,
     ks: Tokens,
     dos: Tokens,
-    adjoints: Tokens,  # for Λ
+    dvs: Tokens,
     gates: tl.tensor,
     matrices: tl.tensor,
     d_final: tl.tensor,  # may be absent, like d_initial
@@ -160,7 +158,7 @@ def sweep_backward(
         q_window = window(head_of(qs, span.b, h // group, SHAPE[0]), span, C, BLOCK_K, TMA)
         k_window = window(head_of(ks, span.b, h // group, SHAPE[0]), span, C, BLOCK_K, TMA)
         do_window = window(head_of(dos, span.b, h, SHAPE[1]), span, C, BLOCK_V, TMA)
-        out_window = window(head_of(adjoints, span.b, h, SHAPE[1]), span, C, BLOCK_V, TMA)
+        out_window = window(head_of(dvs, span.b, h, SHAPE[1]), span, C, BLOCK_V, TMA)
         count, first = tl.cdiv(span.length, C), h.to(tl.int64) * chunks + span.first_chunk
         gate_window = rows_of(gates, first, count, GATES, 1, C, TMA)
         matrix_window = rows_of(matrices, first, count, 2 * C, C, C, TMA)
@@ -173,10 +171,10 @@ def sweep_backward(
             after, lead = narrow(G, k.dtype), _gate(gate_window, n, LEAD)
             tl.store(matrix_at(history, (first + n) * blocks + block, BLOCK_V, BLOCK_K), after)
 
-            dU = narrow(dot(after, tl.trans(k)) * _gate(gate_window, n, TAIL), k.dtype)
-            adjoint = dot(dU, M, dot(do, AM))
-            erased = narrow(adjoint * (-lead * _gate(gate_window, n, BETA)), k.dtype)
+            dE = narrow(dot(after, tl.trans(k)) * _gate(gate_window, n, WRITE), k.dtype)
+            dv = dot(dE, M, dot(do, AM))
+            erased = narrow(dv * -lead, k.dtype)
             G = _decayed(G, gates, first + n, do.to(tl.float32) * (lead * scale), q)
             G = dot(erased, k, G)
-            store_chunk(out_window, n * C, column, tl.trans(narrow(adjoint, k.dtype)))
+            store_chunk(out_window, n * C, column, tl.trans(narrow(dv, k.dtype)))
     store_state(_state_at(d_initial, head, SHAPE), j, i, SHAPE, True, G)

@@ -16,39 +16,35 @@ class Sweep(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """For a kernel of `gradients`. In 16 bits, Triton 3.6 miscompiled a block_k of 32."""
+    """For `differentiate`. In 16 bits, Triton 3.6 miscompiled a block_k of 32."""
 
     block_k: int
     block_v: int
-    stages: int
-    registers: int | None = None  # a cap, so that more programs share a multiprocessor
 
 
 class Tiles(NamedTuple):
     chunk: int
     sweep: Sweep
-    mixing: Blocks
-    meeting: Blocks
-    solving_registers: int | None = None
+    gradients: Blocks
+    solving_registers: int | None = None  # a cap, so that more programs share a multiprocessor
 
 
-_FLOAT32 = Blocks(32, 32, 1), Blocks(32, 32, 1)
-_SMALL = Blocks(64, 64, 1), Blocks(64, 64, 1)
+_FLOAT32, _SMALL, _LARGE = Blocks(32, 32), Blocks(64, 64), Blocks(64, 128)
 # By (bytes per element, BLOCK_K).
 LARGE_TILES = {
-    (2, 64): Tiles(64, Sweep(64, 3), Blocks(64, 64, 1, 168), Blocks(64, 64, 1), 128),
-    (2, 128): Tiles(64, Sweep(64, 3), Blocks(64, 64, 3), Blocks(64, 64, 3), 128),
-    (2, 256): Tiles(64, Sweep(64, 2), Blocks(64, 64, 3), Blocks(64, 64, 3)),
-    (4, 64): Tiles(32, Sweep(32, 2), *_FLOAT32),
-    (4, 128): Tiles(32, Sweep(32, 2), *_FLOAT32),
-    (4, 256): Tiles(16, Sweep(32, 2), *_FLOAT32),
+    (2, 64): Tiles(64, Sweep(64, 3), _LARGE, 128),
+    (2, 128): Tiles(64, Sweep(64, 3), _LARGE, 128),
+    (2, 256): Tiles(64, Sweep(64, 2), _LARGE),
+    (4, 64): Tiles(32, Sweep(32, 2), _FLOAT32),
+    (4, 128): Tiles(32, Sweep(32, 2), _FLOAT32),
+    (4, 256): Tiles(16, Sweep(32, 2), _FLOAT32),
 }
 SMALL_TILES = LARGE_TILES | {
-    (2, 64): Tiles(32, Sweep(64, 2), *_SMALL),
-    (2, 128): Tiles(32, Sweep(64, 2), *_SMALL),
-    (2, 256): Tiles(32, Sweep(32, 2), *_SMALL),
-    (4, 128): Tiles(16, Sweep(32, 2), *_FLOAT32),
-    (4, 256): Tiles(16, Sweep(16, 1), *_FLOAT32),
+    (2, 64): Tiles(32, Sweep(64, 2), _SMALL),
+    (2, 128): Tiles(32, Sweep(64, 2), _SMALL),
+    (2, 256): Tiles(32, Sweep(32, 2), _SMALL),
+    (4, 128): Tiles(16, Sweep(32, 2), _FLOAT32),
+    (4, 256): Tiles(16, Sweep(16, 1), _FLOAT32),
 }
 WIDE_SWEEP = Sweep(128, 3, warps=8)  # two warp groups, which read q and k once for both
 
@@ -64,6 +60,8 @@ def choose(gpu: Hardware, dtype: torch.dtype, key_dim: int, value_dim: int, head
     """
     row = dtype.itemsize, block_k_for(key_dim)
     tiles = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[row]
+    if tiles.gradients == _LARGE and value_dim <= _SMALL.block_v:
+        tiles = tiles._replace(gradients=_SMALL)
     width = tiles.sweep.block_v
 
     def fits(block_v: int) -> bool:

@@ -34,6 +34,7 @@ class Problem(NamedTuple):
     qk_l2norm: bool
     beta: Tensor | None = None  # [B, T, HV], for the delta rule
     homes: Homes | None = None
+    systems: Tensor | None = None  # see `delta.systems`: a forward pass fills it for the backward
 
     @property
     def state_shape(self) -> tuple[int, int, int]:

@@ -70,15 +70,16 @@ def _recur(
             query = tl.load(q + t * q_t, only_if(real, i < SHAPE[0]), 0.0).to(tl.float32)
             key = tl.load(k + t * k_t, only_if(real, i < SHAPE[0]), 0.0).to(tl.float32)
             value = tl.load(v_j + t * v_t, only_if(real, j < SHAPE[1]), 0.0).to(tl.float32)
-            if L2NORM:
-                query, key = query * inverse_norm(query, 0), key * inverse_norm(key, 0)
+            if beta is not None:  # all loads come before any sum, so that they wait together
+                rate = tl.load(beta + b * b_b + t * b_t + h * b_h, real, 0.0).to(tl.float32)
             kept, lost = 1.0, 0.0
             if g is not None:
                 log_decay = tl.load(g + b * g_b + t * g_t + h * g_h, real, 0.0)
                 kept, lost = split_decay(log_decay.to(tl.float32))
+            if L2NORM:
+                query, key = query * inverse_norm(query, 0), key * inverse_norm(key, 0)
             if beta is not None:
-                value -= (kept + lost) * tl.sum(key[:, None] * S, 0)
-                value *= tl.load(beta + b * b_b + t * b_t + h * b_h, real, 0.0).to(tl.float32)
+                value = rate * (value - (kept + lost) * tl.sum(key[:, None] * S, 0))
             S = S * kept + (S * lost + key[:, None] * value[None, :])
             out = scale * tl.sum(query[:, None] * S, 0)
             if denominators is not None:
@@ -131,5 +132,6 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         BLOCK_K=block_k,
         BLOCK_V=block_v,
         SERIAL=serial,
+        num_warps=1,  # so that no sum waits at a barrier
         **LAUNCH_OPTIONS,
     )
