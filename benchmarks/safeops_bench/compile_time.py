@@ -13,17 +13,21 @@ BATCH = 8
 LENGTHS = (32, 32768)
 UNROLLED_LENGTHS = (2, 4, 8, 16, 32)
 TRIES = 3
+VARIANTS = ("plain", "op")  # the latter leaves out the loops, which take minutes
 
 
-def cases(_: dict[str, int], dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
-    backends = ("triton",) * (device.type == "cuda") + ("torch", "scan", "while_loop")
+def cases(
+    _: dict[str, int], dtype: torch.dtype, device: torch.device, variant: str = "plain"
+) -> Iterator[Case]:
+    on_op = ("triton",) * (device.type == "cuda") + ("torch",)
+    backends = *on_op, "scan", "while_loop"
     ours = {f"segment_fsm, {name}": partial(fsm.ours, backend=name) for name in backends}
     jobs: list[tuple[str, Callable[..., object], tuple[int, ...], int]] = [
         *((task, function, LENGTHS, TRIES) for task, function in ours.items()),
         ("scan, unroll=8", fsm.our_scan(device), LENGTHS, TRIES),
         ("where loop, unrolled", fsm.where_loop, UNROLLED_LENGTHS, 1),
     ]
-    for task, function, lengths, tries in jobs:
+    for task, function, lengths, tries in jobs[: len(on_op) if variant == "op" else None]:
         for length in lengths:
             tokens = torch.randint(fsm.VOCABULARY, (BATCH, length), dtype=dtype, device=device)
             contender = Contender(task, function, compiled=True, capturable=False, cold_tries=tries)

@@ -136,6 +136,8 @@ def test_compile_time_is_taken_afresh_and_drawn(monkeypatch, tmp_path):
     assert main(["compile-time", *CPU, "--plot", str(tmp_path / "run.svg")]) == 0
     assert graphs == [True] * 6
     assert "where loop, unrolled" in (tmp_path / "run.svg").read_text()
+    assert main(["compile-time", *CPU, "--variant", "op"]) == 0
+    assert len(graphs) == 7
 
 
 @pytest.fixture
