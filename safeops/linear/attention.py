@@ -13,7 +13,7 @@ from safeops._checks import (
     check_tensor,
     refuse_forward_mode,
 )
-from safeops._compat import is_dtensor
+from safeops._compat import is_dtensor, is_exporting
 from safeops.linear import ops
 from safeops_kernels.linear.problem import state_dtype
 
@@ -85,7 +85,7 @@ def linear_attention(
 def _trains_delta_kernels(
     backend: Backend, q: Tensor, *others: Tensor | None, beta: Tensor | None
 ) -> bool:
-    if beta is None or q.dtype == torch.float64 or not torch.is_grad_enabled():
+    if beta is None or q.dtype == torch.float64 or not torch.is_grad_enabled() or is_exporting():
         return False
     on_kernels = backend == "triton" or (backend == "auto" and q.is_cuda)
     return on_kernels and any(x is not None and x.requires_grad for x in (q, beta, *others))

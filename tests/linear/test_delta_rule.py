@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from safeops import linear_attention
-from safeops.linear import ops
+from safeops.linear import ops, reference
 from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, assert_near, randn, short_id
 from tests.linear.cases import assert_matches, differentiate, make_call, on
 
@@ -80,6 +80,12 @@ def test_repeated_keys(backend, dtype, distinct, beta):
 def test_the_ends_of_betas_range(backend, beta):
     call = make_call(SHAPE, beta=1, decay="token")
     assert_matches(on(backend), call | {"beta": torch.full_like(call["beta"], beta)})
+
+
+def test_small_betas_dont_underflow_float16(backend):
+    call = make_call((1, 64, 1, 128, 16), torch.float16, beta=2e-4, state=False, qk_l2norm=True)
+    call["v"] *= 100
+    assert_near(on(backend)(**call)[0], reference.linear_attention(**call)[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_id)

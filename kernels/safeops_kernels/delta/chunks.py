@@ -16,8 +16,8 @@ from safeops_kernels.linear.tokens import window
 from safeops_kernels.primitives import LOG2_E, given
 
 GATES = tl.constexpr(systems.GATES)
-# For each token of a chunk: the log₂ decay since the chunk's start, that decay (lead), beta times
-# the decay from the token to the chunk's end (tail), and beta.
+# For each token of a chunk: the log₂ decay since the chunk's start; that decay, or lead; beta times
+# tail, which is the decay from the token to the chunk's end; and beta.
 LOG_LEAD, LEAD, WRITE, BETA = map(tl.constexpr, range(4))
 
 
@@ -89,6 +89,12 @@ def load_gate(gates: tl.tensor, slot: tl.tensor, GATE: tl.constexpr, C: tl.const
 def decay_from(earlier: tl.tensor, later: tl.tensor, ordered: tl.tensor) -> tl.tensor:
     """Between tokens, given their LOG_LEAD. Pairs out of order would overflow, and get 0."""
     return tl.exp2(tl.where(ordered, (later - earlier).to(tl.float32), float("-inf")))
+
+
+@triton.jit
+def unit_of(beta: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """What a chunk's A M is stored in multiples of. In float16, small betas would underflow it."""
+    return tl.maximum(tl.max(tl.abs(beta)), 2.0**-40) if dtype == tl.float16 else 1.0
 
 
 @triton.jit

@@ -21,6 +21,7 @@ from safeops_kernels.delta.chunks import (
     find_chunk,
     gate_at,
     matrix_at,
+    unit_of,
 )
 from safeops_kernels.linear.decay import FORGETS_ALL
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, window
@@ -97,5 +98,5 @@ def solve(
     A = (A * (1 / largest)).to(fine)
     M = _invert(dot(k, tl.trans(k)) * weights, fine)
     tl.store(matrix_at(matrices, 2 * slot, C, C), narrow(M, k.dtype))
-    AM = narrow(dot(A, M.to(fine)) * (largest * scale), k.dtype)
+    AM = narrow(dot(A, M.to(fine)) * (largest * (scale / unit_of(betas, k.dtype))), k.dtype)
     tl.store(matrix_at(matrices, 2 * slot + 1, C, C), AM)

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 
 from safeops_kernels.delta.chunks import (
+    BETA,
     GATES,
     LEAD,
     NUMBERING_SIZES,
@@ -27,6 +28,7 @@ from safeops_kernels.delta.chunks import (
     rows_of,
     span_of,
     split_total,
+    unit_of,
 )
 from safeops_kernels.linear.states import load_state, rehomed, store_state
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, store_chunk, window
@@ -113,7 +115,9 @@ def sweep_forward(
                     load_chunk(q_window, n * C, 0),
                     load_chunk(matrix_window, (2 * n + 1) * C, 0),
                 )
-                out = dot(R, tl.trans(AM), dot(before, tl.trans(q)) * (lead * scale))
+                unit = unit_of(_gate(gate_window, n, BETA), k.dtype)
+                out = dot(before, tl.trans(q)) * (lead * (scale / unit))
+                out = dot(R, tl.trans(AM), out) * unit
             else:
                 out = E
                 tl.store(matrix_at(history, (first + n) * blocks + block, BLOCK_V, BLOCK_K), before)
@@ -172,7 +176,7 @@ def sweep_backward(
             tl.store(matrix_at(history, (first + n) * blocks + block, BLOCK_V, BLOCK_K), after)
 
             dE = narrow(dot(after, tl.trans(k)) * _gate(gate_window, n, WRITE), k.dtype)
-            dv = dot(dE, M, dot(do, AM))
+            dv = dot(dE, M, dot(do, AM) * unit_of(_gate(gate_window, n, BETA), k.dtype))
             erased = narrow(dv * -lead, k.dtype)
             G = _decayed(G, gates, first + n, do.to(tl.float32) * (lead * scale), q)
             G = dot(erased, k, G)
