@@ -22,7 +22,8 @@ SIZES = (
 GPU_MODEL = "Llama-3.2-1B", (128256, 2048, 8192, 16, 32, 8)
 CPU_MODEL = "SmolLM2-135M", (49152, 576, 1536, 30, 9, 3)
 VARIANTS = ("plain", "watched")
-ROUNDS = 9  # of watched and unwatched in turn: a CPU drifts by more than watch costs
+# Of watched and unwatched in turn: a CPU drifts by more than watch costs.
+ROUNDS, GPU_ROUNDS = 9, 3
 RUNS = 60  # a step on a CPU is too slow for the usual time limit to give many
 
 
@@ -91,4 +92,5 @@ def cases(
         own_tolerance=model_tolerance(dtype),
         least_runs=RUNS,
     )
-    yield from [case] * (ROUNDS if contender.watched else 1)
+    rounds = GPU_ROUNDS if device.type == "cuda" else ROUNDS
+    yield from [case] * (rounds if contender.watched else 1)

@@ -146,7 +146,8 @@ def run_decode(monkeypatch, tmp_path):
     for name in ("CPU_MODEL", "GPU_MODEL"):
         monkeypatch.setattr(decode, name, ("tiny", (50, 32, 32, 1, 2, 1)))
     monkeypatch.setattr(decode, "RUNS", 8)
-    monkeypatch.setattr(decode, "ROUNDS", 1)
+    for name in ("ROUNDS", "GPU_ROUNDS"):
+        monkeypatch.setattr(decode, name, 1)
     saved = tmp_path / "run.json"
     options = ["--capacity", "8", "--live", "5", "--dtype", "float32", "--device", DEVICE]
 

@@ -11,7 +11,7 @@ from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from tests.contract.blocks import for_blocks
+from tests.contract.blocks import Layers, for_blocks
 from tests.helpers import DEVICE, assert_near, largest_allocation, spy
 
 # An op's back end is no part of its graph, so the default run leaves most checks to one of the two.
@@ -131,6 +131,8 @@ def test_3_graph_size_ignores_the_length(block):
 def test_4_no_host_sync(block, length):
     module, twin = with_twin(block)
     inputs = block.inputs(length)
+    if isinstance(module, Layers) and block.differentiable:
+        run(block, module, inputs)  # compiles FlexAttention, and inductor syncs as it does
     torch.cuda.set_sync_debug_mode("error")
     try:
         result = run(block, module, inputs)
