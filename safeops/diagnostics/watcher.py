@@ -133,12 +133,14 @@ class _Watcher:
         return call
 
     def _run(self, watched: _Watched, compiled: Compiled, arguments: tuple[Any, ...]) -> Any:
-        with self.recorder.guard("moving_input"):
-            watched.addresses.call(arguments)
         with self._running(watched):
             if watched.comparison is None:
-                return compiled(*arguments)
-            return watched.comparison.call(compiled, arguments)
+                results = compiled(*arguments)
+            else:
+                results = watched.comparison.call(compiled, arguments)
+        with self.recorder.guard("moving_input"):  # afterwards, while a GPU is busy with the graph
+            watched.addresses.call(arguments)
+        return results
 
     @contextmanager
     def _running(self, watched: _Watched | None) -> Iterator[None]:
