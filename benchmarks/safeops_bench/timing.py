@@ -1,5 +1,6 @@
 """Clocks: wall time with the host's share, and device time by CUDA-graph replay."""
 
+import gc
 import time
 import warnings
 from collections.abc import Callable
@@ -76,6 +77,7 @@ def replay(call: Callable[[], object], device: torch.device) -> Timing:
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    gc.collect()  # or older tensors could be freed during the call, and hide some of it
     if device.type == "cpu":
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             call()
