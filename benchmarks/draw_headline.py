@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 LINEAR_SHAPES = [(8, 4096, 16, 128), (1, 32768, 16, 128), (16, 2048, 16, 64)]
+VARIANTS = {"": "", ", decay": ", with decay", ", delta": ", gated delta rule"}
 Bars = Iterator[tuple[str, list[float]]]
 
 
@@ -22,13 +23,13 @@ def best_ratio(result: Any, peer: str) -> float:
 
 
 def linear_bars() -> Bars:
-    results = load("gpu-linear")["results"]
+    results = load("gpu-linear")["results"] + load("gpu-delta")["results"]
     found = {(x["task"], *x["shape"].values()): x for x in results}
-    for variant in ("", ", decay"):
+    for variant, name in VARIANTS.items():
         for shape in LINEAR_SHAPES:
             passes = [found[task + variant, *shape] for task in ("forward", "forward + backward")]
             label = "{} × {:,} tokens, {} heads of {}".format(*shape)
-            yield label + ", with decay" * bool(variant), [best_ratio(x, "fla") for x in passes]
+            yield label + name, [best_ratio(x, "fla") for x in passes]
 
 
 def decode_bars() -> Bars:
@@ -54,9 +55,9 @@ def draw(axes: Any, title: str, bars: Bars, series: list[str]) -> None:
 
 
 def main(path: Path) -> None:
-    figure = Figure(figsize=(8.5, 5), layout="constrained")
+    figure = Figure(figsize=(8.5, 6.2), layout="constrained")
     figure.suptitle(f"How many times as fast, on one {load('gpu-linear')['device']}", size=11)
-    top, bottom = figure.subplots(2, height_ratios=[3, 1])
+    top, bottom = figure.subplots(2, height_ratios=[4.5, 1])
     passes, slots = ["forward", "with backward"], ["of 8192 slots, like ours", "of 1024 slots"]
     draw(top, "linear_attention, beside fla's faster operator", linear_bars(), passes)
     draw(bottom, "A decode step with 512 tokens live, beside StaticCache", decode_bars(), slots)
