@@ -26,6 +26,7 @@ def run_example(name, graphs):
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_chat_gives_stock_tokens_from_one_graph():
     example = run_example("chat.py", graphs=1)
     batch, answers, tokenizer = example["batch"], example["answers"], example["tokenizer"]

@@ -108,6 +108,7 @@ def test_the_gated_delta_rule_in_a_cache_and_a_model(options, tmp_path):
     assert result["peers"][-1]["ratio"] > 0
 
 
+@pytest.mark.slow
 def test_the_fsm_suite(monkeypatch, tmp_path):
     monkeypatch.setattr(fsm_suite, "CPU_SIZES", [(2, 40), (1, 1000)])
     monkeypatch.setattr(fsm, "MOST_LOOPED", 100)
@@ -159,6 +160,7 @@ def run_decode(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_watched_decode_step(run_decode):
     with spy(Addresses, "call") as watched:
         result = run_decode("--variant", "watched")

@@ -79,7 +79,7 @@ def test_2_new_values_and_instances_reuse_the_graph(block):
     assert counter.frame_count == 1
 
 
-@for_blocks(slow=["triton", "Decoder", "loop"])
+@for_blocks(slow=["triton", "layers", "Decoder", "loop"])
 def test_2_new_lengths_reuse_a_dynamic_graph(block):
     module, twin = with_twin(block)
     compiled = torch.compile(module, fullgraph=True, dynamic=True)

@@ -78,7 +78,10 @@ def test_a_cache_goes_on_by_several_tokens(backend):
     assert_near(ours(ids[:, 7:], past_key_values=earlier).logits, stock(ids).logits[:, 7:])
 
 
-@each_type
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x != "qwen3_5_text")) for x in HYBRID_TYPES],
+)
 def test_the_layers_train_from_one_graph(model_type):
     ours, stock = with_stock(model_type)
     counter = CompileCounterWithBackend("inductor")

@@ -1,6 +1,7 @@
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 
 from safeops import watch
@@ -10,6 +11,7 @@ from tests.loops.plain import assert_same, compile_counting, plain_scan
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "lstm.py"
 
 
+@pytest.mark.slow
 def test_it_has_the_python_loops_gradients_and_trains_in_one_graph():
     example = runpy.run_path(str(EXAMPLE))
     model = example["LSTM"](1, 16).to(DEVICE)
