@@ -101,5 +101,5 @@ def is_dtensor(x: object) -> bool:
 
 
 def is_exporting() -> bool:
-    """On torch 2.11, the public function is also true under torch.compile."""
-    return torch.compiler._is_exporting_flag
+    """On torch 2.11, the public function is also true under torch.compile. 2.16 has no flag."""
+    return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))
