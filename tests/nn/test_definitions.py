@@ -102,7 +102,7 @@ def test_eager_flex_attention_takes_any_number_of_shapes_and_modes(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
         monkeypatch.setattr(flex, "_compiled", cache(flex._compiled.__wrapped__))
-    shapes = [(4, 200), (3, 33), (1, 200), (1, 100), (2, 1)]
+    shapes = [(4, 200), (4, 300), (3, 200), (4, 100), (3, 33), (1, 200), (1, 100), (2, 1)]
     for mode, (batch, length) in product([torch.no_grad, torch.enable_grad], shapes):
         q, k, v = (randn(batch, heads, length, 16) for heads in (4, 1, 1))
         with mode():
