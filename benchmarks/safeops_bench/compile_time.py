@@ -19,15 +19,16 @@ VARIANTS = ("plain", "op")  # the latter leaves out the loops, which take minute
 def cases(
     _: dict[str, int], dtype: torch.dtype, device: torch.device, variant: str = "plain"
 ) -> Iterator[Case]:
-    on_op = ("triton",) * (device.type == "cuda") + ("torch",)
-    backends = *on_op, "scan", "while_loop"
-    ours = {f"segment_fsm, {name}": partial(fsm.ours, backend=name) for name in backends}
+    loops = variant != "op"
+    backends = ("triton",) * (device.type == "cuda") + ("torch",) + ("scan", "while_loop") * loops
     jobs: list[tuple[str, Callable[..., object], tuple[int, ...], int]] = [
-        *((task, function, LENGTHS, TRIES) for task, function in ours.items()),
-        ("scan, unroll=8", fsm.our_scan(device), LENGTHS, TRIES),
-        ("where loop, unrolled", fsm.where_loop, UNROLLED_LENGTHS, 1),
+        (f"segment_fsm, {name}", partial(fsm.ours, backend=name), LENGTHS, TRIES)
+        for name in backends
     ]
-    for task, function, lengths, tries in jobs[: len(on_op) if variant == "op" else None]:
+    if loops:
+        jobs.append(("scan, unroll=8", fsm.our_scan(device), LENGTHS, TRIES))
+        jobs.append(("where loop, unrolled", fsm.where_loop, UNROLLED_LENGTHS, 1))
+    for task, function, lengths, tries in jobs:
         for length in lengths:
             tokens = torch.randint(fsm.VOCABULARY, (BATCH, length), dtype=dtype, device=device)
             contender = Contender(task, function, compiled=True, capturable=False, cold_tries=tries)
