@@ -1,5 +1,6 @@
 """SmolLM2's tokenizer is the real one. The others are built with their format's special tokens."""
 
+import copy
 import io
 import pickle
 import random
@@ -7,6 +8,8 @@ from functools import cache
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from rich.console import Console
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -125,6 +128,61 @@ def test_the_end_token_is_trained_although_it_also_pads(name):
     assert trained_text(name, tokens) == "yes<|im_end|>"
     cut_off = torch.arange(len(tokens), device=DEVICE) < len(tokens) - 3
     assert trained_text(name, tokens, attention_mask=cut_off) == "yes"
+
+
+@pytest.mark.parametrize("name", STYLES)
+@settings(derandomize=True, deadline=None, max_examples=25, database=None)
+@given(data=st.data())
+def test_the_pad_id_is_in_no_turn_wherever_a_chat_is_cut_off(name, data):
+    chat, pad = segmenter(name), load_tokenizer(name).pad_token_id
+    labels = label_by_offsets(name, CHATS[data.draw(st.sampled_from(list(CHATS)))])
+    row = labels[: data.draw(st.integers(1, len(labels)))]
+    for place in [len(row), *data.draw(st.lists(st.integers(0, len(row)), max_size=4))]:
+        row.insert(place, (pad, -1, ChatPart.OUTSIDE, row[place - 1][3] if place else -1))
+    tokens, role, part, turn = tensor(row).T
+    trained = (role == 2) & (part >= ChatPart.BODY)
+    assert torch.equal(chat.loss_mask(tokens), trained)
+    assert chat.count_trainable(tokens) == trained.sum()
+
+    split = data.draw(st.integers(0, len(row)))
+    head = chat(tokens[:split])
+    found = [torch.cat(x) for x in zip(head, chat(tokens[split:], previous=head), strict=True)]
+    assert [x.tolist() for x in found[:3]] == [x.tolist() for x in (role, part, turn)]
+    assert found[4].tolist() == list(range(len(row)))
+
+
+@chatml
+def test_padding_after_a_cut_off_answer_is_not_trained(name):
+    tokenizer = copy.deepcopy(load_tokenizer(name))
+    tokenizer.pad_token = "<|endoftext|>" if name == "SmolLM2" else "<pad>"
+    chat = pickle.loads(pickle.dumps(ChatSegmenter.from_tokenizer(tokenizer, device=DEVICE)))
+    header, answer = encode(name, "<|im_start|>assistant\n").tolist(), encode(name, "yes").tolist()
+    tokens = tensor(header + answer + [tokenizer.pad_token_id] * 3)
+    for labels in (chat.labels, torch.compile(chat.labels, fullgraph=True)):
+        assert labels(tokens).tolist() == [-100] * len(header) + answer + [-100] * 3
+    view = chat.render(tokens, tokenizer)
+    assert [view.plain[x.start : x.end] for x in view.spans if " underline" in x.style] == ["yes"]
+    # A mask may say that they are text.
+    assert chat.count_trainable(tokens, attention_mask=torch.ones_like(tokens)) == len(answer) + 3
+
+
+@pytest.mark.parametrize("pad", [None, "!", "<|im_end|>", "<|im_start|>"])
+def test_a_pad_that_a_chat_may_hold_takes_nothing_from_it(pad):
+    tokenizer = copy.deepcopy(load_tokenizer("ChatML"))
+    tokenizer.pad_token = pad
+    tokens = encode("ChatML", "<|im_start|>assistant\nyes!<|im_end|>")
+    trained = ChatSegmenter.from_tokenizer(tokenizer, device=DEVICE).loss_mask(tokens)
+    assert tokenizer.decode(tokens[trained]) == "yes!<|im_end|>"
+
+
+def test_a_pad_id_without_a_tokenizer():
+    texts, described = ["<", ">", "assistant\n", *"x" * 300], ChatFormat("<", ">")
+    chat = ChatSegmenter(texts, described, pad_token_id=259, device=DEVICE)
+    assert chat.loss_mask(tensor([0, 2, 3, 259])).tolist() == [False, False, True, False]
+    assert chat.count_trainable(tensor([0, 2, 3]).byte()) == 1  # 259 is 3 in a byte
+    for wrong, error in ((1, ValueError), (303, ValueError), (-1, ValueError), ("x", TypeError)):
+        with pytest.raises(error, match="pad_token_id must"):
+            ChatSegmenter(texts, described, pad_token_id=wrong)
 
 
 @chatml

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from safeops._backend import Backend, Device, check_backend
-from safeops._checks import check_device, check_tensor
+from safeops._checks import check_device, check_size, check_tensor
 from safeops._compat import ModuleWithTables
 from safeops.fsm.chat import machine, template
 from safeops.fsm.chat.counting import running_count
@@ -33,6 +33,7 @@ class ChatSegmenter(ModuleWithTables):
 
     Args:
         texts: Each id's text.
+        pad_token_id: In a call without `attention_mask`, this id is in no turn and isn't trained.
 
     Attributes:
         roles: What the numbers in `ChatSegments.role` stand for.
@@ -40,12 +41,14 @@ class ChatSegmenter(ModuleWithTables):
     """
 
     tables = ("_meanings",)
+    pad_token_id: int | None = None  # also for a pickle that holds none
 
     def __init__(
         self,
         texts: Sequence[str],
         format: ChatFormat,
         *,
+        pad_token_id: int | None = None,
         device: Device = None,
         backend: Backend = "auto",
     ) -> None:
@@ -56,6 +59,9 @@ class ChatSegmenter(ModuleWithTables):
                 f"texts must be a list of strings, got {type(texts).__name__}. For a tokenizer, "
                 "use ChatSegmenter.from_tokenizer."
             )
+        if pad_token_id is not None:
+            _check_pad(pad_token_id, texts, format)
+            self.pad_token_id = int(pad_token_id)
         self.format, self.roles = format, format.role_names
         states, transitions, classes = machine.build(format, texts)
         self._fsm = TokenFSM(transitions, classes, device=device, backend=backend)
@@ -84,7 +90,9 @@ class ChatSegmenter(ModuleWithTables):
         has_template = template.has_template(tokenizer)
         format = template.find_format(tokenizer) if format is None else format
         _check_format(format)
-        chat = cls(template.read_texts(tokenizer, format), format, device="cpu")
+        texts = template.read_texts(tokenizer, format)
+        pad_token_id = template.find_pad(tokenizer, texts, format)
+        chat = cls(texts, format, pad_token_id=pad_token_id, device="cpu")
         if has_template:
             template.verify(tokenizer, format, chat)
         chat._fsm.backend = backend
@@ -101,23 +109,26 @@ class ChatSegmenter(ModuleWithTables):
         """`previous` is the result for the tokens just before. In pieces, labels are as in one."""
         real, starts = _read_flags(tokens, attention_mask, document_starts)
         carry = _read_carry(previous, tokens)
+        read = self._unpadded(tokens, real)
         states = self._fsm(
-            tokens, None if previous is None else carry[..., 0], mask=real, reset=starts
+            tokens, None if previous is None else carry[..., 0], mask=read, reset=starts
         )
         role, part, opens = self._meanings[:, states]
+        # The pad id often separates documents too, so only a mask takes it out of the counts.
         real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
+        read = real if read is None else read
 
         _, turns_before, documents_before, tokens_before = carry[..., None].unbind(-2)
-        turns = running_count(real & (opens > 0), starts, turns_before)
+        turns = running_count(read & (opens > 0), starts, turns_before)
         seen = running_count(real, starts, tokens_before)
         documents = running_count(real & (seen == 1), None, documents_before)
         if tokens.shape[-1] > 0:
             carry = torch.stack([x[..., -1] for x in (states, turns, documents, seen)], dim=-1)
         known = real & (states >= 0)
-        role, turn, document, position = (
-            torch.where(known, x, -1) for x in (role, turns - 1, documents - 1, seen - 1)
-        )
-        return ChatSegments(role, part * known, turn, document, position, carry)
+        turn, document, position = (torch.where(known, x - 1, -1) for x in (turns, documents, seen))
+        labelled = known & read
+        role = torch.where(labelled, role, -1)
+        return ChatSegments(role, part * labelled, turn, document, position, carry)
 
     def loss_mask(
         self,
@@ -134,9 +145,10 @@ class ChatSegmenter(ModuleWithTables):
         for number in self._role_numbers(roles):
             wanted = wanted | (role == number)
         # No document's first token is in a body, because the machine starts outside.
-        states = self._fsm(tokens, mask=real, reset=starts)
+        read = self._unpadded(tokens, real)
+        states = self._fsm(tokens, mask=read, reset=starts)
         trained: Tensor = (wanted & (part >= int(ChatPart.BODY)))[states]
-        return trained if real is None else trained & real
+        return trained if read is None else trained & read
 
     def labels(
         self,
@@ -193,6 +205,12 @@ class ChatSegmenter(ModuleWithTables):
     def extra_repr(self) -> str:
         return self.format.name
 
+    def _unpadded(self, tokens: Tensor, real: Tensor | None) -> Tensor | None:
+        """The tokens that the machine reads, or None for all. The caller's mask decides first."""
+        if real is not None or self.pad_token_id is None:
+            return real
+        return tokens.long() != self.pad_token_id  # in a narrow dtype the id would wrap
+
     def _role_numbers(self, roles: Roles) -> list[int]:
         names = list(roles) if isinstance(roles, (tuple, list, set, frozenset)) else [roles]
         if not names or any(name not in self.roles for name in names):
@@ -203,6 +221,15 @@ class ChatSegmenter(ModuleWithTables):
 def _check_format(format: ChatFormat) -> None:
     if not isinstance(format, ChatFormat):
         raise TypeError(f"format must be a ChatFormat, got {type(format).__name__}.")
+
+
+def _check_pad(pad_token_id: int, texts: Sequence[str], format: ChatFormat) -> None:
+    check_size("pad_token_id", pad_token_id, least=0, most=len(texts) - 1)
+    if texts[pad_token_id] in format.markers:
+        raise ValueError(
+            f"pad_token_id must not be a marker of the format, got {pad_token_id}, which is "
+            f"{texts[pad_token_id]!r}. Leave it out, and pass attention_mask with each call."
+        )
 
 
 def _read_flags(

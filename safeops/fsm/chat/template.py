@@ -44,6 +44,14 @@ def read_texts(tokenizer: Any, chat_format: ChatFormat) -> list[str]:
     return texts
 
 
+def find_pad(tokenizer: Any, texts: Sequence[str], chat_format: ChatFormat) -> int | None:
+    """The pad id, unless a chat may hold it too: as a marker, or as a piece of ordinary text."""
+    pad: int | None = tokenizer.pad_token_id
+    if pad is None or pad not in tokenizer.added_tokens_decoder:
+        return None
+    return None if texts[pad] in chat_format.markers else pad
+
+
 def has_template(tokenizer: Any) -> bool:
     if not all(hasattr(tokenizer, name) for name in ("apply_chat_template", "get_vocab")):
         raise TypeError(
