@@ -227,14 +227,14 @@ def tracing(guard: Guard, begin: Callable[[], Tracing]) -> Iterator[None]:
 
 
 @contextmanager
-def output_code(guard: Guard, found: Callable[[Path], None]) -> Iterator[None]:
-    """Each file that inductor generates, or takes from its cache."""
+def output_code(guard: Guard, found: Callable[[Path, str], None]) -> Iterator[None]:
+    """Each file that inductor generates, or takes from its cache, and its text."""
     lowering = import_module("torch._inductor.graph").GraphLowering
     write, earlier = import_module("torch._inductor.codecache").write, lowering.save_output_code
 
     def save(code: str) -> None:
         with guard():
-            found(Path(write(code, "py")[1]))
+            found(Path(write(code, "py")[1]), code)
         if earlier is not None:
             earlier(code)
 

@@ -3,7 +3,7 @@
 import re
 
 from safeops._compat.graphs import Line
-from safeops.diagnostics.places import locate
+from safeops.diagnostics.places import TORCH, locate, owner_of
 from safeops.diagnostics.report import Recorder, make_finding
 
 # torch breaks the graph at these on purpose, in every training step that is compiled whole.
@@ -22,7 +22,8 @@ _CURES = {
 
 
 def add_break(recorder: Recorder, reason: str, stack: list[Line]) -> None:
-    if _TRAINING.search(reason) or (stack and _TRAINING_FILES.search(stack[-1][0])):
+    file = stack[-1][0] if stack else ""
+    if _TRAINING.search(reason) or (_TRAINING_FILES.search(file) and owner_of(file) == TORCH):
         return
     where = locate(stack)
     # Dynamo meets a break once in each function that leads to it.

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from safeops._compat.graphs import Line
-from safeops.diagnostics.places import LIBRARY, SAFEOPS, innermost, locate, owner_of
+from safeops.diagnostics.places import LIBRARY, SAFEOPS, TORCH, innermost, locate, owner_of
 from safeops.diagnostics.report import Recorder, UnrolledLoopError, counted, make_finding
 
 LEAST_ROUNDS = 32  # a shorter loop isn't worth a scan
@@ -12,6 +12,11 @@ CURE = (
     "Write the loop's body as a step for safeops.scan or safeops.while_loop, which compile it "
     "once. For a state machine over tokens, use safeops.TokenFSM."
 )
+
+
+def _is_device_mode(file: str) -> bool:
+    """Under torch.set_default_device, every operation passes through one line of this file."""
+    return file.endswith("_device.py") and owner_of(file) == TORCH
 
 
 @dataclass
@@ -44,7 +49,7 @@ class LoopCounter:
     def operation(self, stack: list[Line]) -> None:
         self.operations += 1
         # One call into torch, of a whole encoder or optimizer, is many lines.
-        last = next(line for line in reversed(stack) if not line[0].endswith("_device.py"))
+        last = next(line for line in reversed(stack) if not _is_device_mode(line[0]))
         self.by_line[key := (innermost(stack, LIBRARY), last)] += 1
         if self.by_line[key] > self.max_nodes and self.stopped is None:
             within = self.open_loop and stack[: len(self.open_loop) - 1] == self.open_loop[:-1]

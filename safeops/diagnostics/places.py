@@ -35,8 +35,10 @@ def plain_name(source: str) -> str:
 
 @cache
 def owner_of(file: str) -> int:
+    if file.startswith("<eval_with_key>"):  # an fx graph's code
+        return TORCH
     path = Path(file).resolve()
-    if path.is_relative_to(Path(torch.__file__).resolve().parent) or "eval_with_key" in file:
+    if path.is_relative_to(Path(torch.__file__).resolve().parent):
         return TORCH
     if path.is_relative_to(Path(__file__).resolve().parents[1]):
         return SAFEOPS
@@ -70,10 +72,15 @@ def locate(stack: list[Line]) -> list[Line]:
 
 def show(line: Line) -> str:
     text = linecache.getline(*line).strip()
-    return f"{line[0]}:{line[1]}" + f": {shorten(text)}" * bool(text)
+    return f"{printable(line[0])}:{line[1]}" + f": {shorten(text)}" * bool(text)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With each control character that a terminal would obey spelt out, but for those in `keep`."""
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 
 def shorten(text: str, most: int = 200) -> str:
-    """On one line, and with no control character that a terminal would obey."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.split()))
+    """Printable, and on one line."""
+    text = printable(" ".join(text.split()))
     return text if len(text) <= most else text[: most - 1] + "…"

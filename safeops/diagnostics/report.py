@@ -82,7 +82,7 @@ class Report:
 
     def __str__(self) -> str:
         parts = list(map(str, self.findings))
-        parts += [f"Not checked, {name}: {reason}" for name, reason in self.unchecked.items()]
+        parts += [f"Not checked, {name}: {reason}" for name, reason in dict(self.unchecked).items()]
         if not parts and not self.graphs:
             return "Nothing was compiled, so nothing was checked."
         summary = f"{counted(len(self._findings), 'finding')} in {counted(self.graphs, 'graph')}"
@@ -100,6 +100,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.report = Report()
+        self.code: dict[Path, str] = {}  # of each of `code_paths`, which torch may have deleted
 
     def add(self, key: Hashable, finding: Finding) -> None:
         """A later finding with the same key replaces this one."""

@@ -1,5 +1,7 @@
 """Connects torch's hooks to the checks, for as long as a `watch` lasts."""
 
+import mmap
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -23,12 +25,17 @@ from safeops.diagnostics.recompiles import Recompiles
 from safeops.diagnostics.report import Recorder, Report
 
 
+def attach(stack: ExitStack, compare: bool, max_nodes: int) -> Recorder:
+    """Watch until `stack` is closed."""
+    watcher = _Watcher(compare, max_nodes)
+    watcher.attach(stack)
+    return watcher.recorder
+
+
 @contextmanager
 def _watch(compare: bool, max_nodes: int) -> Iterator[Report]:
-    watcher = _Watcher(compare, max_nodes)
     with ExitStack() as stack:
-        watcher.attach(stack)
-        yield watcher.recorder.report
+        yield attach(stack, compare, max_nodes).report
 
 
 def watch(compare: bool = False, max_nodes: int = 2000) -> AbstractContextManager[Report]:
@@ -71,6 +78,8 @@ class _Watcher:
         self.recompiles = Recompiles(self.recorder)
         self.watched: dict[int, _Watched] = {}
         self.heard: set[str] = set()  # the hooks that torch has called
+        self.compiling: list[int] = []  # the threads that are
+        self.pid, self.fork_compiled = os.getpid(), mmap.mmap(-1, 1)  # a flag that forks share
         self.graph_checks = ["moving_input", "recompile", "cudagraph_skipped"]
         self.graph_checks += ["mismatch"] * compare
 
@@ -87,6 +96,7 @@ class _Watcher:
             (["recordings"], hooks.cuda_graph_recordings, [self._record]),
         ]
         stack.callback(self.watched.clear)
+        stack.callback(self._note_unseen_work)
         for names, hook, callbacks in listeners:
             with guard(*names):
                 stack.enter_context(hook(partial(guard, *names), *callbacks))
@@ -109,7 +119,15 @@ class _Watcher:
                 for name in names * (expected and hook not in self.heard):
                     self.recorder.miss(name, "this torch doesn't call the hook that it needs.")
 
+    def _note_unseen_work(self) -> None:
+        if self.compiling:
+            self.recorder.miss("threads", "a thread was still compiling at the end.")
+        if self.fork_compiled[0]:
+            self.recorder.miss("child processes", "a fork compiled a graph. Use watch inside it.")
+
     def _compile(self, graph: Graph, backend: Callable[[], Compiled]) -> Compiled:
+        if os.getpid() != self.pid:
+            self.fork_compiled[0] = 1
         watched = None
         with self.recorder.guard(*self.graph_checks):
             watched = _Watched(self.recorder, graph, self.compare)
@@ -155,6 +173,7 @@ class _Watcher:
         self.heard.add("frames")
         self.thread.compiled = self.thread.counter = None
         gave_up = False
+        self.compiling.append(threading.get_ident())
         try:
             yield
         except Exception as error:
@@ -168,6 +187,7 @@ class _Watcher:
             with self.recorder.guard("recompile"):
                 if gave_up or self.thread.compiled is not None:  # otherwise it cost no graph
                     self.recompiles.add(frame, self.thread.compiled, gave_up=gave_up)
+            self.compiling.remove(threading.get_ident())
         self._raise_if_stopped()
 
     def _raise_if_stopped(self) -> None:
@@ -183,8 +203,9 @@ class _Watcher:
         self.heard.add("breaks")
         add_break(self.recorder, reason, stack)
 
-    def _save_code(self, path: Path) -> None:
-        if path not in self.recorder.report.code_paths:
+    def _save_code(self, path: Path, code: str) -> None:
+        if path not in self.recorder.code:
+            self.recorder.code[path] = code
             self.recorder.report.code_paths.append(path)
 
     def _skip(self, message: str) -> None:

@@ -1,6 +1,8 @@
 import json
+import py_compile
 import subprocess
 import sys
+import zipapp
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,7 @@ def script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def write(text, name="program.py"):
-        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).parent.mkdir(exist_ok=True, parents=True)
         Path(name).write_text(text)
         return name
 
@@ -49,11 +51,60 @@ def test_exit_status(program, status, words, script, capsys, monkeypatch):
     assert words in capsys.readouterr().out
 
 
-def test_a_traceback_starts_in_the_program(script, capsys):
-    main([script("1 / 0")])
+@pytest.mark.parametrize("name", ["program", "runpy_tools/program", "my_runpy"])
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_traceback_starts_in_the_program(name, as_module, script, capsys):
+    file = script("1 / 0", f"{name}.py")
+    main(["-m", name.replace("/", ".")] if as_module else [file])
     lines = capsys.readouterr().err.splitlines()
-    assert "program.py" in lines[1]
+    assert file in lines[1]
     assert lines[-1].startswith("ZeroDivisionError")
+
+
+@pytest.mark.parametrize("name", ["pytorch/optim/a.py", "eval_with_key/a.py", "on_device.py"])
+def test_a_path_that_resembles_torchs_is_the_users(name, script, capsys):
+    assert main(["--json", script(BROKEN, name)]) == 1
+    found = json.loads(capsys.readouterr().out)
+    assert [x["file"] for x in found["findings"]] == [str(Path(name).absolute())]
+    assert found["unchecked"] == {}
+
+
+ESCAPE = "\x1b]0;title\x07\x9b2J\u202e"
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        f"raise ValueError({ESCAPE!r})",
+        f"1 / 0  # {ESCAPE}",
+        f"def  # {ESCAPE}",
+        f"error = KeyError(); error.add_note({ESCAPE!r}); raise OSError from error",
+        f"raise ExceptionGroup('', [ValueError({ESCAPE!r})])",
+        f"raise SystemExit(type('Odd', (), {{'__repr__': lambda _: {ESCAPE!r}}})())",
+    ],
+    ids=["message", "source", "syntax", "note", "group", "exit"],
+)
+def test_a_failure_is_shown_as_text(ending, script, capsys):
+    assert main([script(ending)]) == 4
+    assert ascii(ESCAPE)[1:-1] in capsys.readouterr().err
+
+
+def test_paths_and_code_are_shown_as_text(script, capsys):
+    comment = f"import torch._inductor.graph as x\nx.GraphLowering.save_output_code({ESCAPE!r})"
+    program = script(f"{BROKEN[:-1]}  # {ESCAPE}\n{comment}", f"{ESCAPE}.py")
+    assert main(["--show-code", "--code-dir", ESCAPE, program]) == 1
+    shown = capsys.readouterr().out
+    assert shown.count(ascii(ESCAPE)[1:-1]) == 4  # the code and the finding, and each one's path
+    assert shown.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("program", ["app", "app.pyz", "app.pyc"])
+def test_whatever_python_can_run(program, script, capsys):
+    source = script("import sys\nprint(__name__, sys.argv, __file__[0])", "app/__main__.py")
+    zipapp.create_archive("app")
+    py_compile.compile(source, "app.pyc")
+    assert main([program, "x"]) == 0
+    assert capsys.readouterr().out.startswith(f"__main__ {[program, 'x']} /\n")
 
 
 @pytest.mark.parametrize("command", [["tool/run.py"], ["-m", "tool.run"]])
@@ -87,6 +138,26 @@ def test_code_is_shown_as_it_is_and_saved(script, capsys):
     shown = capsys.readouterr().out
     assert "#include" in shown
     assert saved.read_text() in shown
+
+
+REMOVES_CODE = """
+import shutil, torch._inductor.utils
+with torch._inductor.utils.fresh_cache():
+    torch._inductor.graph.GraphLowering.save_output_code("kernel = 1")
+shutil.rmtree("code")
+"""
+
+
+def test_code_outlasts_its_folder_and_inductors_cache(script, capsys):
+    assert main(["--show-code", "--code-dir", "code", script(BROKEN + REMOVES_CODE)]) == 1
+    assert [path.read_text() for path in Path("code").iterdir()] == ["kernel = 1"]
+    assert "kernel = 1" in capsys.readouterr().out
+
+
+def test_code_that_cant_be_saved_makes_the_check_incomplete(script, capsys):
+    program = script(CLEAN + REMOVES_CODE + "open('code', 'w').close()")
+    assert main(["--code-dir", "code", program]) == 3
+    assert "couldn't be saved in --code-dir" in capsys.readouterr().out
 
 
 def test_code_is_highlighted_on_a_terminal(script, capsys, monkeypatch):
