@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import NoReturn
 
+import torch
+
 from safeops.diagnostics.output import Output, drop_broken_streams, flush_standard_streams
 from safeops.diagnostics.places import printable
 from safeops.diagnostics.program import describe_failure
@@ -28,6 +30,8 @@ class Ending:
         self.exiting = False  # only daemon threads are left
         self.successor: subprocess.Popen[bytes] | None = None
         self.real_exit, self.real_execve = os._exit, os.execve
+        # An end may come inside a compiled function, where dynamo would trace our code too.
+        self.handler = torch.compiler.disable(self._signalled)
 
     def follow(self, run: Callable[[], None]) -> int:
         """To the program's last line only, for a caller whose process goes on afterwards."""
@@ -79,13 +83,13 @@ class Ending:
         return self.status
 
     def _intercept(self) -> None:
-        os._exit = self._exit  # type: ignore[assignment]
+        os._exit = torch.compiler.disable(self._exit)
         # The other forms of exec call these two.
-        os.execv = os.execve = self._exec  # type: ignore[assignment]
+        os.execv = os.execve = torch.compiler.disable(self._exec)
         threading.excepthook = self._thread_failed
         for number in SIGNALS:
             if signal.getsignal(number) == signal.SIG_DFL:  # nohup, for one, ignores SIGHUP
-                signal.signal(number, self._signalled)
+                signal.signal(number, self.handler)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._leave_child)
 
@@ -93,7 +97,7 @@ class Ending:
         if threading.excepthook == self._thread_failed:
             threading.excepthook = threading.__excepthook__
         for number in SIGNALS:
-            if signal.getsignal(number) == self._signalled:
+            if signal.getsignal(number) is self.handler:
                 signal.signal(number, signal.SIG_DFL)
 
     def _thread_failed(self, hook: threading.ExceptHookArgs) -> None:
@@ -112,7 +116,7 @@ class Ending:
 
     def _signalled(self, number: int, _: FrameType | None) -> None:
         # A handler of the program's may call the one that it replaced, and expects to go on.
-        if signal.getsignal(number) != self._signalled:
+        if signal.getsignal(number) is not self.handler:
             return
         if os.getpid() != self.pid:  # a child has put back the handler that its parent had saved
             signal.signal(number, signal.SIG_DFL)

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
-from typing import NamedTuple
+from types import CodeType, ModuleType
+from typing import NamedTuple, cast
 
 from safeops.diagnostics.places import printable
 
@@ -58,7 +58,7 @@ def run(program: Program, undo: ExitStack) -> None:
             main.__loader__ = SourceFileLoader("__main__", str(path))
             code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
         vars(main).update(__file__=str(path), __cached__=None)
-        exec(code, vars(main))
+        exec(cast(CodeType, code), vars(main))
 
 
 def describe_failure(error: BaseException) -> str:

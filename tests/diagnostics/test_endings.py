@@ -94,6 +94,16 @@ def test_a_finding_outlasts_an_abrupt_end(ending, failed, check):
 
 
 @slow
+@pytest.mark.parametrize("ending", ["os._exit(0)", "os.execv('/bin/true', ['true'])"])
+def test_an_end_inside_a_compiled_function_isnt_traced(ending, check):
+    process = check(f"torch.compile(lambda x: [x + 1, {ending}], backend='eager')(torch.ones(2))")
+    assert process.returncode == 1
+    assert "1 finding in 1 graph" in process.stdout
+    assert "getpid" not in process.stdout + process.stderr
+    assert "\n  In " not in process.stdout
+
+
+@slow
 def test_ctrl_c_ends_the_wait_for_threads(check):
     program = f"""
         signal.signal(signal.SIGINT, signal.default_int_handler)
