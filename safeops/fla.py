@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from safeops._backend import without_autocast
 from safeops._checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 from safeops.linear import linear_attention
 from safeops.linear.ops import state_shape
@@ -40,6 +41,12 @@ def _check_tokens(q: Tensor, k: Tensor, v: Tensor, grouped: bool = False) -> Non
             "q and k must be [batch, time, heads, key_dim] and v [batch, time, heads, value_dim], "
             f"got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
         )
+
+
+def _promoted(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """fla takes each in a dtype of its own. In one that holds all three, none is rounded."""
+    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
 def _state_shape(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[int, int, int, int]:
@@ -79,18 +86,21 @@ def _attend(
     cu_seqlens: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
+    """The output is in the dtype that holds q, k and v. As in fla, autocast has no effect."""
+    q, k, v = _promoted(q, k, v)
     if state is not None:
         count, heads, *sides = _state_shape(q, v, cu_seqlens)
         shape = count, heads, *(reversed(sides) if state_v_first else sides)
         state = _widened("initial_state", state, shape, q)
         state = state.mT if state_v_first else state
-    out, state = linear_attention(
-        *(q, k, v),
-        initial_state=state,
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        **options,
-    )
+    with without_autocast(q.device):
+        out, state = linear_attention(
+            *(q, k, v),
+            initial_state=state,
+            output_final_state=output_final_state,
+            cu_seqlens=cu_seqlens,
+            **options,
+        )
     return out, state.mT.contiguous() if state_v_first and state is not None else state
 
 
@@ -121,17 +131,19 @@ def chunk_linear_attn(
             q, k, v, None, None, scale, initial_state, output_final_state, cu_seqlens=cu_seqlens
         )
     _check_tokens(q, k, v)
-    out, state = linear_attention(
-        *(q, k, v),
-        scale=scale,
-        initial_state=_join(initial_state, q, v, cu_seqlens),
-        output_final_state=True,
-        normalize=True,
-        cu_seqlens=cu_seqlens,
-    )
+    dtype, (q, k, v) = q.dtype, _promoted(q, k, v)
+    with without_autocast(q.device):
+        out, state = linear_attention(
+            *(q, k, v),
+            scale=scale,
+            initial_state=_join(initial_state, q, v, cu_seqlens),
+            output_final_state=True,
+            normalize=True,
+            cu_seqlens=cu_seqlens,
+        )
     assert state is not None
     products = state[..., :-1].contiguous() if output_final_state else None
-    return out, (products, state[:, None, :, :, -1].contiguous())
+    return out.to(dtype), (products, state[:, None, :, :, -1].contiguous())
 
 
 fused_chunk_linear_attn = chunk_linear_attn
@@ -179,7 +191,9 @@ def chunk_simple_gla(
         raise ValueError("Pass g or g_gamma, not both.")
     _check_tokens(q, k, v)
     states = initial_state, output_final_state, state_v_first
-    return _attend(q, k, v, *states, cu_seqlens, scale=scale, log_decay=g_gamma if g is None else g)
+    log_decay = g_gamma if g is None else g
+    out, state = _attend(q, k, v, *states, cu_seqlens, scale=scale, log_decay=log_decay)
+    return out.to(q.dtype), state
 
 
 def fused_chunk_simple_gla(
@@ -272,8 +286,10 @@ def fused_recurrent_gated_delta_rule(
     beta = v.new_ones(v.shape[:3]) if beta is None else beta
     if use_beta_sigmoid_in_kernel:
         beta = beta.to(wide).sigmoid() * (2 if allow_neg_eigval else 1)
-    options = {"scale": scale, "log_decay": g, "beta": beta, "qk_l2norm": use_qk_l2norm_in_kernel}
-    return _attend(q, k, v, initial_state, output_final_state, state_v_first, cu_seqlens, **options)
+    options: dict[str, Any] = {"scale": scale, "log_decay": g, "beta": beta}
+    states = initial_state, output_final_state, state_v_first
+    out, state = _attend(q, k, v, *states, cu_seqlens, qk_l2norm=use_qk_l2norm_in_kernel, **options)
+    return out.to(v.dtype), state  # fla's other operators return q's dtype
 
 
 def chunk_gated_delta_rule(
@@ -306,8 +322,10 @@ def chunk_gated_delta_rule(
     """Those of its arguments that only tune fla have no effect here."""
     if cp_context is not None or return_intermediate_states:
         raise NotImplementedError("cp_context and return_intermediate_states aren't served.")
-    return fused_recurrent_gated_delta_rule(
-        *(q, k, v, g, None, None, beta, scale, initial_state, output_final_state),
+    _check_tokens(q, k, v, grouped=True)
+    out, state = fused_recurrent_gated_delta_rule(
+        *(*_promoted(q, k, v), g, None, None, beta, scale, initial_state, output_final_state),
         *(use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log, dt_bias),
         *(use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, cu_seqlens),
     )
+    return out.to(q.dtype), state

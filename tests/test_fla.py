@@ -8,7 +8,7 @@ import torch
 
 from safeops import fla
 from safeops.linear import reference
-from tests.helpers import DEVICE, assert_near, randn
+from tests.helpers import DEVICE, assert_near, randn, short_id
 from tests.linear.cases import assert_matches, make_call
 
 LINEAR = [fla.chunk_linear_attn, fla.fused_chunk_linear_attn, fla.fused_recurrent_linear_attn]
@@ -165,6 +165,55 @@ def test_a_transposed_state_in_another_dtype(function):
     assert final.dtype == torch.float32
     assert_near(out, expected[0])
     assert_near(final, expected[1].mT)
+
+
+def call_any(name, q, k, v, compiled=False):
+    """The output and the final state, with gates for the operators that need them."""
+    function, gates = getattr(fla, name), {}
+    if "delta" in name:
+        gates = dict.fromkeys(("g", "beta"), torch.full(v.shape[:3], 0.25, device=DEVICE))
+        gates |= {"g": -gates["g"], "use_qk_l2norm_in_kernel": True}
+    if compiled:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    out, state = function(q, k, v, output_final_state=True, **gates)
+    return out, state[0] if isinstance(state, tuple) else state
+
+
+@pytest.mark.parametrize("name", fla.__all__)
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=short_id)
+def test_autocast_changes_nothing(name, compiled, dtype):
+    tokens = list(make_call(SHAPE, normalize=True, state=False).values())[:3]
+    tokens, found = [x.to(dtype).requires_grad_() for x in tokens], []
+    for enabled in False, True:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=enabled):
+            out, state = call_any(name, *tokens, compiled and enabled)
+        assert out.dtype == dtype
+        found.append((out, state, *torch.autograd.grad(out.sum(), tokens)))
+    assert all(map(torch.equal, *found))
+
+
+@pytest.mark.parametrize("name", fla.__all__)
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        (torch.float32, torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.float32, torch.float32),
+        (torch.float16, torch.bfloat16, torch.bfloat16),
+    ],
+    ids=short_id,
+)
+def test_mixed_dtypes_round_only_the_results(name, dtypes):
+    tokens = make_call(SHAPE, normalize=True, state=False).values()
+    tokens = [x.to(dtype).requires_grad_() for x, dtype in zip(tokens, dtypes, strict=False)]
+    wide = [x.detach().double().requires_grad_() for x in tokens]
+    (out, state), expected = call_any(name, *tokens), call_any(name, *wide)
+    assert out.dtype == dtypes[2 if name == "fused_recurrent_gated_delta_rule" else 0]
+    assert state.dtype == torch.float32
+    results = out, state, *torch.autograd.grad(out.sum(), tokens)
+    expected = *expected, *torch.autograd.grad(expected[0].sum(), wide)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_near(result, wanted)
 
 
 @pytest.mark.parametrize(
