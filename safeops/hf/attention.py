@@ -1,10 +1,7 @@
 """Routes a model's attention to our caches, while its other calls go on as before."""
 
 import copy
-import inspect
-import weakref
 from dataclasses import dataclass
-from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,9 +9,11 @@ from torch import Tensor, nn
 from safeops._compat import alias_module, detach_buffers
 from safeops.cache import CacheIndex
 from safeops.hf import delta
+from safeops.hf.migration import Route as Route  # pickles name it here
 
 IMPLEMENTATION = "safeops"
 CACHE_ARGUMENTS = ("past_key_values", "cache")  # its name before and from transformers 5.27
+VIEW = "_safeops_view"  # the attribute in which a base model keeps its `View`
 RECORDINGS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -98,7 +97,7 @@ def reroute(body: Any) -> Any:
         rotary.rope_type, rotary.inv_freq = "default", rotary.original_inv_freq
     view = alias_module(body, **children)
     view.config, view.training = config, False
-    vars(view).pop("forward", None)  # a Route
+    vars(view).pop("forward", None)  # a wrapper, which would call the original
     return view
 
 
@@ -114,38 +113,8 @@ def run(forward: Any, caches: nn.ModuleList, index: CacheIndex | Tensor, **input
     return outputs
 
 
-class Routed:
-    """A cache whose calls a `Route` hands over."""
-
-    def serve(self, route: "Route", inputs: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
-
-class Route:
-    """Stands in for a base model's forward. Any call without one of our caches goes on to that."""
+class View:
+    """Holds a view in its base model, where it mustn't count as a child."""
 
     def __init__(self, body: Any) -> None:
-        self.__setstate__({"body": body})
-
-    @property
-    def body(self) -> Any:
-        return self._body()
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(MethodType(type(self.body).forward, self.body))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = dict(zip(self._parameters, args, strict=False)) | kwargs
-        for name in CACHE_ARGUMENTS:
-            if isinstance(inputs.get(name), Routed):
-                return inputs.pop(name).serve(self, inputs)
-        return type(self.body).forward(self.body, *args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"body": self.body}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._body = weakref.ref(state["body"])  # a cycle would keep a deleted model's weights
-        self._parameters = list(self.__signature__.parameters)
-        self.view: Any = None
+        self.module = reroute(body)

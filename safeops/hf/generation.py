@@ -5,17 +5,20 @@ There we plan the step, on the host, and answer with the step's positions. So th
 call sees one small tensor, and no number that changes.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
-from transformers.masking_utils import create_masks_for_generate
 
 from safeops.hf import attention, support
-from safeops.hf.attention import CACHE_ARGUMENTS, RECORDINGS, Route, Routed
-from safeops.hf.progress import Extent, Progress, extend
+from safeops.hf.attention import RECORDINGS, VIEW, View
+from safeops.hf.migration import MaskMaker as MaskMaker  # pickles name it here
+from safeops.hf.packing import MARKS
+from safeops.hf.progress import Extent, Progress, extend, identify, shared_start
 
 POSITIONS = "safeops_positions"  # our key in a dict of masks
 
@@ -47,19 +50,22 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
         return self.max_length
 
 
-class GenerationCache(Cache, Routed):  # type: ignore[misc]
+class GenerationCache(Cache):  # type: ignore[misc]
     """Made by `make_cache`.
 
     Attributes:
         caches: Each layer's `KVCache`. Padding takes no slot in them.
     """
 
+    _prompt_length: int | None = None  # of a whole prompt that is yet to be compared with ours
+    _follows = False  # the prompt is no whole one, and goes on from our tokens
+
     def __init__(self, caches: Any) -> None:
         self.caches, self._progress = caches, Progress()
         super().__init__(layers=[_Layer(self._progress, cache.keys.shape[1]) for cache in caches])
 
     def reset(self) -> None:
-        self._progress.change(length=0)
+        self._progress.change(Extent())
 
     def crop(self, tokens_to_remove: int) -> None:
         """Forget the last tokens. As in transformers, their number is given as a negative one."""
@@ -67,11 +73,12 @@ class GenerationCache(Cache, Routed):  # type: ignore[misc]
             raise ValueError(
                 f"crop takes minus the number of tokens to remove, got {tokens_to_remove}."
             )
-        self._progress.change(length=max(self.get_seq_length() + int(tokens_to_remove), 0))
+        length = max(self.get_seq_length() + int(tokens_to_remove), 0)
+        self._progress.change(self._progress.extent.cropped(length))
 
     def batch_select_indices(self, indices: Tensor) -> None:
         """Row n goes on from row `indices[n]`."""
-        length, padding = self._progress.extent
+        length, padding, _ = self._progress.extent
         if length == 0:
             return
         rows = torch.arange(len(padding), device="cpu")[torch.as_tensor(indices).cpu()]
@@ -80,7 +87,7 @@ class GenerationCache(Cache, Routed):  # type: ignore[misc]
         targets = torch.arange(len(rows), device=sources.device)
         for cache in self.caches:
             cache.copy_rows(sources, targets, length=length)
-        self._progress.change(padding=tuple(padding[row] for row in rows.tolist()))
+        self._progress.change(self._progress.extent.select(rows.tolist()))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -93,49 +100,102 @@ class GenerationCache(Cache, Routed):  # type: ignore[misc]
         layers = f"{len(self.caches)} × {self.caches[0]}"
         return f"GenerationCache({self.get_seq_length()} tokens in {layers})"
 
-    def plan(self, route: Route, mask: Any, batch: int, count: int, afresh: bool = False) -> Tensor:
+    @contextmanager
+    def generating(self, count: int, mask: Any, embedded: bool) -> Iterator[None]:
+        """Around `generate`, given `count` tokens. A longer mask says that they follow ours."""
+        earlier = mask.shape[1] - count if isinstance(mask, Tensor) and mask.ndim == 2 else 0
+        if earlier != 0 and (embedded or earlier != self.get_seq_length()):
+            raise ValueError(
+                f"attention_mask must cover the prompt's {count} tokens, or for input_ids those "
+                f"and the {self.get_seq_length()} in the cache before them, got {list(mask.shape)}."
+            )
+        self._prompt_length, self._follows = None if earlier else count, earlier > 0
+        try:
+            yield
+        finally:
+            self._prompt_length, self._follows = None, False
+
+    def keep_matching(self, prompt: dict[str, Any], beams: int) -> None:
+        """Forget the tokens that a whole prompt doesn't start with. `generate` feeds the rest."""
+        held = self._progress.extent
+        if self._follows:
+            firsts = [row - row % beams for row in range(len(held.padding))]
+            if held.tokens is not None and not torch.equal(held.tokens, held.tokens[firsts]):
+                raise ValueError(
+                    "A prompt's beams must start from the same tokens, but the cache's rows "
+                    "differ, as after a beam search. Pass the whole conversation."
+                )
+        elif held.length > 0:
+            embeds = prompt.get("inputs_embeds")
+            batch, count = (prompt["input_ids"] if embeds is None else embeds).shape[:2]
+            self._check_room(batch, count)
+            wanted = extend(Extent(), prompt.get("attention_mask"), batch, count)
+            self._progress.change(shared_start(held, wanted._replace(tokens=identify(prompt))))
+        self._prompt_length = None
+
+    def starts_afresh(self, mask: Any, count: int) -> bool:
+        """Whether this step feeds the whole text, as the first with guessed tokens does."""
+        unchecked, self._prompt_length = self._prompt_length, None
+        if mask is not None:
+            afresh = bool(mask.shape[-1] == count)
+        else:
+            afresh = unchecked is not None and count >= unchecked
+        if unchecked is not None and not afresh and self.get_seq_length() > 0:
+            raise NotImplementedError(
+                f"This way of generating would go on from the {self.get_seq_length()} tokens in "
+                "the cache without comparing them with the prompt. First reset() the cache."
+            )
+        if afresh and self._follows:  # transformers 5.17's chunked prefill
+            raise NotImplementedError(
+                "This way of generating starts from the first token. Pass the whole conversation."
+            )
+        return afresh
+
+    def record(self, inputs: dict[str, Any]) -> None:
+        """Note the tokens of the step just planned."""
+        self._progress.record(identify(inputs))
+
+    def plan(self, body: Any, mask: Any, batch: int, count: int, afresh: bool = False) -> Tensor:
         """The positions of `count` more tokens a row. Reading a mask syncs."""
         first, before = self.caches[0], Extent() if afresh else self._progress.extent
-        if (end := before.length + count) > self.get_max_length():
-            raise IndexError(
-                f"That makes {end} tokens, but the cache has max_length={self.get_max_length()}. "
-                "Make a longer one, with room for any guessed tokens, or reset() it if it holds an "
-                "earlier conversation."
-            )
-        self._check_rows(batch)
-        support.check_cache_fits(route.body, first, "Call make_cache again.")
-        if [cache.window for cache in self.caches] != support.windows(route.body):
+        self._check_room(batch, end := before.length + count)
+        support.check_cache_fits(body, first, "Call make_cache again.")
+        if [cache.window for cache in self.caches] != support.windows(body):
             raise ValueError("This cache was made for another model. Call make_cache again.")
         after = extend(before, mask, batch, count)
-        if before.length == 0 or route.view is None:  # the model may have changed since the last
-            route.view = attention.reroute(route.body)
+        if before.length == 0 or VIEW not in vars(body):  # the model may have changed
+            setattr(body, VIEW, View(body))
         self._progress.begin(before, after)
         positions = np.arange(before.length, end) - np.array(after.padding)[:, None]
         return torch.from_numpy(positions).to(first.keys.device, non_blocking=True)
 
-    def serve(self, route: Route, inputs: dict[str, Any]) -> Any:
+    def serve(self, body: Any, inputs: dict[str, Any]) -> Any:
         """The base model's forward."""
         for name in RECORDINGS:
             asked = inputs.pop(name, None)
-            if getattr(route.body.config, name, False) if asked is None else asked:
+            if getattr(body.config, name, False) if asked is None else asked:
                 raise NotImplementedError(f"A cache from make_cache can't serve {name}=True.")
         if inputs.pop("use_cache", None) is False:
             raise ValueError("A cache from make_cache needs use_cache=True. Pass that with it.")
         if inputs.pop("is_causal", None) is False:
             raise NotImplementedError("A cache from make_cache can't serve is_causal=False.")
+        if any(inputs.get(name) is not None for name in MARKS):
+            raise ValueError("A cache from make_cache can't hold packed sequences. Use a Decoder.")
         as_tuple = inputs.pop("return_dict", None) is False
         mask = inputs.pop("attention_mask", None)
         if isinstance(mask, dict) and POSITIONS in mask:
             positions = mask[POSITIONS]
         else:
-            positions = self._plan_direct_call(route, mask, inputs)
-        outputs = attention.run(route.view.forward, self.caches, positions, **inputs)
+            positions = self._plan_direct_call(body, mask, inputs)
+        outputs = attention.run(
+            getattr(body, VIEW).module.forward, self.caches, positions, **inputs
+        )
         self._progress.done = True
         name = "cache" if "cache" in type(outputs).__dataclass_fields__ else "past_key_values"
         outputs = type(outputs)(last_hidden_state=outputs.last_hidden_state, **{name: self})
         return outputs.to_tuple() if as_tuple else outputs
 
-    def _plan_direct_call(self, route: Route, mask: Any, inputs: dict[str, Any]) -> Tensor:
+    def _plan_direct_call(self, body: Any, mask: Any, inputs: dict[str, Any]) -> Tensor:
         """For a call of the model that doesn't come from `generate`."""
         if torch.compiler.is_compiling():
             raise NotImplementedError(
@@ -148,7 +208,18 @@ class GenerationCache(Cache, Routed):  # type: ignore[misc]
         start, (batch, count) = self.get_seq_length(), tokens.shape[:2]
         if inputs.get("position_ids") is None:
             inputs["position_ids"] = torch.arange(start, start + count, device=tokens.device)[None]
-        return self.plan(route, mask, batch, count)
+        positions = self.plan(body, mask, batch, count)
+        self.record(inputs)
+        return positions
+
+    def _check_room(self, batch: int, length: int) -> None:
+        if length > (most := self.get_max_length()):
+            raise IndexError(
+                f"That makes {length} tokens, but the cache has max_length={most}. Make a longer "
+                "one, with room for any guessed tokens, or reset() it if direct calls have left an "
+                "earlier conversation in it."
+            )
+        self._check_rows(batch)
 
     def _check_rows(self, batch: int) -> None:
         if batch > (rows := len(self.caches[0].keys)):
@@ -156,35 +227,3 @@ class GenerationCache(Cache, Routed):  # type: ignore[misc]
                 f"The cache has batch_size={rows}, got {batch} rows. It needs the prompts times "
                 "num_beams or num_return_sequences."
             )
-
-
-class MaskMaker:
-    """Stands in for `create_masks_for_generate`, which still serves every other cache."""
-
-    def __init__(self, route: Route, original: Any) -> None:
-        self.route, self.original = route, original
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for name in CACHE_ARGUMENTS:
-            if isinstance(cache := kwargs.get(name), GenerationCache):
-                batch, count = kwargs["inputs_embeds"].shape[:2]
-                afresh = _starts_afresh(kwargs, count, cache.get_seq_length())
-                mask = kwargs["attention_mask"]
-                return {POSITIONS: cache.plan(self.route, mask, batch, count, afresh)}
-        return (self.original or create_masks_for_generate)(*args, **kwargs)
-
-
-def _starts_afresh(step: dict[str, Any], count: int, cached: int) -> bool:
-    """Whether `generate` feeds the whole text again, as it does for guessed tokens."""
-    mask, ids = step["attention_mask"], step.get("position_ids")
-    if mask is not None:
-        return bool(mask.shape[-1] == count)
-    if cached == 0 or ids is None or (count == 1 and not step.get("is_first_iteration")):
-        return False
-    # It drops a mask of ones, and then only the position ids say where the step starts.
-    if 0 < (start := int(ids[0, 0])) < cached:
-        raise ValueError(
-            f"The cache holds {cached} tokens, but generate goes on from token {start}. Pass a "
-            "prompt that extends them, or reset() the cache."
-        )
-    return start == 0

@@ -8,7 +8,6 @@ from safeops._backend import Backend
 from safeops._checks import check_size
 from safeops.cache import KVCache
 from safeops.hf import support
-from safeops.hf.attention import Route
 
 if TYPE_CHECKING:
     from safeops.hf.generation import GenerationCache
@@ -24,7 +23,8 @@ def make_cache(
 ) -> "GenerationCache":
     """A cache to pass to `model.generate` as `past_key_values`.
 
-    The model gains two attributes that recognise such a cache. Its other calls work as before.
+    The model and its base model become subclasses of their classes, which recognise such a cache.
+    Their other calls work as before.
 
     Args:
         batch_size: The prompts times `num_beams` or `num_return_sequences`, or more.
@@ -40,14 +40,10 @@ def make_cache(
             f"make_cache can't serve {type(model).__name__}: its generate drops the cache past "
             f"{limit} tokens; keep max_length ({max_length}) within that, or use a Decoder."
         )
-    from safeops.hf.generation import GenerationCache, MaskMaker  # they import transformers
+    from safeops.hf.generation import GenerationCache  # they import transformers
+    from safeops.hf.routing import route
 
     sizes = (batch_size, max_length), batch_size
     cache = GenerationCache(support.make_layer_caches(model, KVCache, *sizes, cache_dtype, backend))
-    body = model.base_model
-    if not isinstance(body.forward, Route):
-        body.forward = Route(body)
-    original = getattr(model, "create_masks_for_generate", None)
-    if not isinstance(original, MaskMaker):
-        model.create_masks_for_generate = MaskMaker(body.forward, original)
+    route(model)
     return cache

@@ -1,4 +1,4 @@
-"""How far `generate` has got in a cache, kept on the host."""
+"""What a cache holds, and how far `generate` has got in it."""
 
 from typing import Any, NamedTuple
 
@@ -9,6 +9,18 @@ from torch import Tensor
 class Extent(NamedTuple):
     length: int = 0  # the tokens of each row, padding included
     padding: tuple[int, ...] = ()  # on the left of each row
+    # [rows, known, 2]: the ids and position ids of the first tokens, as far as they are known
+    tokens: Tensor | None = None
+
+    def cropped(self, length: int) -> "Extent":
+        if length == 0:
+            return Extent()
+        tokens = None if self.tokens is None else self.tokens[:, :length].clone()
+        return Extent(length, self.padding, tokens)
+
+    def select(self, rows: list[int]) -> "Extent":
+        tokens = None if self.tokens is None else self.tokens[rows]
+        return Extent(self.length, tuple(self.padding[row] for row in rows), tokens)
 
 
 class Progress:
@@ -27,9 +39,41 @@ class Progress:
     def begin(self, before: Extent, after: Extent) -> None:
         self._before, self._after, self.done = before, after, False
 
-    def change(self, **fields: Any) -> None:
-        extent = self.extent._replace(**fields)
+    def change(self, extent: Extent) -> None:
         self.begin(extent, extent)
+
+    def record(self, tokens: Tensor | None) -> None:
+        """Note the tokens of the step that has begun. Nothing is known past an unknown token."""
+        known, length = self._before.tokens, self._before.length
+        if tokens is None or length != (0 if known is None else known.shape[1]):
+            return
+        tokens = tokens if known is None else torch.cat([known, tokens.to(known.device)], 1)
+        self._after = self._after._replace(tokens=tokens)
+
+
+def identify(inputs: dict[str, Any]) -> Tensor | None:
+    """A call's tokens as `Extent` has them, or None if their keys depend on more than that."""
+    ids, positions = inputs.get("input_ids"), inputs.get("position_ids")
+    others = inputs.get("inputs_embeds"), inputs.get("token_type_ids")
+    if ids is None or positions is None or any(x is not None for x in others):
+        return None
+    return torch.stack([ids.long(), positions.to(ids.device).long().expand_as(ids)], 2)
+
+
+def shared_start(held: Extent, prompt: Extent) -> Extent:
+    """As much of `held` as every row of the prompt starts with. It syncs.
+
+    The prompt's last token is left out, because its logits are needed.
+    """
+    rows = len(prompt.padding)
+    if held.tokens is None or prompt.tokens is None or rows > len(held.padding):
+        return Extent()
+    paddings = zip(held.padding, prompt.padding, strict=False)
+    length = min(
+        held.tokens.shape[1], prompt.length - 1, *(min(x) for x in paddings if x[0] != x[1])
+    )
+    same = held.tokens[:rows, :length] == prompt.tokens[:, :length].to(held.tokens.device)
+    return held.select(list(range(rows))).cropped(int(same.all(2).all(0).cumprod(0).sum()))
 
 
 def extend(before: Extent, mask: Any, batch: int, count: int) -> Extent:
@@ -48,7 +92,7 @@ def extend(before: Extent, mask: Any, batch: int, count: int) -> Extent:
                 f"The cache holds rows with {was} tokens of padding, got {now}. Pass the same "
                 "attention_mask, extended, or reset() the cache."
             )
-    return Extent(end, padding)
+    return Extent(end, padding, before.tokens)
 
 
 def _read_padding(mask: Any, batch: int, start: int, end: int) -> tuple[int, ...]:

@@ -9,7 +9,8 @@ from torch import nn
 
 from safeops.cache import KVCache, StateCache
 from safeops.hf import delta
-from safeops.hf.attention import Route, attention_layers
+from safeops.hf.attention import attention_layers
+from safeops.hf.subclass import Mixin, is_adapted
 
 # All have causal softmax attention in every layer, and take their logits from lm_head.
 # They differ in which layers `sliding_window` applies to.
@@ -113,9 +114,9 @@ def _alteration(model: Any) -> str:
     if not hasattr(model, "lm_head"):
         return "it has no lm_head; load it with AutoModelForCausalLM"
     for module in (model, model.base_model):
-        owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
-        replaced = "forward" in vars(module) and not isinstance(module.forward, Route)
-        if replaced or not owner.__module__.startswith("transformers.models."):
+        stock = (x for x in type(module).__mro__ if not is_adapted(x) and Mixin not in x.__bases__)
+        owner = next(cls for cls in stock if "forward" in vars(cls))
+        if "forward" in vars(module) or not owner.__module__.startswith("transformers.models."):
             return f"{type(module).__name__} has its own forward, whose effect is unknown"
     numbers = [getattr(layer, "layer_idx", None) for layer in attention_layers(model.base_model)]
     if numbers != list(range(len(numbers))):

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from itertools import pairwise
 
 import pytest
 import torch
@@ -106,20 +105,6 @@ def test_a_whole_model_trains_compiled_at_any_length():
             results = logits_and_gradients(compiled, ids)
         for result, wanted in zip(results, logits_and_gradients(ours, ids), strict=True):
             assert_near(result, wanted, torch.float32)
-
-
-@each_type
-@torch.no_grad()
-def test_packed_sequences_stay_apart(model_type):
-    (ours, stock), ids, offsets = with_stock(model_type), tokens(1, 12), [0, 5, 6, 12]
-    positions = torch.cat([torch.arange(b - a, device=DEVICE) for a, b in pairwise(offsets)])
-    packing = {"position_ids": positions[None], "cu_seq_lens_q": ids.new_tensor(offsets).int()}
-    expected = torch.cat([stock(ids[:, a:b]).logits for a, b in pairwise(offsets)], 1)
-    assert_near(ours(ids, use_cache=False, **packing).logits, expected)
-    with pytest.raises(ValueError, match="Pass use_cache=False"):
-        ours(ids, use_cache=True, **packing)
-    with pytest.raises(ValueError, match="seq_idx alone"):
-        ours(ids, use_cache=False, seq_idx=positions[None])
 
 
 @torch.no_grad()

@@ -119,8 +119,7 @@ def test_a_second_turn(options):
     cache = make_cache(model, 1, 60)
     ids = torch.cat([assert_stock(model, one_prompt(), cache), tensor([[3, 4]])], 1)
     assert_stock(model, {"input_ids": ids, "attention_mask": ids >= 0}, cache, **options)
-    with pytest.raises(ValueError, match=r"reset\(\) the cache"):
-        generate(model, {"input_ids": ids, "attention_mask": ids >= 0}, past_key_values=cache)
+    assert_stock(model, {"input_ids": ids, "attention_mask": ids >= 0}, cache)
 
 
 def test_a_step_that_fails_doesnt_count():
@@ -239,6 +238,8 @@ def test_misuse_is_refused():
         generate(other, prompts(), past_key_values=cache)
     with pytest.raises(NotImplementedError, match="2-D attention_mask"):
         model(ids, attention_mask=torch.ones(2, 1, 7, 7, device=DEVICE), past_key_values=cache)
+    with pytest.raises(ValueError, match="can't hold packed sequences"):
+        model(ids[:1], cu_seq_lens_q=tensor([0, 3, 7]), past_key_values=cache)
 
     model(**prompts(), past_key_values=cache)
     with pytest.raises(ValueError, match=r"with \[4, 0\] tokens of padding"):

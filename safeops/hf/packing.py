@@ -1,0 +1,243 @@
+"""Keeps packed samples apart in every layer of a hybrid model.
+
+A batch marks its samples by `position_ids`, by the offsets `cu_seq_lens_q`, by `seq_idx`, or by a
+4-D mask. Each kind of stock layer heeds only some of those, and only in some calls. So the text
+model reads them all, once, and hands each kind of layer what it understands.
+"""
+
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from safeops._checks import INDEX_DTYPES, check_cu_seqlens, check_offsets, check_tensor
+from safeops.hf.subclass import Mixin, by_name
+
+NO_CACHE = "transformers' caches can't hold packed sequences. Pass use_cache=False, and no cache."
+FLASH_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+MARKS = ("cu_seq_lens_q", "seq_idx")  # they are there for packing alone
+
+
+class PackedBody(Mixin):
+    """For the text model.
+
+    Its gated-delta layers receive `safeops_positions`, `[batch, time]`, which count from 0 in each
+    sample. A compiled call that fills a cache can't ask whether it is packed, so there they also
+    receive `safeops_packed`, `[batch]`.
+    """
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = by_name(self, args, kwargs)
+        if "safeops_step" not in inputs and (changes := _separate(self, inputs)):
+            args, kwargs = (), inputs | changes
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+
+def _separate(body: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments to change, if the call is or may be packed."""
+    tokens = _first_given(inputs, "inputs_embeds", "input_ids")
+    mask, cache = inputs.get("attention_mask"), _first_given(inputs, "past_key_values", "cache")
+    marked = _first_given(inputs, *MARKS) is not None
+    if tokens is None or (tokens.shape[1] < 2 and not marked):
+        return {}
+    caching = cache is not None or _makes_cache(body, inputs.get("use_cache"))
+    if marked and (cache is not None or (caching and inputs.get("use_cache"))):
+        raise ValueError(NO_CACHE)
+    if cache is not None and mask is not None and not _has_axes(mask, 2):
+        return {}  # as from generate: positions can't be told from those of padding
+    real = _real_tokens(mask, tokens)
+    starts = _find_starts(inputs, tokens, real, jumps=mask is None and not (caching or marked))
+    if starts is None:
+        return {}
+
+    # An eager call syncs to look, as transformers' masks do. So must a search for flash's offsets.
+    looks = not torch.compiler.is_compiling() or (_takes_offsets(body.config) and not marked)
+    changes: dict[str, Any] = {"use_cache": False}
+    if looks and not marked:
+        if not starts.any():
+            return {}
+        if cache is not None or (caching and inputs.get("use_cache")):
+            raise ValueError(NO_CACHE)
+    elif caching and not marked:
+        changes = {"safeops_packed": starts.any(1)}
+        if cache is not None:
+            return changes
+
+    columns = torch.arange(starts.shape[1], device=starts.device)
+    changes["safeops_positions"] = positions = columns - (columns * starts).cummax(1).values
+    if inputs.get("position_ids") is None:
+        changes["position_ids"] = positions
+    return changes | _attention_inputs(body, inputs, starts, real)
+
+
+def _first_given(inputs: dict[str, Any], *names: str) -> Any:
+    given = [inputs[name] for name in names if inputs.get(name) is not None]
+    return given[0] if given else None
+
+
+def _has_axes(mask: Any, count: int) -> TypeGuard[Tensor]:
+    return isinstance(mask, Tensor) and mask.ndim == count
+
+
+def _makes_cache(body: Any, use_cache: bool | None) -> bool:
+    if body.gradient_checkpointing and body.training:
+        return False
+    return bool(body.config.use_cache if use_cache is None else use_cache)
+
+
+def _visible(mask: Tensor) -> Tensor:
+    """`[batch, queries, keys]`, from a 4-D mask that is boolean or is added to the scores."""
+    return (mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask != 0).any(1)
+
+
+def _real_tokens(mask: Any, tokens: Tensor) -> Tensor | None:
+    """`[batch, time]`, false for padding."""
+    if isinstance(mask, dict):
+        mask = mask.get("linear_attention")
+    if _has_axes(mask, 4):
+        mask = _visible(mask).diagonal(dim1=1, dim2=2)
+    if not _has_axes(mask, 2):
+        return None
+    real: Tensor = mask[:, -tokens.shape[1] :].to(tokens.device) != 0
+    return real.expand(tokens.shape[:2])
+
+
+def _find_starts(
+    inputs: dict[str, Any], tokens: Tensor, real: Tensor | None, jumps: bool
+) -> Tensor | None:
+    """`[batch, time]`, true where any mark starts a sample other than a row's first.
+
+    Args:
+        jumps: A position that skips ahead starts one too, as it does for stock attention layers
+            in a call with no mask and no cache.
+    """
+    shape, found = tokens.shape[:2], []
+    if (ids := inputs.get("position_ids")) is not None:
+        ids = ids[0] if ids.ndim == 3 and ids.shape[0] == 4 else ids  # text, then M-RoPE's three
+        if ids.ndim == 2:
+            steps, follows = _steps(ids.to(tokens.device).expand(shape), real)
+            found.append(follows & (steps != 1 if jumps else steps <= 0))
+    if (numbers := inputs.get("seq_idx")) is not None:
+        check_tensor("seq_idx", numbers, INDEX_DTYPES)
+        if numbers.shape != shape:
+            raise ValueError(
+                f"seq_idx must be [batch, time] = {list(shape)}, got {list(numbers.shape)}."
+            )
+        steps, follows = _steps(numbers.to(tokens.device), real)
+        found.append(follows & (steps != 0))
+    if (offsets := inputs.get("cu_seq_lens_q")) is not None:
+        found.append(_starts_at(offsets, tokens, real))
+    if real is not None and _has_axes(mask := inputs.get("attention_mask"), 4):
+        alone = ~_visible(mask).tril(-1).any(2).to(tokens.device)
+        found.append(alone & real & (real.cumsum(1) > 1))
+    return torch.stack(found).any(0) if found else None
+
+
+def _steps(values: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each value less that of the last real token before it, and where both tokens are real."""
+    columns = torch.arange(values.shape[1], device=values.device).expand(values.shape)
+    real = columns >= 0 if real is None else real
+    before = pad(columns.where(real, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
+    return values - values.gather(1, before.clamp(min=0)), real & (before >= 0)
+
+
+def _starts_at(offsets: Tensor, tokens: Tensor, real: Tensor | None) -> Tensor:
+    """The offsets run over the rows laid end to end, padding included."""
+    batch, length = tokens.shape[:2]
+    check_cu_seqlens(offsets, 1, "the tokens", tokens.device)
+    if not torch.compiler.is_compiling():
+        check_offsets(offsets, batch * length)
+        end = int(offsets[-1])
+        left_out = end < batch * length if real is None else real.flatten()[end:].any()
+        if left_out and (batch > 1 or (real is not None and not real.flatten()[:end].all())):
+            raise ValueError(
+                f"cu_seq_lens_q must run over all {batch} × {length} tokens, padding included, "
+                f"but it ends at {end}. Count the rows as laid end to end."
+            )
+    starts = torch.zeros(batch * length + 1, dtype=torch.bool, device=tokens.device)
+    starts = starts.index_fill(0, offsets.long().clamp(0, batch * length), True)
+    return pad(starts[:-1].view(batch, length)[:, 1:], (1, 0))
+
+
+def _takes_offsets(config: Any) -> bool:
+    """Whether its attention function is one that no mask of query and key pairs reaches."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    name = config._attn_implementation
+    return "flash" in name or name not in ALL_MASK_ATTENTION_FUNCTIONS
+
+
+def _attention_inputs(
+    body: Any, inputs: dict[str, Any], starts: Tensor, real: Tensor | None
+) -> dict[str, Any]:
+    """The arguments that keep each query of the attention layers within its sample."""
+    given, samples = inputs.get("attention_mask"), starts.cumsum(1)
+    padding = real if _has_axes(given, 2) else None
+    if isinstance(given, dict):
+        given, padding = given.get("full_attention"), real
+    offsets = {}
+    if _has_axes(given, 4):
+        hidden = torch.finfo(given.dtype).min if given.is_floating_point() else False
+        mask = given.where(samples[:, None, :, None] == samples[:, None, None, :], hidden)
+    elif given is not None and not isinstance(given, Tensor):
+        mask = _narrow_block_mask(given, samples)
+    elif _takes_offsets(body.config):
+        mask, offsets = None, _flash_offsets(inputs, starts, padding)
+    else:
+        causal = inputs.get("is_causal", getattr(body.config, "is_causal", None)) is not False
+        mask = _make_mask(body, samples, padding, causal)
+    return offsets | {"attention_mask": {"full_attention": mask, "linear_attention": padding}}
+
+
+def _make_mask(body: Any, samples: Tensor, real: Tensor | None, causal: bool) -> Any:
+    from transformers.masking_utils import (
+        ALL_MASK_ATTENTION_FUNCTIONS,
+        and_masks,
+        causal_mask_function,
+        packed_sequence_mask_function,
+    )
+
+    allowed = packed_sequence_mask_function(samples)
+    return ALL_MASK_ATTENTION_FUNCTIONS[body.config._attn_implementation](
+        batch_size=samples.shape[0],
+        q_length=samples.shape[1],
+        kv_length=samples.shape[1],
+        mask_function=and_masks(causal_mask_function, allowed) if causal else allowed,
+        attention_mask=real,
+        allow_is_causal_skip=False,
+        dtype=body.dtype,
+        config=body.config,
+        device=samples.device,
+    )
+
+
+def _narrow_block_mask(mask: Any, samples: Tensor) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    def allowed(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Any:
+        same = samples[batch, query] == samples[batch, key]
+        return same & mask.mask_mod(batch, head, query, key)
+
+    batch, length = samples.shape
+    return create_block_mask(allowed, batch, mask.shape[1], length, length, samples.device)
+
+
+def _flash_offsets(inputs: dict[str, Any], starts: Tensor, real: Tensor | None) -> dict[str, Any]:
+    """Flash attention ignores offsets beside a mask, so each run of padding becomes a sample."""
+    complete = all(inputs.get(name) is not None for name in FLASH_ARGUMENTS)
+    if complete and real is None and torch.compiler.is_compiling():
+        return {}
+    if real is not None:
+        edges = pad(real[:, 1:] != real[:, :-1], (1, 0))
+        steps, follows = _steps(starts.cumsum(1), real)
+        if (edges & follows & (steps == 0)).any():
+            raise NotImplementedError(
+                "Flash attention can't skip padding inside a packed sample. Pad between samples, "
+                "or use attn_implementation='sdpa'."
+            )
+        starts = starts | edges
+    starts = pad(starts[:, 1:], (1, 0), value=True).flatten()
+    offsets = pad(starts, (0, 1), value=True).nonzero()[:, 0].int()
+    longest = int(offsets.diff().max())
+    return dict(zip(FLASH_ARGUMENTS, (offsets, offsets, longest, longest), strict=True))
