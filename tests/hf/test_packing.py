@@ -207,8 +207,9 @@ def test_one_graph_serves_every_layout(mark):
 @pytest.mark.slow
 def test_inductor_trains_on_packed_batches_of_any_length():
     ours, _ = with_stock(dtype=torch.float64)  # its norms and gates stay in float32
+    ours.set_attn_implementation("eager")  # torch 2.11 can't compile a masked float64 SDPA
     compiled = torch.compile(ours.train(), fullgraph=True, dynamic=True)
-    for number, rows in enumerate([ROWS, [[30, 1, 40, -2], [-3, 70]]]):
+    for number, rows in enumerate([[[5, 1, 7], [3, -1, 6, -3]], [[30, 1, 40, -2], [3, 70]]]):
         batch = pack(rows, ["position_ids", "seq_idx"])
         ids, real = batch.pop("input_ids"), batch["attention_mask"] > 0
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
