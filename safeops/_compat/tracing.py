@@ -5,16 +5,17 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib import import_module
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safeops._compat.frames import skipped
+from safeops._compat.loops import donate_nothing, keep_draws
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ def _trace_in_one_graph(context: Any) -> None:
     if torch.__version__ < "2.12":  # it ships at DEBUG, and prints each graph of scan's backward
         logging.getLogger("torch._higher_order_ops.partitioner").setLevel(logging.NOTSET)
     if torch.__version__ < "2.16":
-        _donate_nothing(frame.output)
+        _compile_under(frame.output, donate_nothing)
     # Inductor's loops read their index with .item(), long after tracing.
     shapes = frame.output.shape_env
     shapes.settings = dataclasses.replace(
@@ -58,19 +59,26 @@ def _trace_in_one_graph(context: Any) -> None:
     frame.symbolic_locals["results"].call_method(frame, "append", [result], {})
 
 
-def _donate_nothing(output: Any) -> None:
-    """Have this graph's backward pass reuse none of its inputs' memory.
+def _compile_under(output: Any, patch: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Have the graph that is being traced, and no other, compiled under `patch()`."""
+    patches = vars(output).setdefault("safeops_patches", set())
+    patches.add(patch)
 
-    Inductor takes the places of the inputs that it may overwrite for places in each subgraph too.
-    A loop's body then overwrites tensors that later steps, or the user, still need.
-    """
-    compile_graph = type(output).call_user_compiler
+    def patched(function: Callable[..., T], *arguments: Any) -> T:
+        with ExitStack() as stack:
+            for patch in patches:
+                stack.enter_context(patch())
+            return function(*arguments)
 
-    def call(*arguments: Any) -> Any:
-        with import_module("torch._functorch.config").patch(donated_buffer=False):
-            return compile_graph(output, *arguments)
+    def compile_graph(graph: torch.fx.GraphModule, *arguments: Any) -> Any:
+        run = patched(type(output).call_user_compiler, output, graph, *arguments)
+        # With backend="eager", scan partitions its step at each call.
+        uncompiled = getattr(run, "__self__", run) is graph
+        return (
+            (lambda *inputs: patched(run, *inputs)) if uncompiled and keep_draws in patches else run
+        )
 
-    output.call_user_compiler = call
+    output.call_user_compiler = compile_graph
 
 
 @contextmanager
@@ -95,7 +103,9 @@ def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
         value = x.node.meta["example_value"]
         key = function, x.node.args if x.node.target is getattr else x.node, value._version
         if key not in applied:
-            applied[key] = x.tracer.create_proxy("call_function", function, (x,), {})
+            # A step's arguments take these names, which must differ between nested graphs.
+            name = f"level{x.tracer.debug_level}_closure"
+            applied[key] = x.tracer.create_proxy("call_function", function, (x,), {}, name)
             with fake_mode:
                 set_example_value(applied[key].node, function(value))
         return applied[key]
@@ -108,6 +118,11 @@ def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
             return float(value)
         if not isinstance(value, Tensor):
             return lift(tracer, x)
+        if function := _autograd_function_between(tracer, x.tracer):
+            with _lifted_later(function, x):
+                x = lift(function, x)
+            if function is tracer:
+                return x
         x = lift(tracer, x if x.node.target is copy else apply_once(copy, x))
         if value.requires_grad and tracer.source_target is torch.ops.higher_order.cond:
             return apply_once(torch.ops.safeops.loop_keep_layout.default, x)
@@ -120,6 +135,26 @@ def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
         yield
 
 
+def _autograd_function_between(inner: Any, outer: Any) -> Any:
+    """The tracer of an autograd.Function, if one lies from `inner` up to just within `outer`.
+
+    It must get the very tensors that `apply` got. Dynamo would drop the gradient of a copy.
+    """
+    while inner is not None and inner is not outer:
+        if inner.source_target == "autograd.Function":
+            return inner
+        inner = inner.parent
+    return None
+
+
+def _lifted_later(tracer: Any, x: torch.fx.Proxy) -> AbstractContextManager[Any]:
+    """Keep `x` from becoming an input of the step around an autograd.Function: a copy will be."""
+    while tracer.source_target == "autograd.Function":
+        tracer = tracer.parent
+    lift = tracer.lift_tracked_freevar_to_input
+    return mock.patch.object(tracer, "lift_tracked_freevar_to_input", lambda y: y is x or lift(y))
+
+
 class Habits(NamedTuple):
     """What a function does that a loop operator would get wrong."""
 
@@ -128,34 +163,101 @@ class Habits(NamedTuple):
     differentiates_complex: bool = False
 
 
-def rehearse(function: Callable[[], T]) -> tuple[T, Habits]:
-    """Trace `function` but leave it out of the graph. It must return no tensor and no size."""
+class Reads(NamedTuple):
+    """Where the gradients of a function's outputs go."""
+
+    closures: list[Tensor]  # the loop's own copies of what the function closes over
+    matrix: list[int]  # a flattened [outputs, inputs + closures]
+
+
+def rehearse(
+    function: Callable[[], tuple[T, list[Tensor], list[Tensor]]],
+) -> tuple[T, Habits, Reads | None]:
+    """Trace `function` but leave it out of the graph.
+
+    It returns a result that holds no tensor and no size, then a step's inputs and its outputs.
+    """
     if not torch.compiler.is_dynamo_compiling():
-        return function(), Habits()
+        return function()[0], Habits(), None
     from torch._dynamo.comptime import comptime
 
     results: list[Any] = []
     comptime(_trace_and_discard)
-    return results[0], Habits(*results[1])
+    return results[0], Habits(*results[1]), Reads(results[2], list(results[3]))
 
 
 def _trace_and_discard(context: Any) -> None:
-    from torch._dynamo.variables import ConstantVariable
+    from torch._dynamo.variables import ConstantVariable, ListVariable, TensorVariable
     from torch._dynamo.variables.higher_order_ops import discard_graph_changes
 
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     watch = _HabitWatch()  # type: ignore[no-untyped-call]
     with discard_graph_changes(frame), watch:
-        result = frame.symbolic_locals["function"].call_function(frame, [], {})
+        result, *ends = frame.symbolic_locals["function"].call_function(frame, [], {}).items
         tracer = frame.output.current_tracer
+        step_inputs, step_outputs = ([x.as_proxy().node for x in end.items] for end in ends)
+    if watch.draws:
+        _compile_under(frame.output, keep_draws)
     inputs = [node.meta["example_value"] for node in tracer.graph.find_nodes(op="placeholder")]
     habits = (
         tracer.has_input_mutation().has_mutation or watch.updates_statistics,
         watch.draws,
         any(isinstance(x, Tensor) and x.is_complex() and x.requires_grad for x in inputs),
     )
-    for entry in (result, ConstantVariable.create(habits)):
+    closures = [  # within another operator, the copies may be shared
+        x
+        for x in tracer.lifted_freevars
+        if tracer.parent.parent is None and x.node.target is torch.ops.safeops.loop_copy.default
+    ]
+    matrix = _read_matrix(tracer.graph, step_inputs + [x.node for x in closures], step_outputs)
+    for entry in (
+        result,
+        ConstantVariable.create(habits),
+        ListVariable(
+            [
+                TensorVariable(x, **TensorVariable.specialize(x.node.meta["example_value"]))
+                for x in closures
+            ]
+        ),
+        ConstantVariable.create(matrix),
+    ):
         frame.symbolic_locals["results"].call_method(frame, "append", [entry], {})
+
+
+def _read_matrix(
+    graph: torch.fx.Graph, inputs: list[torch.fx.Node], outputs: list[torch.fx.Node]
+) -> tuple[int, ...]:
+    """Whether each output's gradient can reach each input, by the fake tensors' autograd graph."""
+
+    def autograd_node(node: torch.fx.Node) -> Node | None:
+        value = node.meta.get("example_value")
+        needs_grad = isinstance(value, Tensor) and value.requires_grad
+        return get_gradient_edge(value).node if needs_grad else None
+
+    columns = [autograd_node(x) for x in inputs]
+    ends = {*columns, *map(autograd_node, graph.find_nodes(op="placeholder"))}
+    # Dynamo doesn't always link a higher-order operator's fake results to its arguments.
+    operands = [
+        autograd_node(x)
+        for node in graph.nodes
+        if isinstance(node.target, torch._ops.HigherOrderOperator)
+        for x in node.all_input_nodes
+    ]
+
+    def row(output: torch.fx.Node) -> list[int]:
+        pending, seen = [autograd_node(output), *operands], set()
+        while pending:
+            node = pending.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            if node not in ends:
+                if not node.next_functions:  # a leaf that may stand for any input
+                    return [1] * len(columns)
+                pending += [child for child, _ in node.next_functions]
+        return [int(column in seen) for column in columns]
+
+    return tuple(flag for output in outputs for flag in row(output))
 
 
 class _HabitWatch(TorchDispatchMode):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations  # dynamo would trace those of nested functions
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -10,12 +10,14 @@ from torch import Tensor
 
 from safeops._compat import loops as operators
 from safeops._compat.loops import Leaves
-from safeops._compat.tracing import Habits, rehearse
+from safeops._compat.tracing import Habits, Reads, rehearse
 from safeops.loops import ops
-from safeops.loops.trees import Structure
+from safeops.loops.trees import Structure, copies
 
 T = TypeVar("T")
 Step = Callable[[Leaves, Leaves], tuple[Leaves, Any]]
+# An iteration of the compiled scan. It returns the carry, the ys, and each unrolled step's outputs.
+Block = Callable[[Leaves, Leaves], tuple[Leaves, Leaves, Leaves]]
 Kind = tuple[torch.dtype, bool]  # a tensor's dtype, and whether it needs a gradient
 
 
@@ -26,14 +28,16 @@ def scan(
         spare = [xs[0].new_zeros((), dtype=torch.float32)]
         _, ys, tree = scan(lambda carry, x: (carry, step([], x)[1]), spare, xs, reverse, unroll)
         return [], ys, tree
-    init, xs = _copies(init), _copies([x.flip(0) if reverse else x for x in xs])
+    init, xs = copies(init), copies([x.flip(0) if reverse else x for x in xs])
 
-    def trial() -> tuple[Structure, list[Kind], list[Kind]]:
-        kinds, y = _settle(lambda carry: step(carry, [x[0] for x in xs]), init)
+    def trial() -> tuple[tuple[Structure, list[Kind], list[Kind]], Leaves, Leaves]:
+        first = [x[0] for x in xs]
+        carry, new, y = _settle(lambda carry: step(carry, first), init)
         tree = Structure("fn's y", y)
-        return tree, kinds, _kinds(tree.flatten(y))
+        ys = tree.flatten(y)
+        return (tree, _kinds(carry), _kinds(ys)), carry + first, copies(new + ys)
 
-    (tree, kinds, y_kinds), habits = rehearse(trial)
+    (tree, kinds, y_kinds), habits, reads = rehearse(trial)
     training = _training(kinds + y_kinds)
     _check_habits("fn", habits, training)
 
@@ -41,20 +45,26 @@ def scan(
         carry, y = step(carry, x)
         return carry, tree.flatten(y)
 
-    def run(step: Step, xs: Leaves) -> tuple[Leaves, Leaves]:
+    def run(block: Block, xs: Leaves) -> tuple[Leaves, Leaves]:
         if training:
-            return _autocast_inside(_scan_with_grad, [step], init, xs, kinds, y_kinds)
+            return _autocast_inside(_scan_with_grad, [block], init, xs, kinds, y_kinds)
         with torch.no_grad():
-            return _scan(step, init, xs)
+            return _scan(lambda carry, x: block(carry, x)[:2], init, xs, len(y_kinds))
 
-    carry, ys = run(flat_step, xs) if unroll == 1 else _unrolled(run, flat_step, xs, unroll)
+    if unroll == 1:
+        carry, ys = run(lambda carry, x: (*flat_step(carry, x), []), xs)
+    else:
+        carry, ys = _unrolled(run, flat_step, xs, unroll)
+    if training:
+        outputs = _prune(carry + ys, init + xs, reads, len(init))
+        carry, ys = outputs[: len(init)], outputs[len(init) :]
     return carry, [y.flip(0) if reverse else y for y in ys], tree
 
 
 def _unrolled(
-    run: Callable[[Step, Leaves], tuple[Leaves, Leaves]], step: Step, xs: Leaves, unroll: int
+    run: Callable[[Block, Leaves], tuple[Leaves, Leaves]], step: Step, xs: Leaves, unroll: int
 ) -> tuple[Leaves, Leaves]:
-    """`run(step, xs)`, with `unroll` steps an iteration.
+    """Run `step` over `xs`, with `unroll` steps an iteration.
 
     The padding goes first, where each dropped step repeats the first real one. At the end it
     would see a carry that no real step sees, and a NaN from that would reach the gradients.
@@ -62,15 +72,17 @@ def _unrolled(
     length, device = xs[0].shape[0], xs[0].device
     steps = ops.blocks(length, unroll, device)
 
-    def block(carry: Leaves, inputs: Leaves) -> tuple[Leaves, Leaves]:
+    def block(carry: Leaves, inputs: Leaves) -> tuple[Leaves, Leaves, Leaves]:
         real, *columns = inputs
-        ys = []
+        ys, marks = [], []
         for i in range(unroll):
             new, y = step(carry, [x[i] for x in columns])
+            new, y = copies(new), copies(y)
+            marks += new + y
             carry = [torch.where(real[i], a, b) for a, b in zip(new, carry, strict=True)]
-            carry = _copies(carry)
+            carry = copies(carry)
             ys.append(y)
-        return carry, [torch.stack(column) for column in zip(*ys, strict=True)]
+        return carry, [torch.stack(column) for column in zip(*ys, strict=True)], marks
 
     carry, ys = run(block, [steps >= 0, *(x[steps.clamp(min=0)] for x in xs)])
     places = torch.arange(length, device=device) - steps[0, :1]
@@ -78,38 +90,46 @@ def _unrolled(
 
 
 def _scan_with_grad(
-    step: Step, init: Leaves, xs: Leaves, kinds: list[Kind], y_kinds: list[Kind]
+    block: Block, init: Leaves, xs: Leaves, kinds: list[Kind], y_kinds: list[Kind]
 ) -> tuple[Leaves, Leaves]:
     x_kinds = _kinds(xs)
 
     def float_step(carry: Leaves, inputs: Leaves) -> tuple[Leaves, Leaves]:
-        new, y = step(_from_floats(carry, kinds), _from_floats(inputs, x_kinds))
-        first, *rest = _to_floats(new)
+        new, y, marks = block(_from_floats(carry, kinds), _from_floats(inputs, x_kinds))
+        outputs = ops.gate(_to_floats(new + y), marks)
+        first, *rest = outputs[: len(new)]
         # torch 2.11 fails on an input whose gradient doesn't depend on some output's.
-        return [ops.tie(first, carry + inputs), *rest], _to_floats(y)
+        return [ops.tie(first, carry + inputs), *rest], outputs[len(new) :]
 
-    carry, ys = _scan(float_step, _with_grad(_to_floats(init)), _with_grad(_to_floats(xs)))
+    init, xs = _with_grad(_to_floats(init)), _with_grad(_to_floats(xs))
+    carry, ys = _scan(float_step, init, xs, len(y_kinds))
     return _from_floats(carry, kinds), _from_floats(ys, y_kinds)
 
 
-def _scan(step: Step, init: Leaves, xs: Leaves) -> tuple[Leaves, Leaves]:
+def _scan(step: Step, init: Leaves, xs: Leaves, y_count: int) -> tuple[Leaves, Leaves]:
     def copying_step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
         carry, y = step(carry, x)
-        return _copies(carry), _copies(y)
+        if len(carry + y) == 1:  # inductor fails on a scan with one output
+            y = [carry[0].new_zeros((), dtype=torch.float32)]
+        return copies(carry), copies(y)
 
-    return operators.scan(copying_step, init, xs)
+    carry, ys = operators.scan(copying_step, init, xs)
+    return _apart(carry), ys[:y_count]
 
 
 def while_loop(
     proceed: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], init: Leaves
 ) -> Leaves:
-    init = _copies(init)
+    init = copies(init)
 
-    def trial() -> list[Kind]:
+    def trial() -> tuple[list[Kind], Leaves, Leaves]:
         proceed(init)
-        return _settle(lambda carry: (step(carry), None), init)[0]
+        carry, new, _ = _settle(lambda carry: (step(carry), None), init)
+        # A result depends on the first carry too, since there may be no step.
+        last = [torch.stack(pair) for pair in zip(new, carry, strict=True)]
+        return _kinds(carry), carry, last
 
-    kinds, habits = rehearse(trial)
+    kinds, habits, reads = rehearse(trial)
     training = _training(kinds)
     _check_habits("cond and body", habits, training)
     if not training:
@@ -120,7 +140,8 @@ def while_loop(
             "A compiled while_loop can't differentiate a step that draws random numbers: its "
             "backward would draw others. Draw them before the loop, or use scan."
         )
-    return _autocast_inside(_while_loop_with_grad, [proceed, step], init, kinds)
+    last = _autocast_inside(_while_loop_with_grad, [proceed, step], init, kinds)
+    return _prune(last, init, reads, len(init))
 
 
 def _while_loop_with_grad(
@@ -136,11 +157,11 @@ def _while_loop_with_grad(
     entered = proceed(init).clone()
 
     def float_step(*carry: Tensor) -> Leaves:
-        return _copies(_to_floats(step(_from_floats(_copies(carry), kinds))))
+        return copies(ops.gate(_to_floats(step(_from_floats(copies(carry), kinds))), []))
 
     last = _while_loop(
         lambda carry: proceed(_from_floats(carry, kinds)),
-        lambda carry: list(torch.cond(entered, float_step, lambda *x: _copies(x), tuple(carry))),
+        lambda carry: list(torch.cond(entered, float_step, lambda *x: copies(x), tuple(carry))),
         _with_grad(_to_floats(init)),
     )
     return _from_floats(last, kinds)
@@ -149,11 +170,24 @@ def _while_loop_with_grad(
 def _while_loop(
     proceed: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], init: Leaves
 ) -> Leaves:
-    return operators.while_loop(
+    last = operators.while_loop(
         lambda *carry: proceed(list(carry)).clone(),
-        lambda *carry: tuple(_copies(step(list(carry)))),
+        lambda *carry: tuple(copies(step(list(carry)))),
         init,
     )
+    return _apart(last)
+
+
+def _apart(carry: Leaves) -> Leaves:
+    """Where a step returns one tensor twice, inductor drops the copies, so the results alias."""
+    dtypes = [x.dtype for x in carry]
+    return [ops.clone(x) if x.dtype in dtypes[:i] else x for i, x in enumerate(carry)]
+
+
+def _prune(outputs: Leaves, inputs: Leaves, reads: Reads | None, carried: int) -> Leaves:
+    if reads is None:
+        return outputs
+    return list(ops.prune(outputs, inputs + reads.closures, reads.matrix, carried))
 
 
 def _autocast_inside(
@@ -195,11 +229,6 @@ def _check_habits(name: str, habits: Habits, training: bool) -> None:
         )
 
 
-def _copies(tensors: Sequence[Tensor]) -> Leaves:
-    """The operators refuse tensors that alias each other, and a carry whose strides change."""
-    return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
-
-
 def _kinds(tensors: Leaves) -> list[Kind]:
     return [(x.dtype, x.requires_grad) for x in tensors]
 
@@ -208,14 +237,15 @@ def _training(kinds: list[Kind]) -> bool:
     return torch.is_grad_enabled() and any(needs_grad for _, needs_grad in kinds)
 
 
-def _settle(step: Callable[[Leaves], tuple[Leaves, T]], carry: Leaves) -> tuple[list[Kind], T]:
-    """The carry's kinds, and a y, once the need for a gradient has spread as far as it will."""
+def _settle(step: Callable[[Leaves], tuple[Leaves, T]], carry: Leaves) -> tuple[Leaves, Leaves, T]:
+    """A carry and the step's results, once the need for a gradient has spread as far as it will."""
     while True:
+        carry = [x.view_as(x) for x in carry]  # each with an autograd node of its own
         new, y = step(carry)
-        new = [a if a.requires_grad else b for a, b in zip(new, carry, strict=True)]
-        if _kinds(new) == _kinds(carry):
-            return _kinds(carry), y
-        carry = new
+        spread = [a if a.requires_grad else b for a, b in zip(new, carry, strict=True)]
+        if _kinds(spread) == _kinds(carry):
+            return carry, new, y
+        carry = spread
 
 
 def _with_grad(init: Leaves) -> Leaves:

@@ -16,7 +16,7 @@ from safeops._compat import skipped, untraced
 from safeops._compat.loops import Leaves
 from safeops._compat.tracing import dynamo_fell_back, in_one_graph
 from safeops.loops import compiled
-from safeops.loops.trees import Structure, shape_text
+from safeops.loops.trees import Structure, copies, shape_text
 
 Carry = TypeVar("Carry")
 
@@ -135,16 +135,17 @@ def _python_scan(
     for x in rest:
         carry, y = step(carry, list(x))
         ys.append(tree.flatten_like("fn's y", y, "the first y", ys[0]))
-    return carry, [torch.stack(column) for column in zip(*ys[order], strict=True)], tree
+    stacks = [torch.stack(column) for column in zip(*ys[order], strict=True)]
+    return copies(carry), stacks, tree
 
 
 def _scan_nothing(
     step: compiled.Step, carry: Leaves, xs: Leaves
 ) -> tuple[Leaves, Leaves, Structure]:
     """Only a step can tell what the empty ys look like."""
-    _, y = step([x.clone() for x in carry], [x.new_zeros(x.shape[1:]) for x in xs])
+    _, y = step(copies(carry), [x.new_zeros(x.shape[1:]) for x in xs])
     tree = Structure("fn's y", y)
-    return carry, [leaf.new_empty(0, *leaf.shape) for leaf in tree.flatten(y)], tree
+    return copies(carry), [leaf.new_empty(0, *leaf.shape) for leaf in tree.flatten(y)], tree
 
 
 @untraced
@@ -153,7 +154,7 @@ def _python_while_loop(
 ) -> Leaves:
     while proceed(carry):
         carry = step(carry)
-    return carry
+    return copies(carry)
 
 
 @skipped

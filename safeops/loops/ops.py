@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safeops.loops import gradients
+
 _library = torch.library.Library("safeops", "FRAGMENT")
 
 
@@ -59,7 +61,7 @@ class _Tie(torch.autograd.Function):
 
 @torch.library.custom_op("safeops::loop_clone", mutates_args=())
 def _clone(x: Tensor) -> Tensor:
-    """Inductor would drop a plain clone, even of a tensor that is written before the backward."""
+    """Inductor would drop a plain clone, even where a later write makes the copy matter."""
     return x.clone()
 
 
@@ -92,7 +94,16 @@ _library.define("loop_keep_layout(Tensor(a) x) -> Tensor(a)")
 _library.impl("loop_keep_layout", _keep_layout, "CompositeImplicitAutograd")
 _library.define("loop_tie(Tensor(a) x, Tensor[] others) -> Tensor(a)")
 _library.impl("loop_tie", _tie, "CompositeImplicitAutograd")
+_library.define("loop_gate(Tensor[] outputs, Tensor[] marks) -> Tensor[]")
+_library.impl("loop_gate", gradients.gate, "CompositeImplicitAutograd")
+_library.define(
+    "loop_prune(Tensor[] outputs, Tensor[] inputs, int[] reads, int carried) -> Tensor[]"
+)
+_library.impl("loop_prune", gradients.prune, "CompositeImplicitAutograd")
 
 blocks = torch.ops.safeops.loop_blocks.default
+clone = torch.ops.safeops.loop_clone.default
+gate = torch.ops.safeops.loop_gate.default
+prune = torch.ops.safeops.loop_prune.default
 require_grad = torch.ops.safeops.loop_require_grad.default
 tie = torch.ops.safeops.loop_tie.default

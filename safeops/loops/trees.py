@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from safeops._checks import check_device
@@ -74,6 +75,14 @@ def _check_like(name: str, x: object, owner: str, expected: Tensor | None) -> No
         )
     else:
         check_device(name, x, owner, expected.device)
+
+
+def copies(tensors: Sequence[Tensor]) -> Leaves:
+    """The operators refuse tensors that alias each other, and a carry whose strides change.
+
+    So their results are new and contiguous, and the Python loops' results are made so too.
+    """
+    return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
 def shape_text(shape: Sequence[int]) -> str:

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from safeops.loops import scan, while_loop
 from tests.helpers import DEVICE
-from tests.loops.plain import assert_same, double, plain_scan, plain_while_loop
+from tests.loops.plain import assert_same, double, doubles, plain_scan, plain_while_loop
 
 
 def three_scanned(loop):
@@ -79,3 +80,57 @@ def test_a_detached_y_needs_no_gradient():
     a, xs = double(2.0), double([1.0, 2.0, 3.0], grad=False)
     _, ys = compiled(lambda: scan(lambda c, x: (c * a + x, (c, c.detach())), xs[0], xs))()
     assert [y.requires_grad for y in ys] == [True, False]
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x, y)
+        return x * y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, y = ctx.saved_tensors
+        return gradient * y, gradient * x
+
+
+@both_loops
+def test_an_autograd_function_in_a_step(ours, plain):
+    a, init = doubles(2, 2), (doubles(2, 2),)
+
+    def step(x):
+        return (Product.apply(x, a).sin() + Product.apply(a.T, a),)
+
+    assert_same(compiled(lambda: ours(step, init))(), plain(step, init), [a, *init])
+
+
+@both_loops
+def test_loops_in_an_autograd_function(ours, plain):
+    class TimesCube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, a):
+            ctx.save_for_backward(x, a)
+            return ours(lambda x: (x * a,), (x,))[0]
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, a = ctx.saved_tensors
+            return ours(lambda x: (x * a,), (gradient,))[0], 3 * a * a * x * gradient
+
+    x, a = double(3.0), double(2.0)
+    result = compiled(lambda: TimesCube.apply(x, a))()
+    assert_same(result, plain(lambda x: (x * a,), (x,))[0], [x, a])
+
+
+def test_a_checkpoint_and_a_cond_in_a_step():
+    a, b, c, xs = double(0.5), double(1.5), double(2.5), double([1.0, 2.0])
+
+    def step(h, x):
+        h = checkpoint(lambda h: h * a, Product.apply(h, b), use_reentrant=False)
+        return torch.cond(x > 1, lambda h: h * c, lambda h: h + c, (h,)), None
+
+    def plain_step(h, x):
+        return (h * b * a * c if x > 1 else h * b * a + c), None
+
+    result = compiled(lambda: scan(step, xs[0], xs))()
+    assert_same(result, plain_scan(plain_step, xs[0], xs), [a, b, c, xs])
