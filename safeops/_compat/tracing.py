@@ -231,8 +231,9 @@ def _read_matrix(
 
     def autograd_node(node: torch.fx.Node) -> Node | None:
         value = node.meta.get("example_value")
-        needs_grad = isinstance(value, Tensor) and value.requires_grad
-        return get_gradient_edge(value).node if needs_grad else None
+        if isinstance(value, Tensor) and value.requires_grad:
+            return get_gradient_edge(value).node
+        return None
 
     columns = [autograd_node(x) for x in inputs]
     ends = {*columns, *map(autograd_node, graph.find_nodes(op="placeholder"))}
