@@ -2,7 +2,14 @@
 
 from safeops import fla, hf
 from safeops import nn as nn  # not in __all__, where it would hide torch's
-from safeops.cache import CacheFullError, CacheIndex, KVCache, PageAllocator, StateCache
+from safeops.cache import (
+    CacheFullError,
+    CacheIndex,
+    KVCache,
+    PageAllocator,
+    StateCache,
+    screen_index,
+)
 from safeops.diagnostics import watch
 from safeops.fsm import (
     ChatFormat,
@@ -32,6 +39,7 @@ __all__ = [
     "hf",
     "linear_attention",
     "scan",
+    "screen_index",
     "segment_fsm",
     "watch",
     "while_loop",

@@ -3,12 +3,14 @@
 from safeops._compat.frames import skipped, untraced
 from safeops._compat.masks import make_block_mask
 from safeops._compat.modules import (
+    ModuleWithPrivateState,
     ModuleWithState,
     ModuleWithTables,
     alias_module,
     detach_buffers,
     has_forward_hooks,
 )
+from safeops._compat.numbers import constant
 from safeops._compat.ops import (
     define_mutating_op,
     define_op,
@@ -19,9 +21,11 @@ from safeops._compat.ops import (
 from safeops._compat.pytrees import register_dataclass, register_namedtuple
 
 __all__ = [
+    "ModuleWithPrivateState",
     "ModuleWithState",
     "ModuleWithTables",
     "alias_module",
+    "constant",
     "define_mutating_op",
     "define_op",
     "detach_buffers",

@@ -1,11 +1,19 @@
 """What reaches inside an nn.Module: its hooks, children and buffers, and how `.to()` moves them."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+
+from safeops._compat.callers import (
+    is_ddp_listing_buffers,
+    is_export_taking_buffers,
+    is_left_out_of_export,
+)
+from safeops._compat.ops import is_exporting
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -42,6 +50,11 @@ class ModuleWithState(nn.Module):
                 tensor = torch.zeros_like(tensor)
         super().register_buffer(name, tensor, persistent)
 
+    def _add_exact_buffer(self, name: str, make: Callable[[], Tensor | None]) -> None:
+        with torch.inference_mode(False):
+            self.register_buffer(name, make(), persistent=False)
+        self.exact_buffers += (name,)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         exact = {id(self._buffers[name]) for name in self.exact_buffers}
 
@@ -73,6 +86,43 @@ class ModuleWithState(nn.Module):
                 if x is not None:
                     x = x.clone() if x.is_inference() else x
                     self._buffers[name] = x.view(torch.float8_e4m3fn).detach() if name in fp8 else x
+
+
+class ModuleWithPrivateState(ModuleWithState):
+    """What its buffers hold stays in this process, and is never replaced by another's.
+
+    torch has no hook for either case below, and buffers they must be, for export to mutate them.
+    """
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """DistributedDataParallel would overwrite its buffers with rank 0's."""
+        if not is_ddp_listing_buffers():
+            yield from nn.Module.named_modules(self, *args, **kwargs)
+
+    def _state_buffers(self, *names: str) -> list[Any]:
+        """For an op. It is quicker than reading attributes, which counts in a decode step."""
+        buffers = [self._buffers[name] for name in names]
+        if is_exporting() and self._is_constant_in_export(buffers[0]):
+            raise ValueError(
+                f"A {type(self).__name__} must be part of the module that is exported, or the "
+                "program would hold its contents. Keep caches in a torch.nn.ModuleList attribute."
+            )
+        return buffers
+
+    def _is_constant_in_export(self, buffer: Tensor | None) -> bool:
+        if torch.compiler.is_dynamo_compiling():
+            return is_left_out_of_export(id(self))
+        return not is_fake(buffer)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """An exported program gets blank buffers of its own."""
+            value = super().__getattr__(name)
+            if is_export_taking_buffers() and isinstance(value, Tensor):
+                with torch.inference_mode(False):
+                    return torch.zeros_like(value)
+            return value
 
 
 class ModuleWithTables(nn.Module):

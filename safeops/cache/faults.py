@@ -37,6 +37,11 @@ def _explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str 
             "to start at 0 or at its row's next position",
             "A state can't go back or skip: restore a copy of the row, or start again at 0.",
         ),
+        Fault.UNWRITTEN: (
+            "to have written every position that it sees",
+            "Number its tokens from 0, without a gap. After a step that failed, truncate it to "
+            "the length that it had. Fork it after its step has run, with every cache.",
+        ),
         Fault.COPY: (
             f"sources and distinct targets from 0 to {homes - 1}",
             "To leave one as it is, leave it out or copy it onto itself.",
@@ -53,7 +58,7 @@ def _explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str 
                 "Reserve its pages first, from an allocator with the cache's sizes.",
             ),
             Fault.SHARED_HOME: (
-                "pages of its own for this call's tokens",
+                "pages of its own to write, and to see none that another sequence writes",
                 "Share only pages that are full, as PageAllocator.fork does.",
             ),
         }

@@ -29,15 +29,18 @@ class CacheIndex:
         page_table: `[sequences, width]`, each one's pages in a paged cache.
         cu_seqlens: `[sequences + 1]`, the offsets of sequences packed into a batch of 1. Tokens
             past the last offset are padding. Without it, the batch's entries are the sequences.
+        stamps: `[sequences, 2]` in int64, from a `PageAllocator`. They let a cache tell each
+            sequence's tokens from what another left in the same row or pages.
     """
 
     positions: Tensor
     rows: Tensor | None = None
     page_table: Tensor | None = field(default=None, kw_only=True)
     cu_seqlens: Tensor | None = field(default=None, kw_only=True)
+    stamps: Tensor | None = field(default=None, kw_only=True)
 
 
-register_dataclass(CacheIndex, "safeops.CacheIndex")
+register_dataclass(CacheIndex, "safeops.CacheIndex", since_format_2=["stamps"])
 
 
 def check_indices(name: str, x: Tensor, device: torch.device) -> None:
@@ -50,9 +53,9 @@ def unpack_index(
 ) -> Index:
     """With positions [batch, length], after the checks that need neither values nor a cache."""
     if isinstance(index, Tensor):
-        positions, rows, page_table, cu_seqlens = index, None, None, None
+        positions, rows, page_table, cu_seqlens, stamps = index, None, None, None, None
     elif isinstance(index, CacheIndex):
-        positions, rows = index.positions, index.rows
+        positions, rows, stamps = index.positions, index.rows, index.stamps
         page_table, cu_seqlens = index.page_table, index.cu_seqlens
     else:
         raise TypeError(
@@ -79,9 +82,21 @@ def unpack_index(
                 f"page_table must be [sequences={sequences}, width], with a width of at least 1, "
                 f"got {list(page_table.shape)}."
             )
+    if stamps is not None:
+        check_tensor("stamps", stamps, [torch.int64])
+        check_device("stamps", stamps, "the cache", device)
+        if stamps.shape != (sequences, 2):
+            raise ValueError(
+                f"stamps must be [sequences, 2] = {[sequences, 2]}, got {list(stamps.shape)}."
+            )
     if positions.ndim == 1:
         positions = positions.expand(batch, length)
-    return Index(positions, rows, page_table, cu_seqlens)
+    return Index(positions, rows, page_table, cu_seqlens, stamps)
+
+
+def pack_index(index: Index) -> CacheIndex:
+    positions, rows, page_table, cu_seqlens, stamps = index
+    return CacheIndex(positions, rows, page_table=page_table, cu_seqlens=cu_seqlens, stamps=stamps)
 
 
 def check_fits(index: Index, rows: int) -> None:

@@ -1,6 +1,6 @@
 """The KV cache module: its buffers, checks and defaults."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,24 +17,26 @@ from safeops._checks import (
     check_tensor,
     refuse_forward_mode,
 )
-from safeops._compat import ModuleWithState
+from safeops._compat import ModuleWithPrivateState, constant
 from safeops.cache import ops
 from safeops.cache.faults import raise_recorded
 from safeops.cache.gradients import refuse_gradients
 from safeops.cache.index import CacheIndex, Rows, as_row_pairs, check_fits, unpack_index
-from safeops_kernels.cache.problem import FP8, Index, Store, ring_slack
+from safeops.cache.ledger import full_ledger
+from safeops_kernels.cache.problem import FP8, STAMPS, Index, Store, ring_slack
 from safeops_kernels.limits import MAX_TOKENS
 
 
-class KVCache(ModuleWithState):
+class KVCache(ModuleWithPrivateState):
     """One layer's keys and values, in buffers that never move.
 
-    The cache holds no length. A query at position p attends to positions 0..p of its sequence, so
-    to reset, roll back or reuse a row, just write at the earlier position. It is for inference: it
-    keeps no autograd history, and its buffers are no part of a `state_dict`.
+    Each call says where its tokens go. A query at position p attends to positions 0..p of its
+    sequence, so to reset, roll back or reuse a row, just write at the earlier position. It is for
+    inference: it keeps no autograd history, and its buffers are no part of a `state_dict`.
 
-    A bad index raises IndexError on the CPU, before anything is written. On CUDA that sequence
-    writes nothing, its queries return NaN, and `check` raises.
+    A bad index, such as one that would read a position that its sequence didn't write, raises
+    IndexError on the CPU, before anything is written. On CUDA that sequence writes nothing, its
+    queries return NaN, and `check` raises.
 
     >>> cache = KVCache(batch_size=2, max_length=16, num_kv_heads=1, head_dim=8)
     >>> q, k, v = torch.randn(2, 3, 4, 8), torch.randn(2, 3, 1, 8), torch.randn(2, 3, 1, 8)
@@ -57,6 +59,7 @@ class KVCache(ModuleWithState):
     key_scales: Tensor | None
     value_scales: Tensor | None
     _held: Tensor | None  # in a ring: 1 + each slot's position, or 0
+    _ledger: Tensor  # what each row or page holds, and whose it is
     _fault: Tensor  # the last bad index met on the GPU, or 0
     is_paged = False
 
@@ -109,10 +112,11 @@ class KVCache(ModuleWithState):
                     zeros(*shape[:3], dtype=torch.float32, by_head=True) if fp8 else None
                 )
             buffers["_held"] = zeros(*shape[:2], dtype=torch.int64) if ring else None
+            buffers["_ledger"] = zeros(batch_size, STAMPS + max_length, dtype=torch.int64)
             buffers["_fault"] = zeros(1, dtype=torch.int64)
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer, persistent=False)
-        self.exact_buffers = tuple(buffers) if fp8 else ("_held", "_fault")
+        self.exact_buffers = tuple(buffers) if fp8 else ("_held", "_ledger", "_fault")
 
     @classmethod
     def paged(
@@ -160,10 +164,10 @@ class KVCache(ModuleWithState):
                 f"q must start with [batch, time] = {list(k.shape[:2])} like k, "
                 f"got {list(q.shape)}."
             )
-        found = self._resolve(store, index, k)
+        found = self._resolve(store, index, *k.shape[:2])
         out = ops.write_attend(
-            *(*store[:3], query, *entries, *found[:2], scale, self.backend),
-            *(*found[2:], *store[3:], softcap, plain_sinks),
+            *(*store[:3], query, *entries, *found[:2], constant(scale), self.backend),
+            *(*found[2:4], *store[3:7], constant(softcap), plain_sinks, store.ledger, found.stamps),
         )
         return _finish(out, q, k, v, sinks)
 
@@ -171,8 +175,11 @@ class KVCache(ModuleWithState):
         """Store k and v, both `[batch, time, num_kv_heads, head_dim]`. Padding is skipped."""
         store = self._store()
         entries = _prepare_entries(store, k, v)
-        found = self._resolve(store, index, k)
-        ops.write(*store[:3], *entries, *found[:2], self.backend, *found[2:], *store[3:])
+        found = self._resolve(store, index, *k.shape[:2])
+        ops.write(
+            *(*store[:3], *entries, *found[:2], self.backend),
+            *(*found[2:4], *store[3:], found.stamps),
+        )
 
     def attend(
         self,
@@ -196,10 +203,10 @@ class KVCache(ModuleWithState):
         """
         store = self._store()
         query, plain_sinks = _prepare_query(store, q, scale, softcap, sinks)
-        found = self._resolve(store, index, q)
+        found = self._resolve(store, index, *q.shape[:2])
         out = ops.attend(
-            *(*store[:3], query, *found[:2], scale, self.backend),
-            *(*found[2:], *store[3:], softcap, plain_sinks),
+            *(*store[:3], query, *found[:2], constant(scale), self.backend),
+            *(*found[2:4], *store[3:7], constant(softcap), plain_sinks, store.ledger, found.stamps),
         )
         return _finish(out, q, sinks)
 
@@ -208,13 +215,13 @@ class KVCache(ModuleWithState):
 
         Args:
             source, target: One int each, or as many in a list or tensor. Targets are distinct.
-            length: Copy only each one's first `length` slots.
+            length: Copy only each one's first `length` slots, after which its history then ends.
         """
         store = self._store()
         source, target = as_row_pairs(source, target, store.keys.device)
         if length is not None:
             check_size("length", length, least=0)
-        ops.copy_rows(*store[:3], source, target, length, *store[3:6])
+        ops.copy_rows(*store[:3], source, target, length, *store[3:6], store.ledger)
 
     def check(self) -> None:
         """Raise IndexError if the GPU has met a bad index since the last check. Syncs."""
@@ -225,9 +232,16 @@ class KVCache(ModuleWithState):
         options += ["ring=True"] * self.ring + ["paged"] * self.is_paged
         return ", ".join([*map(str, self.keys.shape), *options, f"dtype={self.keys.dtype}"])
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "_ledger"):  # format 1
+            self._add_exact_buffer("_ledger", lambda: full_ledger(self.keys, ring=self.ring))
+
     def _store(self) -> Store:
-        scales = self.key_scales, self.value_scales
-        store = Store(self.keys, self.values, self._fault, *scales, self._held, self.window)
+        keys, values, fault, key_scales, value_scales, held, ledger = self._state_buffers(
+            "keys", "values", "_fault", "key_scales", "value_scales", "_held", "_ledger"
+        )
+        store = Store(keys, values, fault, key_scales, value_scales, held, self.window, ledger)
         if store.key_scales is None and store.keys.dtype not in FLOAT_DTYPES:
             raise TypeError(
                 f"The cache was cast to {store.keys.dtype}, which it can't use. For float8, make "
@@ -235,11 +249,11 @@ class KVCache(ModuleWithState):
             )
         return store
 
-    def _resolve(self, store: Store, index: CacheIndex | Tensor, x: Tensor) -> Index:
-        """The parts of an index that this cache uses, for x's tokens."""
+    def _resolve(self, store: Store, index: CacheIndex | Tensor, batch: int, length: int) -> Index:
+        """The parts of an index that this cache uses."""
         homes, slots = store.keys.shape[:2]
-        found = unpack_index(index, x.shape[0], x.shape[1], store.keys.device)
-        positions, rows, page_table, cu_seqlens = found
+        found = unpack_index(index, batch, length, store.keys.device)
+        positions, rows, page_table, cu_seqlens, stamps = found
         if self.is_paged:
             if page_table is None:
                 raise ValueError(
@@ -251,19 +265,19 @@ class KVCache(ModuleWithState):
                     f"page_table must span at most {MAX_TOKENS} slots, got {page_table.shape[1]} "
                     f"pages of {slots}."
                 )
-            return Index(positions, None, page_table, cu_seqlens)
+            return Index(positions, None, page_table, cu_seqlens, stamps)
         if rows is None and page_table is not None:
             raise ValueError(
                 "The index has a page_table and no rows, but the cache isn't paged. Make it with "
                 "KVCache.paged."
             )
         check_fits(found, homes)
-        if store.held is not None and cu_seqlens is None and x.shape[1] > ring_slack(store):
+        if store.held is not None and cu_seqlens is None and length > ring_slack(store):
             raise ValueError(
                 f"This ring takes max_length - window + 1 = {ring_slack(store)} tokens a call, got "
-                f"{x.shape[1]}. Feed them in pieces, or make a longer ring."
+                f"{length}. Feed them in pieces, or make a longer ring."
             )
-        return Index(positions, rows, None, cu_seqlens)
+        return Index(positions, rows, None, cu_seqlens, stamps)
 
 
 def _prepare(name: str, x: Tensor, store: Store) -> Tensor:

@@ -10,14 +10,25 @@ import torch
 from einops import einsum, rearrange
 from torch import Tensor
 
+from safeops.cache import ledger_device
 from safeops.cache.entries import decode, encode
-from safeops.cache.screen import Screened, screen
-from safeops_kernels.cache.problem import RING_POSITIONS, Scoring, Store, capacity
+from safeops.cache.screen import Screened, oldest_seen, record_faults, screen
+from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.problem import RING_POSITIONS, STAMPS, Index, Scoring, Store, capacity
 
 SLOT_BLOCKS = 16, 512  # the fewest and the most that a sequence takes at a time
 MAX_GATHERED = 2**16  # slots, over all sequences
 
 locate = screen
+
+
+def refusals(store: Store, index: Index, ledgers: list[Tensor]) -> Tensor:
+    found = screen(store, index, written=False)
+    span = found.homes, oldest_seen(store, found.start), found.start
+    lacks = torch.stack([ledger_device.lacks_history(x, index, *span) for x in ledgers], 1)
+    lacks &= found.size[:, None] > 0
+    record_faults(store, lacks.any(1) * Fault.UNWRITTEN.value)
+    return (lacks | found.refused[:, None])[:-1]
 
 
 def _place(store: Store, screened: Screened, sequence: Tensor, p: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,7 +37,7 @@ def _place(store: Store, screened: Screened, sequence: Tensor, p: Tensor) -> tup
     return screened.homes[sequence, (p // slots).clamp(0, screened.homes.shape[1] - 1)], p % slots
 
 
-def write(store: Store, screened: Screened, k: Tensor, v: Tensor) -> None:
+def write(store: Store, screened: Screened, k: Tensor, v: Tensor) -> Screened:
     positions, kept = screened.given.positions, screened.kept.flatten()
     # Shapes can't depend on values, so every token writes. A dropped one repeats a kept one's
     # write; if none is kept, they all write back what one slot already holds.
@@ -36,8 +47,18 @@ def write(store: Store, screened: Screened, k: Tensor, v: Tensor) -> None:
     pairs = encode(store, k, v)
     if store.held is not None:
         pairs.append((store.held, positions.long() + 1))
+    if store.ledger is not None:
+        stamps = ledger_device.stamp_of(screened.given, screened.sequence, positions)
+        pairs.append((store.ledger[:, STAMPS:], stamps))
     for buffer, new in pairs:
         buffer[place] = torch.where(kept.any(), new[tokens], buffer[place])
+    if store.ledger is not None:
+        owner = screened.sequence[tokens]
+        spans = screened.homes, screened.start, screened.start + screened.size
+        paged = screened.given.page_table is not None
+        written = owner, positions[tokens].long(), kept.any()
+        ledger_device.record(store.ledger, spans, written, paged=paged)
+    return screened
 
 
 def attend(store: Store, screened: Screened, q: Tensor, scoring: Scoring) -> Tensor:

@@ -12,11 +12,12 @@ from safeops._compat import define_mutating_op
 from safeops.cache import masked, sliced
 from safeops.cache.entries import raw
 from safeops.cache.faults import bad_index
+from safeops.cache.ledger import copy_entries
 from safeops_kernels.cache.faults import Fault
-from safeops_kernels.cache.problem import Index, Scoring, Store, capacity
+from safeops_kernels.cache.problem import STAMPS, Index, Scoring, Store, capacity
 from safeops_kernels.limits import attention_obstacle, fp8_obstacle, group_obstacle
 
-BUFFERS = ("keys", "values", "fault", "key_scales", "value_scales", "held")
+BUFFERS = ("keys", "values", "fault", "key_scales", "value_scales", "held", "ledger")
 
 
 def raises_at_once(device: torch.device) -> bool:
@@ -53,7 +54,7 @@ def _run(
         # A view of the cache, as when rows are reordered, must be read before any is written.
         own = store.keys.untyped_storage().data_ptr(), store.values.untyped_storage().data_ptr()
         k, v = (new.clone() if new.untyped_storage().data_ptr() in own else new for new in entries)
-        path.write(store, located, k, v)
+        located = path.write(store, located, k, v)
     if query is None:
         return None
     q, scale, softcap, sinks = query
@@ -77,9 +78,11 @@ def _write(
     value_scales: Tensor | None = None,
     held: Tensor | None = None,
     window: int | None = None,
+    ledger: Tensor | None = None,
+    stamps: Tensor | None = None,
 ) -> None:
-    store = Store(keys, values, fault, key_scales, value_scales, held, window)
-    _run(store, Index(positions, rows, page_table, cu_seqlens), backend, (k, v))
+    store = Store(keys, values, fault, key_scales, value_scales, held, window, ledger)
+    _run(store, Index(positions, rows, page_table, cu_seqlens, stamps), backend, (k, v))
 
 
 def _attend(
@@ -99,9 +102,11 @@ def _attend(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    ledger: Tensor | None = None,
+    stamps: Tensor | None = None,
 ) -> Tensor:
-    store = Store(keys, values, fault, key_scales, value_scales, held, window)
-    index = Index(positions, rows, page_table, cu_seqlens)
+    store = Store(keys, values, fault, key_scales, value_scales, held, window, ledger)
+    index = Index(positions, rows, page_table, cu_seqlens, stamps)
     out: Tensor = _run(store, index, backend, (), (q, scale, softcap, sinks))
     return out
 
@@ -125,9 +130,11 @@ def _write_attend(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    ledger: Tensor | None = None,
+    stamps: Tensor | None = None,
 ) -> Tensor:
-    store = Store(keys, values, fault, key_scales, value_scales, held, window)
-    index = Index(positions, rows, page_table, cu_seqlens)
+    store = Store(keys, values, fault, key_scales, value_scales, held, window, ledger)
+    index = Index(positions, rows, page_table, cu_seqlens, stamps)
     out: Tensor = _run(store, index, backend, (k, v), (q, scale, softcap, sinks))
     return out
 
@@ -155,12 +162,46 @@ def _copy_rows(
     key_scales: Tensor | None = None,
     value_scales: Tensor | None = None,
     held: Tensor | None = None,
+    ledger: Tensor | None = None,
 ) -> None:
     both = screen_copy(Store(keys, values, fault), source, target)
     for buffer in (keys, values, key_scales, value_scales, held):
         if buffer is not None:
             slots = raw(buffer)[:, :length]
             slots[both[1]] = slots[both[0]]
+    if ledger is not None:
+        copy_entries(ledger, both[0], both[1], length)
+
+
+def _refusals(
+    fault: Tensor,
+    ledgers: list[Tensor],
+    positions: Tensor,
+    rows: Tensor | None,
+    page_table: Tensor | None,
+    cu_seqlens: Tensor | None,
+    stamps: Tensor | None,
+    held: Tensor | None,
+    window: int | None,
+    backend: str,
+) -> Tensor:
+    """`[sequences, layers]`: which writes each layer would refuse. The layers are all alike."""
+    slots = ledgers[0][:, STAMPS:]  # the checks of an index take only the sizes from keys
+    store = Store(slots, slots, fault, held=held, window=window)
+    index = Index(positions, rows, page_table, cu_seqlens, stamps)
+    path: ModuleType = masked
+    if raises_at_once(fault.device):
+        path = sliced
+    elif positions.numel() == 0 or index.sequences == 0:
+        return positions.new_zeros(index.sequences, len(ledgers), dtype=torch.bool)
+    elif use_triton(backend, fault.device, None):
+        path = import_module("safeops_kernels.cache.passes")
+    refused: Tensor = path.refusals(store, index, ledgers)
+    return refused
+
+
+def _like_refusals(fault: Tensor, layers: list[Tensor], *index: Tensor) -> Tensor:
+    return fault.new_empty(Index(*index[:4]).sequences, len(layers), dtype=torch.bool)
 
 
 def _like_q(keys: Tensor, values: Tensor, fault: Tensor, q: Tensor, *_: object) -> Tensor:
@@ -171,3 +212,4 @@ write = define_mutating_op("kv_write", _write, lambda *_: None, BUFFERS)
 attend = define_mutating_op("kv_attend", _attend, _like_q, ["fault"])
 write_attend = define_mutating_op("kv_write_attend", _write_attend, _like_q, BUFFERS)
 copy_rows = define_mutating_op("kv_copy_rows", _copy_rows, lambda *_: None, BUFFERS)
+refusals = define_mutating_op("kv_refusals", _refusals, _like_refusals, ["fault"])

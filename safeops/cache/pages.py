@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +18,7 @@ from safeops.cache.reservations import (
     check_out,
     check_request,
     lay_out,
+    new_stamp_bases,
     padded_size,
     send,
 )
@@ -39,6 +40,16 @@ class CacheFullError(RuntimeError):
 class _Sequence:
     row: int
     length: int = 0
+    # Each reservation's first position, and the number that gave its tokens their stamps.
+    reservations: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def last_stamp(self) -> int:
+        return self.reservations[-1][1] + self.length - 1 if self.reservations else 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Format 1 had no reservations. Its tokens have no stamps, which is a stamp of 0."""
+        vars(self).update({"reservations": []} | state)
 
 
 class PageAllocator:
@@ -145,6 +156,7 @@ class PageAllocator:
         positions = lay_out(starts, counts, batch_size, length, packed)
         rows = np.full(batch_size, -1, np.int32)
         table = np.full((batch_size, width), NO_PAGE, np.int32)
+        stamps, bases = np.zeros((batch_size, 2), np.int64), new_stamp_bases(len(ids))
 
         self._unshare(unshared)
         for n, (id, count) in enumerate(zip(ids, counts, strict=True)):
@@ -152,19 +164,28 @@ class PageAllocator:
             if added[n]:
                 held = self._count(sequence.length)
                 self._table[sequence.row, held : held + added[n]] = self._take(added[n])
+            stamps[n] = sequence.last_stamp, bases[n]
+            if count:
+                sequence.reservations.append((sequence.length, bases[n]))
             sequence.length += count
             rows[n] = sequence.row
         table[: len(ids)] = self._table[rows[: len(ids)]]
-        fields: Arrays = {"positions": positions, "rows": rows, "page_table": table}
+        fields: Arrays = {
+            "positions": positions,
+            "rows": rows,
+            "page_table": table,
+            "stamps": stamps,
+        }
         if packed:
             padded = [0, *counts, *[0] * (batch_size - len(ids))]
             fields["cu_seqlens"] = np.cumsum(padded, dtype=np.int32)
         return send(fields, out, self.device)
 
     def fork(self, parent: Hashable, child: Hashable, caches: Iterable[Cache] | Cache) -> None:
-        """Start `child` as a copy of `parent`, whose reserved tokens must have been written.
+        """Start `child` as a copy of `parent`, after the step that writes its reserved tokens.
 
-        Full pages are shared, and a partly filled one is copied.
+        Full pages are shared, and a partly filled one is copied. A cache that missed the copy, or
+        had nothing to copy yet, refuses the child's next step.
 
         Args:
             caches: Every cache that these pages serve. An unpaged one, or a `StateCache`, has its
@@ -183,6 +204,7 @@ class PageAllocator:
 
         sequence = self._start(child)
         sequence.length, count = source.length, self._count(source.length)
+        sequence.reservations = source.reservations.copy()
         self._table[sequence.row] = self._table[source.row]
         self._users[self._table[source.row, :count]] += 1
         self._unshare([sequence] * partial)
@@ -201,6 +223,8 @@ class PageAllocator:
         self._free_pages += pages[self._users[pages] == 0][::-1].tolist()
         pages.fill(NO_PAGE)
         sequence.length = int(length)
+        while sequence.reservations and sequence.reservations[-1][0] >= length:
+            sequence.reservations.pop()
 
     def free(self, id: Hashable) -> None:
         """End a sequence. Its id can then start a new one."""

@@ -1,5 +1,6 @@
 """Checks what `PageAllocator.reserve` is given, and builds the index that it returns."""
 
+import secrets
 from collections.abc import Hashable, Iterable, Mapping, Set
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from safeops._checks import check_size
+from safeops._checks import check_size, check_tensor
 from safeops.cache.index import CacheIndex, check_indices
 from safeops_kernels.limits import MAX_TOKENS
 
@@ -54,11 +55,12 @@ def check_out(
     device: torch.device,
 ) -> tuple[int, int, bool]:
     """The (batch_size, length, packed) that `out` was made with, for tables of this width."""
-    if not isinstance(out, CacheIndex) or out.rows is None or out.page_table is None:
+    if not isinstance(out, CacheIndex) or out.rows is None or out.stamps is None:
         raise TypeError("out must be a CacheIndex that reserve returned.")
     fields = {name: x for name, x in vars(out).items() if x is not None}
     for name, x in fields.items():
         check_indices(f"out.{name}", x, device)
+    check_tensor("out.stamps", out.stamps, [torch.int64])
     packed = packed or out.cu_seqlens is not None
     batch_size = out.rows.numel() if batch_size is None else batch_size
     length = [0, *out.positions.shape][-1] if length is None else length
@@ -66,6 +68,7 @@ def check_out(
         "positions": [1 if packed else batch_size, length],
         "rows": [batch_size],
         "page_table": [batch_size, width],
+        "stamps": [batch_size, 2],
         **({"cu_seqlens": [batch_size + 1]} if packed else {}),
     }
     if (shapes := {name: list(x.shape) for name, x in fields.items()}) != expected:
@@ -90,6 +93,15 @@ def lay_out(
     step = token - (np.cumsum(sizes) - sizes)[owner]
     positions[(0, token) if packed else (owner, step)] = first[owner] + step
     return positions
+
+
+def new_stamp_bases(count: int) -> range:
+    """Random, so that they differ from those of any other allocator, copies of this one included.
+
+    They lie so far apart that no two sequences share a stamp. No seeded generator is touched.
+    """
+    first = secrets.randbits(62)
+    return range(first, first + count * MAX_TOKENS, MAX_TOKENS)
 
 
 def send(fields: Arrays, out: CacheIndex | None, device: torch.device) -> CacheIndex:

@@ -13,6 +13,11 @@ from safeops_kernels.cache.faults import Fault
 from safeops_kernels.cache.problem import Index, Store, position_limit, ring_slack
 
 
+def wrap(number: int) -> int:
+    """As int64 arithmetic leaves it."""
+    return (number + 2**63) % 2**64 - 2**63
+
+
 @dataclass
 class Run:
     """Neighbouring sequences in neighbouring rows, with the same tokens at the same positions."""
@@ -23,6 +28,7 @@ class Run:
     positions: range
     row: int
     pages: Tensor | None  # a paged sequence's row of the table; it is then alone in its run
+    stamps: list[list[int]] | None  # each one's pair, if the index has them
     size: int = 1
 
     @property
@@ -37,6 +43,22 @@ class Run:
         neighbours = (self.entry, self.row) == (other.entries.stop, other.rows.stop)
         alike = (self.tokens, self.positions) == (other.tokens, other.positions)
         return neighbours and alike and self.pages is None
+
+    def extend(self, other: "Run") -> None:
+        self.size += other.size
+        if self.stamps is not None and other.stamps is not None:
+            self.stamps += other.stamps
+
+    def stamp(self, member: int, position: int) -> int:
+        """What this call leaves beside one sequence's token."""
+        return 0 if self.stamps is None else wrap(self.stamps[member][1] + position)
+
+    def allows(self, member: int, position: int, stamp: int) -> bool:
+        """Whether a token with this stamp is one sequence's own."""
+        return self.stamps is None or stamp in (
+            self.stamps[member][0],
+            self.stamp(member, position),
+        )
 
 
 class _BadIndex(Exception):
@@ -85,8 +107,8 @@ def _check_ring(store: Store, held: Tensor, positions: range, written: bool) -> 
         raise _BadIndex(Fault.OVERWRITTEN, f"no position {int(lost[0])}")
 
 
-def _homes(store: Store, run: Run) -> list[int]:
-    """The row or pages that a sequence writes, after checking all that it reads."""
+def _homes(store: Store, run: Run) -> tuple[list[int], list[int]]:
+    """The pages that a sequence only reads, and the row or pages that it writes."""
     count, slots = store.keys.shape[:2]
     homes, skipped = [run.row], 0
     if run.pages is not None:
@@ -96,17 +118,19 @@ def _homes(store: Store, run: Run) -> list[int]:
     for extreme in min(homes), max(homes):
         if not 0 <= extreme < count:
             raise _BadIndex(Fault.HOME_RANGE, str(extreme))
-    return homes[skipped:]
+    return homes[:skipped], homes[skipped:]
 
 
 def find_runs(store: Store, index: Index, written: bool) -> list[Run]:
-    """The live sequences. Raises IndexError for a bad index.
+    """The live sequences. Raises IndexError for a bad index, as far as it can tell with no ledger.
 
     `written` says that the call only attends, so a ring must hold its positions already.
     """
     rows = range(index.sequences) if index.rows is None else index.rows.tolist()
     table, limit = index.page_table, position_limit(store, index)
+    stamps = None if index.stamps is None else index.stamps.tolist()
     owners: dict[int, int] = {}
+    histories: dict[int, list[int]] = {}
     runs: list[Run] = []
     sequence = 0
     try:
@@ -116,8 +140,9 @@ def find_runs(store: Store, index: Index, written: bool) -> list[Run]:
                 continue
             tokens = range(offset + first, offset + first + len(positions))
             pages = None if table is None else table[sequence]
-            run = Run(sequence, entry, tokens, positions, rows[sequence], pages)
-            homes = _homes(store, run)
+            own = None if stamps is None else [stamps[sequence]]
+            run = Run(sequence, entry, tokens, positions, rows[sequence], pages, own)
+            histories[sequence], homes = _homes(store, run)
             if store.held is not None:
                 _check_ring(store, store.held[run.row], positions, written)
             for home in homes:
@@ -128,9 +153,14 @@ def find_runs(store: Store, index: Index, written: bool) -> list[Run]:
                     )
                 owners[home] = sequence
             if runs and run.continues(runs[-1]):
-                runs[-1].size += 1
+                runs[-1].extend(run)
             else:
                 runs.append(run)
+        if stamps is None and not written:  # an allocator never hands out a shared page
+            for sequence in histories:
+                for page in owners.keys() & histories[sequence]:
+                    found = f"page {page}, which sequence {owners[page]} writes"
+                    raise _BadIndex(Fault.SHARED_HOME, found)
     except _BadIndex as bad:
         fault, found = bad.args
         raise bad_index(fault, sequence, store, found, paged=table is not None) from None

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from safeops._checks import are_bad_offsets
+from safeops.cache.ledger_device import lacks_history
 from safeops_kernels.cache.faults import FAULT_SPAN, Fault
 from safeops_kernels.cache.problem import Index, Store, position_limit, ring_slack
 
@@ -19,6 +20,12 @@ class Screened(NamedTuple):
     homes: Tensor  # [N + 1, P] pages or [N + 1, 1] rows, forced into range
     start: Tensor  # [N + 1], each sequence's first position
     size: Tensor  # [N + 1], how many of its tokens are kept
+
+    @property
+    def refused(self) -> Tensor:
+        """[N + 1], whether each sequence has a bad index."""
+        dropped = (self.live & ~self.kept).flatten().long()
+        return torch.zeros_like(self.size).index_add_(0, self.sequence.flatten(), dropped) > 0
 
 
 def _sequence_of_each_token(index: Index) -> tuple[Tensor, Tensor | None]:
@@ -39,6 +46,16 @@ def _has_lost(held: Tensor, rows: Tensor, begin: Tensor, end: Tensor, most: int)
     return ((held[rows, p % slots] != p + 1) & (p < end[:, None])).any(1)
 
 
+def oldest_seen(store: Store, start: Tensor) -> Tensor:
+    return (start - store.window + 1).clamp(min=0) if store.window else torch.zeros_like(start)
+
+
+def record_faults(store: Store, faults: Tensor) -> None:
+    """Of each sequence's fault, or 0, keep the last."""
+    numbers = torch.arange(len(faults), device=faults.device)
+    store.fault.clamp_(min=((numbers * FAULT_SPAN + faults) * (faults > 0)).max())
+
+
 def screen(store: Store, index: Index, written: bool) -> Screened:
     """Records a fault, if there is one."""
     home_count, slots = store.keys.shape[:2]
@@ -54,7 +71,7 @@ def screen(store: Store, index: Index, written: bool) -> Screened:
     steps = total(alive[:-1] & (owner[1:] == owner[:-1]) & (p[1:] == p[:-1] + 1))
     start = torch.full_like(numbers, limit)
     start.scatter_reduce_(0, owner, torch.where(alive, p, limit), "amin")
-    oldest = (start - (store.window or limit + 1) + 1).clamp(min=0)
+    oldest = oldest_seen(store, start)
     found = {
         Fault.POSITION_RANGE: total(alive & (p >= limit)) > 0,
         Fault.NOT_CONSECUTIVE: steps != count - 1,
@@ -77,13 +94,19 @@ def screen(store: Store, index: Index, written: bool) -> Screened:
         found[Fault.OVERWRITTEN] = _has_lost(store.held, safe, oldest, end, most)
     writes = writes & (homes == safe)
     users = safe.new_zeros(home_count).index_add_(0, safe.flatten(), writes.flatten().long())
-    found[Fault.SHARED_HOME] = (writes & (users[safe] > 1)).any(1)
+    shared = writes & (users[safe] > 1)
+    if index.stamps is None and not written:  # an allocator never hands out a shared page
+        shared |= reads & ~writes & (users[safe] > 0)
+    found[Fault.SHARED_HOME] = shared.any(1)
+    if store.ledger is not None:
+        end = start + written * count
+        found[Fault.UNWRITTEN] = lacks_history(store.ledger, index, safe, oldest, end)
 
     faults = torch.zeros_like(numbers)
     for fault, applies in reversed(found.items()):
         faults.masked_fill_(applies & (count > 0), fault.value)
     if bad_offsets is not None:
         faults[:1].masked_fill_(bad_offsets, Fault.OFFSETS.value)
-    store.fault.clamp_(min=((numbers * FAULT_SPAN + faults) * (faults > 0)).max())
+    record_faults(store, faults)
     kept = live & (faults[sequence] == 0)
     return Screened(index, sequence, live, kept, safe, start, count * (faults == 0))

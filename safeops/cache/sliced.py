@@ -7,14 +7,29 @@ from einops import einsum, rearrange
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from safeops.cache import ledger_host
 from safeops.cache.entries import decode, encode
 from safeops.cache.runs import Run, find_runs, oldest_seen
-from safeops_kernels.cache.problem import Scoring, Store
+from safeops_kernels.cache.problem import Index, Scoring, Store
 
 QUERY_BLOCK = 512  # bounds the size of a mask
 MAX_SCORES = 2**24  # that are held at once, where SDPA can't be used
 
-locate = find_runs
+
+def locate(store: Store, index: Index, written: bool) -> list[Run]:
+    """The live sequences. Raises IndexError for a bad index."""
+    runs = find_runs(store, index, written)
+    if store.ledger is not None:
+        ledger_host.check(store, store.ledger, runs, written)
+    return runs
+
+
+def refusals(store: Store, index: Index, ledgers: list[Tensor]) -> Tensor:
+    """None at all, since a bad index raises."""
+    runs = find_runs(store, index, written=False)
+    for ledger in ledgers:
+        ledger_host.check(store, ledger, runs, written=False)
+    return index.positions.new_zeros(index.sequences, len(ledgers), dtype=torch.bool)
 
 
 def _slice(numbers: range) -> slice:
@@ -25,8 +40,10 @@ def _place(run: Run, positions: range, buffer: Tensor) -> tuple[Tensor | slice, 
     """Indexes a buffer's first two axes, to give [sequences, positions]."""
     slots = buffer.shape[1]
     first = positions.start % slots
-    if run.pages is None and first + len(positions) <= slots:
-        return run.rows, slice(first, first + len(positions))
+    if first + len(positions) <= slots:
+        page = 0 if run.pages is None else int(run.pages[positions.start // slots])
+        homes = run.rows if run.pages is None else slice(page, page + 1)
+        return homes, slice(first, first + len(positions))
     p = torch.arange(positions.start, positions.stop, device=buffer.device)
     if run.pages is None:  # around the end of a ring
         return run.rows, p % slots
@@ -47,7 +64,7 @@ def _covers(run: Run, x: Tensor) -> bool:
     return (run.size, len(run.tokens)) == x.shape[:2]
 
 
-def write(store: Store, runs: list[Run], k: Tensor, v: Tensor) -> None:
+def write(store: Store, runs: list[Run], k: Tensor, v: Tensor) -> list[Run]:
     pairs = encode(store, k, v)
     for run in runs:
         place, whole = _place(run, run.positions, store.keys), _covers(run, k)
@@ -56,6 +73,9 @@ def write(store: Store, runs: list[Run], k: Tensor, v: Tensor) -> None:
         if store.held is not None:
             start, stop = run.positions.start, run.positions.stop
             store.held[place] = torch.arange(start + 1, stop + 1, device=k.device)
+    if store.ledger is not None:
+        ledger_host.record(store.ledger, runs)
+    return runs
 
 
 def attend(store: Store, runs: list[Run], q: Tensor, scoring: Scoring) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from safeops._backend import Backend
 from safeops._checks import INDEX_DTYPES, check_device, check_tensor
 from safeops._compat import has_forward_hooks
-from safeops.cache import CacheIndex, KVCache, PageAllocator
-from safeops.cache.index import unpack_index
+from safeops.cache import CacheIndex, KVCache, PageAllocator, screen_index
+from safeops.cache.index import pack_index, unpack_index
 from safeops.cache.pages import pool_sizes
 from safeops.hf import attention, support
 from safeops_kernels.hardware import cdiv
@@ -90,7 +90,8 @@ class Decoder(nn.Module):
 
         Returns:
             `[batch, time, vocab]`, or `[sequences, 1, vocab]` with `last_only`. The ids of padding
-            are ignored, and its logits are zeros.
+            are ignored, and its logits are zeros. A bad index changes no layer: it raises on the
+            CPU, and on CUDA gives its sequence NaN.
         """
         body, first = getattr(self, self._body_name), self._first_kv_cache()
         support.check_cache_fits(body, first, "Call .to() on the Decoder, which converts both.")
@@ -99,21 +100,24 @@ class Decoder(nn.Module):
         if tokens.ndim != 2 or tokens.numel() == 0:
             raise ValueError(f"tokens must be [batch, time], not empty, got {list(tokens.shape)}.")
         found = unpack_index(index, tokens.shape[0], tokens.shape[1], tokens.device)
-        positions, rows, page_table, cu_seqlens = found
+        positions, cu_seqlens = found.positions, found.cu_seqlens
         live = positions >= 0
         if cu_seqlens is not None:
             live = live & (torch.arange(tokens.shape[1], device=tokens.device) < cu_seqlens[-1])
-        if page_table is not None and first.is_paged:  # positions that weren't checked are bad
-            page_table = page_table[:, : self._slots // first.keys.shape[1]]
+        if found.page_table is not None and first.is_paged:  # later positions weren't checked
+            width = self._slots // first.keys.shape[1]
+            found = found._replace(page_table=found.page_table[:, :width])
+        index, refused = screen_index(pack_index(found), self.caches)
 
         hidden = attention.run(
             body,
             self.caches,
-            CacheIndex(positions, rows, page_table=page_table, cu_seqlens=cu_seqlens),
+            index,
             input_ids=torch.where(live, tokens, 0),
             # A bad one mustn't assert in a lookup.
             position_ids=positions.clamp(0, self._slots - 1),
         ).last_hidden_state
+        hidden = hidden.masked_fill(refused[:, :, None], torch.nan)
         if last_only:
             hidden, live = _take_last(hidden, live, cu_seqlens)
         logits: Tensor = self.lm_head(hidden)

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+import pytest
 import torch
 
 from safeops import CacheIndex, KVCache
@@ -27,6 +28,14 @@ def contents(cache):
     """The bytes of all that a call may write."""
     buffers = (x for name, x in cache.named_buffers() if name != "_fault")
     return [x.clone(memory_format=torch.contiguous_format).view(torch.uint8) for x in buffers]
+
+
+def assert_refused(cache, call, message):
+    """On the spot or by check, and with nothing written."""
+    before = contents(cache)
+    with pytest.raises(IndexError, match=message):
+        call(), cache.check()
+    assert all(map(torch.equal, contents(cache), before))
 
 
 class Mirror:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from safeops import KVCache
-from tests.cache.mirror import Mirror, contents, span
+from tests.cache.mirror import Mirror, assert_refused, contents, span
 from tests.helpers import BACKENDS, DEVICE
 
 PAGED, RING = {"page_size": 4}, {"window": 8, "ring": 12}
@@ -40,6 +40,8 @@ CASES = {
         rows=[0, 2, 2],
     ),
     "shared row with a window": Case([[0, 1]] * 3, "row of its own", {"window": 4}, [0, 2, 2]),
+    "a gap": Case([[40], [41]], "to have written every position"),
+    "a gap in pages": Case([[40, 41], [44, 45]], "to have written every position", PAGED),
     "past the table": Case([[0], [256]], "page_table's width", PAGED),
     "skips in pages": Case([[0, 1], [0, 200]], "consecutive", PAGED),
     "no page to write": Case([[3, 4], [3, 4]], "a page from 0 to 191", PAGED, pages={(1, 1): -1}),
@@ -125,14 +127,6 @@ def test_the_gpu_drops_the_sequence_and_check_raises(case, packed, backend, like
         assert not out[index.positions < 0].any()
     with pytest.raises(IndexError, match=case.message):
         cache.check()
-
-
-def assert_refused(cache, call, message):
-    """On the spot or by check, and with nothing written."""
-    before = contents(cache)
-    with pytest.raises(IndexError, match=message):
-        call(), cache.check()
-    assert all(map(torch.equal, contents(cache), before))
 
 
 @pytest.mark.parametrize("column", [1023, 1024, 1099])

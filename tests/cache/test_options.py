@@ -157,7 +157,7 @@ def test_index_tensors_of_any_strides_and_dtype(path):
     make = mirror.index
 
     def awkward(*arguments):
-        fields = vars(make(*arguments))
+        fields = {n: x for n, x in vars(make(*arguments)).items() if x is not None}
         return CacheIndex(**{n: torch.stack([x, x], -1).int()[..., 0] for n, x in fields.items()})
 
     mirror.index = awkward

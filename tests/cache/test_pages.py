@@ -162,7 +162,9 @@ def test_an_idle_step_has_a_busy_ones_shape():
 
 
 def as_lists(index):
-    return {name: x.tolist() for name, x in vars(index).items() if x is not None}
+    """Without the stamps, which are random."""
+    fields = vars(index) | {"stamps": None}
+    return {name: x.tolist() for name, x in fields.items() if x is not None}
 
 
 def test_padding_keeps_shapes_fixed():
@@ -191,11 +193,13 @@ def test_out_is_filled_in_place(packed):
     for ids, counts in [([1, 2], [3, 2]), ([2], [1])]:
         assert pages.reserve(ids, counts, out=out) is out
         assert as_lists(out) == as_lists(twin.reserve(ids, counts, **shape))
+    assert out.stamps[0].all()  # the second call goes on from the first
 
 
 def index_of(batch_size, length, width):
     zeros = torch.zeros(batch_size, dtype=torch.int64)[:, None]
-    return CacheIndex(zeros.repeat(1, length), zeros[:, 0], page_table=zeros.repeat(1, width))
+    positions, table, stamps = (zeros.repeat(1, size) for size in (length, width, 2))
+    return CacheIndex(positions, zeros[:, 0], page_table=table, stamps=stamps)
 
 
 @pytest.mark.parametrize(

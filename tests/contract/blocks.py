@@ -21,6 +21,7 @@ from safeops import (
     segment_fsm,
     while_loop,
 )
+from safeops.cache.ledger import full_ledger
 from safeops.hf import Decoder
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Scalar
 from tests.helpers import DEVICE, needs_triton, randn, tiny_model, tiny_variant
@@ -162,9 +163,24 @@ def loop_inputs(length):
     return randn(BATCH, length, 3), randn(BATCH, 3)
 
 
+class Rollbacks:
+    """Each call starts before the last one did, so that its history is there in any row."""
+
+    latest = 0
+
+    @classmethod
+    def starts(cls, most):
+        starts = (min(cls.latest, most) - torch.randint(3, (BATCH,))).clamp(min=0)
+        cls.latest = max(int(starts.min()), 1)
+        return starts
+
+
 def filled(module):
+    """As if one sequence had written every slot."""
+    Rollbacks.latest = 60
     for cache in module.modules():
         if isinstance(cache, KVCache):
+            cache._ledger.copy_(full_ledger(cache.keys, ring=cache.ring))
             for buffer in (cache.keys, cache.values, cache.key_scales, cache.value_scales):
                 if buffer is not None:
                     buffer.copy_(torch.randn(buffer.shape))
@@ -172,7 +188,7 @@ def filled(module):
 
 
 def random_index(length):
-    positions = torch.randint(60, (BATCH, 1)) + torch.arange(length)
+    positions = Rollbacks.starts(most=60)[:, None] + torch.arange(length)
     positions[1, torch.randint(length + 1, ()) :] = -1
     return CacheIndex(positions.to(DEVICE), torch.randperm(ROWS)[:BATCH].to(DEVICE))
 
@@ -202,7 +218,8 @@ class Paged(nn.Module):
 def packed_index(length):
     """Two sequences, and perhaps some spare tokens."""
     middle, end = torch.randint(length + 1, (2,)).sort().values.tolist()
-    positions = torch.arange(length) + torch.randint(20, (2,))[(torch.arange(length) < middle) * 1]
+    starts = Rollbacks.starts(most=15) - torch.tensor([0, middle])
+    positions = torch.arange(length) + starts[(torch.arange(length) >= middle) * 1]
     table = torch.randperm(PAGES)[:44].view(2, 22).to(DEVICE)
     offsets = torch.tensor([0, middle, max(end, 1)], device=DEVICE)
     return CacheIndex(positions[None].to(DEVICE), page_table=table, cu_seqlens=offsets)

@@ -59,7 +59,24 @@ SCHEMAS = [
     "document_offsets(Tensor document, SymInt max_documents) -> Tensor",
     "document_blocks(Tensor document, SymInt block_size) -> Tensor[]",
     "pad_earliest(Tensor earliest) -> Tensor",
+    "loop_gate(Tensor[] outputs, Tensor[] marks) -> Tensor[]",
+    "loop_prune(Tensor[] outputs, Tensor[] inputs, int[] reads, int carried) -> Tensor[]",
+    "kv_refusals(Tensor(a0!) fault, Tensor[] ledgers, Tensor positions, Tensor? rows, "
+    "Tensor? page_table, Tensor? cu_seqlens, Tensor? stamps, Tensor? held, SymInt? window, "
+    "str backend) -> Tensor",
+    "state_refusals(Tensor(a0!) fault, Tensor[] next_positions, Tensor[] last_stamps, "
+    "Tensor positions, Tensor? rows, Tensor? cu_seqlens, Tensor? stamps, str backend) -> Tensor",
 ]
+# The arguments that format 2 added.
+ADDED = {
+    "kv_write": "Tensor(a14!)? ledger=None, Tensor? stamps=None",
+    "kv_attend": "Tensor? ledger=None, Tensor? stamps=None",
+    "kv_write_attend": "Tensor(a18!)? ledger=None, Tensor? stamps=None",
+    "kv_copy_rows": "Tensor(a9!)? ledger=None",
+    "state_recur": "Tensor(a15!)? last_stamps=None, Tensor? stamps=None",
+    "state_convolve": "Tensor(a9!)? last_stamps=None, Tensor? stamps=None",
+    "state_copy_rows": "Tensor(a7!)? last_stamps=None, Tensor(a8!)? history_stamps=None",
+}
 
 
 def name_of(schema):
@@ -69,7 +86,9 @@ def name_of(schema):
 @pytest.mark.parametrize("schema", SCHEMAS, ids=name_of)
 def test_schema_stays_compatible(schema):
     current = getattr(torch.ops.safeops, name_of(schema)).default._schema
-    assert current.is_backward_compatible_with(torch._C.parse_schema(f"safeops::{schema}"))
+    added = ADDED.get(name_of(schema))
+    for earlier in [schema, schema.replace(") ->", f", {added}) ->")][: 1 + bool(added)]:
+        assert current.is_backward_compatible_with(torch._C.parse_schema(f"safeops::{earlier}"))
 
 
 def test_every_op_is_listed():

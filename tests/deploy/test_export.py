@@ -88,3 +88,38 @@ def test_a_saved_fp8_ring_takes_packed_batches_of_any_size(tmp_path):
     loaded = torch.export.load(tmp_path / "a.pt2").module()
     for arguments in calls:
         assert_near(loaded(*arguments), step(*arguments))
+
+
+@pytest.mark.filterwarnings("ignore:No complete tensor")
+@pytest.mark.parametrize("strict", [False, True])
+@torch.no_grad()
+def test_a_program_carries_nothing_that_the_caches_held(strict, tmp_path):
+    def call(start, count):
+        return randn(2, count, 32), CacheIndex(torch.arange(start, start + count, device=DEVICE))
+
+    step, prompt, later = Hybrid(max_length=8), call(0, 3), call(3, 3)
+    step(*prompt)
+    twin = copy.deepcopy(step)
+    program = torch.export.export(step, call(0, 3), strict=strict)
+    assert_near(step(*later), twin(*later))  # the step keeps its caches, and doesn't share them
+    torch.export.save(program, tmp_path / "step.pt2")
+
+    loaded = torch.export.load(tmp_path / "step.pt2")
+    held = [x for name, x in loaded.named_buffers() if name.startswith("caches.")]
+    assert len(held) == len(list(step.caches.buffers()))
+    assert not any(x.any() for x in held)
+    assert_near(loaded.module()(*prompt), twin(*prompt))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("layer", [0, 2])
+@torch.no_grad()
+def test_a_cache_outside_the_module_is_refused(strict, layer):
+    """torch would store it in the program as a constant, with its contents."""
+    step = Hybrid(max_length=8)
+    caches = list(step.caches)
+    del step.caches
+    step.caches, step.others = caches, nn.ModuleList(caches[:layer] + caches[layer + 1 :])
+    call = randn(2, 3, 32), torch.arange(3, device=DEVICE)
+    with pytest.raises(Exception, match="must be part of the module that is exported"):
+        torch.export.export(step, call, strict=strict)

@@ -71,6 +71,38 @@ def check_ddp():
     assert report.graphs > 0
 
 
+class Serving(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model, self.caches = Model(), nn.ModuleList()
+        self.shared = nn.Buffer(torch.tensor(dist.get_rank()))
+
+    def make_caches(self):
+        self.caches.extend(layer.make_cache(1, 8) for layer in self.model.layers)
+
+    def forward(self, x, positions):
+        pairs = zip(self.model.layers, self.caches, strict=True)
+        return sum(layer(x, cache, positions) for layer, cache in pairs)
+
+
+def check_ddp_leaves_each_rank_its_caches():
+    x = torch.randn(2, 1, 6, Model().layers[0].dim, **WIDE)[dist.get_rank()]
+    for filled_first in (True, False):
+        step, twin = Serving(), Serving()
+        twin.load_state_dict(step.state_dict())
+        twin.make_caches()
+        twin(x[:, :2], torch.arange(2))
+        wrapped = None if filled_first else DistributedDataParallel(step)
+        step.make_caches()
+        step(x[:, :2], torch.arange(2))
+        wrapped = wrapped or DistributedDataParallel(step)
+        with torch.no_grad():
+            for t in (2, 4):
+                call = x[:, t : t + 2], torch.arange(t, t + 2)
+                assert_near(wrapped(*call), twin(*call))
+        assert step.shared == 0  # other buffers are still rank 0's
+
+
 def check_fsdp():
     reference = Model()
     model = copy.deepcopy(reference)

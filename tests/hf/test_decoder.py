@@ -8,7 +8,7 @@ import torch
 from safeops import CacheIndex, PageAllocator
 from safeops.hf import Decoder, make_cache
 from safeops.hf.support import HYBRID_TYPES, MODEL_TYPES
-from tests.cache.mirror import FP8
+from tests.cache.mirror import FP8, contents
 from tests.helpers import BACKENDS, DEVICE, assert_near, tiny_model, tiny_variant
 
 transformers = pytest.importorskip("transformers")
@@ -276,3 +276,21 @@ def test_bad_input():
         Decoder(model, 1, 16).make_allocator()
     with pytest.raises(ValueError, match="needs an index with a page_table"):
         Decoder(model, 1, 16, num_pages=4)(tensor([[5]]), tensor([0]))
+
+
+def test_a_refused_call_changes_no_layer(path):
+    """The first layer is a state, which would accept what the second, a full KVCache, refuses."""
+    model, ids = tiny_model("qwen3_5_text", device=path["device"]), torch.randint(97, (2, 9))
+    decoder, ids = Decoder(model, 2, 8, backend=path["backend"]), ids.to(path["device"])
+    expected = model(ids).logits
+    decoder(ids[:, :8], ids.new_tensor([[*range(8)], [0, 1, 2, 3, -1, -1, -1, -1]]))
+    before, results = [contents(cache) for cache in decoder.caches], []
+    with pytest.raises(IndexError, match="sequence 0 needed positions below max_length=8"):
+        results.append(decoder(ids[:, 4:5], ids.new_tensor([[8], [4]]))), decoder.check()
+    for cache, held in zip(decoder.caches, before, strict=True):
+        assert all(torch.equal(a[0], b[0]) for a, b in zip(contents(cache), held, strict=True))
+    if results:  # as on a GPU, where the other sequence is served
+        assert results[0][0].isnan().all()
+    else:
+        results.append(decoder(ids[:, 4:5], ids.new_tensor([[-1], [4]])))
+    assert_near(results[0][1, 0], expected[1, 4])

@@ -60,19 +60,27 @@ def launch_delta(size, dtype, *, length=80):
 def launch_cache(
     size, dtype, length, *, paged=False, ring=False, packed=False, options=False, fp8=False
 ):
-    """A write and an attend. `options` adds a window, softcap and sinks."""
+    """A write and an attend. `options` adds a window, softcap and sinks, and drops the stamps.
+
+    It also adds an attend that stands alone, and the check of several layers.
+    """
     data = torch.empty(2, 16 if paged else 1024, 2, size, dtype=cache.FP8 if fp8 else dtype)
     scales = torch.empty(2, 2, data.shape[1]).mT if fp8 else None
     integers = partial(torch.empty, dtype=torch.int64)
     held = integers(2, 1024) if ring else None
-    store = cache.Store(data, data, integers(1), scales, scales, held, 512 if options else None)
+    window, ledger = 512 if options else None, integers(2, cache.STAMPS + data.shape[1])
+    store = cache.Store(data, data, integers(1), scales, scales, held, window, ledger)
     q = torch.empty(1 if packed else 2, length, 8, size, dtype=dtype)
     homes = (None, integers(2, 64)) if paged else (integers(2), None)
-    index = cache.Index(integers(q.shape[:2]), *homes, integers(3) if packed else None)
+    offsets, stamps = integers(3) if packed else None, None if options else integers(2, 2)
+    index = cache.Index(integers(q.shape[:2]), *homes, offsets, stamps)
     scoring = cache.Scoring(1.0, 30.0, q[0, 0, :, 0]) if options else cache.Scoring(1.0)
-    located = cache_passes.locate(store, index, written=True)
-    cache_passes.write(store, located, q[:, :, :2], q[:, :, :2])
+    located = cache_passes.locate(store, index, written=False)
+    located = cache_passes.write(store, located, q[:, :, :2], q[:, :, :2])
     cache_passes.attend(store, located, q, scoring)
+    if options:
+        cache_passes.attend(store, cache_passes.locate(store, index, written=True), q, scoring)
+        cache_passes.refusals(store._replace(ledger=None), index, [ledger] * 3)
 
 
 def launch_state(length, *, delta=True, packed=False, size=128):
@@ -80,8 +88,11 @@ def launch_state(length, *, delta=True, packed=False, size=128):
     integers = partial(torch.empty, dtype=torch.int64)
     x, gate = torch.empty(1, length, 8, size, dtype=torch.bfloat16), torch.empty(1, length, 8)
     states = torch.empty(2, 8, size, size + (not delta))
-    index = cache.Index(integers(1, length), integers(1), None, integers(2) if packed else None)
-    step = state_passes.advance(as_store(2, integers(1)), index, integers(2))
+    offsets, stamps = integers(2) if packed else None, integers(1, 2) if delta else None
+    index = cache.Index(integers(1, length), integers(1), None, offsets, stamps)
+    store, progress = as_store(2, integers(1)), cache.Progress(integers(2), integers(2))
+    state_passes.refusals(store, index, [progress] * 3)
+    step = state_passes.advance(store, index, progress)
     options = index.cu_seqlens, 1.0, not delta, 0.0, delta, gate if delta else None
     outputs = Outputs(x, states, None if delta else gate)
     state_passes.recur(step, Problem(x, x, x, states, gate, *options), outputs)
@@ -124,6 +135,7 @@ def launch_everything(fp8):
                 launch_cache(block_d, DTYPES[size], length, paged=True, fp8=True)
     for length in (1, 80):
         launch_cache(128, torch.float16, length, ring=True, options=True, fp8=fp8)
+    launch_cache(64, torch.bfloat16, 1, paged=True, options=True)
     launch_cache(64, torch.bfloat16, 80, packed=True)
     launch_cache(64, torch.bfloat16, 4, packed=True, paged=True, options=True)
     for length in (packed.TILES[0][0], packed.TILES[1][0], 2 * packed.TILES[1][0]):

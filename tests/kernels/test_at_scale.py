@@ -5,6 +5,7 @@ import torch
 
 from safeops import CacheIndex, KVCache, segment_fsm
 from safeops.cache import reference
+from safeops_kernels.cache.problem import FILLED
 from tests.helpers import KERNEL_DTYPES, assert_near, randn, require_memory, short_id
 
 pytestmark = pytest.mark.cuda
@@ -14,6 +15,7 @@ pytestmark = pytest.mark.cuda
 def test_a_cache_of_more_than_2_to_the_31_elements(rows, slots):
     require_memory(16)
     cache = KVCache(rows, slots, 8, 128, dtype=torch.bfloat16, device="cuda")
+    cache._ledger[:, FILLED] = slots  # as if zeros had been written
     q, k, v = (randn(1, 1, 8, 128, dtype=torch.bfloat16) for _ in range(3))
     index = CacheIndex(*(torch.tensor([last - 1], device="cuda") for last in (slots, rows)))
     out = cache(q, 16 * q, v, index)  # the new key takes all the weight from the zeros before it

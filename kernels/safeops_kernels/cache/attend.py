@@ -18,8 +18,9 @@ from safeops_kernels import hardware
 from safeops_kernels.cache import tiles as tiling
 from safeops_kernels.cache.buffers import Buffer, buffers
 from safeops_kernels.cache.layout import Layout
-from safeops_kernels.cache.locate import Located, find_sequence
-from safeops_kernels.cache.plan import INDEX_SCALARS, count_packed_tiles, find_tile
+from safeops_kernels.cache.ledger import lacks_positions
+from safeops_kernels.cache.locate import FAULT_SPAN, Located, find_sequence
+from safeops_kernels.cache.plan import INDEX_SCALARS, UNWRITTEN, count_packed_tiles, find_tile
 from safeops_kernels.cache.problem import Scoring, Store
 from safeops_kernels.cache.softmax import accumulate, in_float16, unit_for
 from safeops_kernels.hardware import cdiv, next_power_of_2
@@ -43,6 +44,7 @@ def _attend(
     splits: tl.tensor,
     fault_ptr: tl.tensor,
     plan_ptr: tl.tensor,
+    ledger: tl.tuple,
     layout: Layout,
     positions_ptr: tl.tensor,
     rows_ptr: tl.tensor,
@@ -85,9 +87,20 @@ def _attend(
     given = tl.load(position_ptrs, t < readable, -1)
 
     index = (positions_ptr, rows_ptr, sequence_stride, token_stride, row_stride, N, T, R, L)
-    home, first, count, start, bad = find_sequence(
-        index, layout, plan_ptr, fault_ptr, sequence, BLOCK_T, PAGE, WRITTEN
+    # With no plan, each split checks the ledger for its own pages, and only after its loop.
+    CHECKS_LATER: tl.constexpr = plan_ptr is None and PAGE > 0 and ledger is not None
+    home, first, count, start, fault = find_sequence(
+        index,
+        None if CHECKS_LATER else ledger,
+        layout,
+        plan_ptr,
+        fault_ptr,
+        sequence,
+        BLOCK_T,
+        PAGE,
+        WRITTEN,
     )
+    bad = fault != 0
     p = tl.where(bad | (given < 0), -1, given - home[1]).to(tl.int32)
 
     # The tile's live tokens, counted from the sequence's first, see positions oldest..length − 1.
@@ -100,6 +113,7 @@ def _attend(
     share = tl.cdiv(tl.cdiv(length - oldest, BLOCK_N), splits) * BLOCK_N
     begin = oldest + split * share
     end = tl.minimum(begin + share, length)
+    checked = tl.maximum(begin - 1, oldest), tl.where(begin < end, end, 0)  # from the page before
 
     if keys.scales is not None and q.dtype == tl.bfloat16:
         q, scale = in_float16(q, scale)
@@ -120,6 +134,10 @@ def _attend(
     if begin < end:  # or an empty split would still fill the loop's pipeline
         softmax = accumulate(softmax, queries, slots, begin, end, D, PAGE, BLOCK_N, True)
     o, peak, maximum, total = softmax
+    if CHECKS_LATER:
+        lacks = lacks_positions(ledger, layout, sequence, home, *checked, end == length, PAGE, 128)
+        tl.store(fault_ptr, sequence * FAULT_SPAN + UNWRITTEN, lacks)
+        bad |= lacks  # one split's NaN reaches the result
 
     shrink = 1.0
     if sinks_ptr is not None:

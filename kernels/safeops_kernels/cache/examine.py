@@ -79,12 +79,12 @@ def examine(
     length: tl.tensor,
     BLOCK_T: tl.constexpr,
     PAGE: tl.constexpr,
-    WRITTEN: tl.constexpr,  # a ring must hold this call's own positions as well
+    WRITTEN: tl.constexpr,  # the cache must hold this call's own positions as well
 ) -> tl.tuple:
     """(row, base, first, count, start, fault) of `length` tokens from `offset` on.
 
     Positions are counted from base, which is 0 except in a ring. So they fit in 32 bits.
-    Whether other sequences use the same row or pages is for the caller to find.
+    The caller checks the ledger, and whether other sequences use the same row or pages.
     """
     positions_ptr, rows_ptr, sequence_stride, token_stride, row_stride, _, _, R, L = index
     row = sequence if rows_ptr is None else tl.load(rows_ptr + sequence * row_stride).to(tl.int64)

@@ -18,3 +18,4 @@ class Fault(IntEnum):
     SHARED_HOME = 7
     COPY = 8
     OUT_OF_STEP = 9  # a recurrent state's row is at another position
+    UNWRITTEN = 10  # it would read what it didn't write

@@ -16,6 +16,7 @@ class Layout(NamedTuple):
     held_row_stride: Any
     held_slot_stride: Any
     window: Any
+    stamps: Any  # [N, 2], contiguous
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """Tells each program where its sequence is, and whether its index is good, without a host sync.
 
-In a decode step every program works that out for itself, which saves a launch. So it does in a
-plain prefill, where it reads far more keys than positions. Other calls make a plan first.
+In a decode step the first kernel's programs work that out for themselves, which saves a launch. So
+they do in a plain prefill. A write then hands what it found to the attention that follows. Other
+calls make a plan first.
 """
 
 from typing import Any
@@ -14,11 +15,20 @@ from safeops_kernels import hardware
 from safeops_kernels.cache import faults
 from safeops_kernels.cache.examine import BLOCK, HOME_RANGE, POSITION_RANGE, examine, lacks_pages
 from safeops_kernels.cache.layout import Layout, page_at
-from safeops_kernels.cache.plan import FIELDS, SHARED_HOME, make_plan, read_plan
+from safeops_kernels.cache.ledger import lacks_history
+from safeops_kernels.cache.plan import (
+    FIELDS,
+    SHARED_HOME,
+    UNWRITTEN,
+    make_plan,
+    mark_readers,
+    read_plan,
+)
 from safeops_kernels.cache.problem import Index, Store, capacity
 from safeops_kernels.primitives import LAUNCH_OPTIONS, offsets
 
 FAULT_SPAN = tl.constexpr(faults.FAULT_SPAN)
+LEAST_PAGES, MOST_PAGES, PAGES_PER_WARP = 512, 2048, 128
 
 Located = dict[str, Any]  # the arguments that a kernel hands to `find_sequence`
 
@@ -54,15 +64,42 @@ def _pages_written(
 
 
 @triton.jit
+def _history_is_written(
+    index: tl.tuple,
+    layout: Layout,
+    b: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    PAGE: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+) -> tl.tensor:
+    """Whether this step writes a page from columns begin..end − 1 of sequence b."""
+    N = index[5]
+    hits = tl.zeros([BLOCK_P], tl.int32)
+    for first in range(begin, end, BLOCK_P):
+        column = first + tl.arange(0, BLOCK_P)
+        pages = tl.where(column < end, page_at(layout, b, column, column < end), -2)
+        for first_other in range(0, N, 16):
+            written = _pages_written(index, layout, first_other + tl.arange(0, 16), PAGE)
+            hits |= tl.max((written[:, None] == pages[None, :]).to(tl.int32), 0)
+    return tl.max(hits) > 0
+
+
+@triton.jit
 def _examine_paged_token(
-    index: tl.tuple, layout: Layout, b: tl.tensor, PAGE: tl.constexpr
+    index: tl.tuple,
+    layout: Layout,
+    b: tl.tensor,
+    PAGE: tl.constexpr,
+    WRITTEN: tl.constexpr,
+    BLOCK_P: tl.constexpr,
 ) -> tl.tuple:
     """`examine` for a paged decode step, with shared pages among the faults.
 
     No key is read until this ends, so the first loads are all issued before any is waited for.
     """
     positions_ptr, _, sequence_stride, _, _, N, _, R, L = index
-    column, others = tl.arange(0, BLOCK), tl.arange(0, 128)
+    column, others = tl.arange(0, BLOCK_P), tl.arange(0, 128)
     position = tl.load(positions_ptr + b * sequence_stride)
     pages = page_at(layout, b, column, column < L // PAGE)
     written = _pages_written(index, layout, others, PAGE)
@@ -73,12 +110,15 @@ def _examine_paged_token(
     end = tl.cdiv(start + 1, PAGE)
     needed = (column >= begin) & (column < end)
     missing = tl.max((needed & ((pages < 0) | (pages >= R))).to(tl.int32)) > 0
-    if end > BLOCK:
-        missing |= lacks_pages(layout, b, tl.maximum(begin, BLOCK), end, R)
+    if end > BLOCK_P:
+        missing |= lacks_pages(layout, b, tl.maximum(begin, BLOCK_P), end, R)
     users = (written == own).to(tl.int32)
     for first in range(128, N, 128):
         users += (_pages_written(index, layout, first + others, PAGE) == own).to(tl.int32)
-    fault = tl.where(missing, HOME_RANGE, tl.where(tl.sum(users) > 1, SHARED_HOME, 0))
+    shared = tl.sum(users) > 1
+    if layout.stamps is None and not WRITTEN:  # an allocator never hands out a shared page
+        shared |= _history_is_written(index, layout, b, begin, end - 1, PAGE, BLOCK_P)
+    fault = tl.where(missing, HOME_RANGE, tl.where(shared, SHARED_HOME, 0))
     fault = tl.where(position < 0, 0, tl.where(position >= L, POSITION_RANGE, fault))
     return b, tl.zeros([], tl.int64), 0, (position >= 0).to(tl.int32), start, fault
 
@@ -86,6 +126,7 @@ def _examine_paged_token(
 @triton.jit
 def find_sequence(
     index: tl.tuple,
+    ledger: tl.tuple,
     layout: Layout,
     plan_ptr: tl.tensor,
     fault_ptr: tl.tensor,
@@ -93,8 +134,9 @@ def find_sequence(
     BLOCK_T: tl.constexpr,
     PAGE: tl.constexpr,
     WRITTEN: tl.constexpr,
+    BLOCK_P: tl.constexpr = BLOCK,  # entries of a page table to check at a time
 ) -> tl.tuple:
-    """A sequence's (home, first, count, start, bad), where home is what `place` takes.
+    """A sequence's (home, first, count, start, fault), where home is what `place` takes.
 
     A bad sequence is recorded at fault_ptr, and has a count of 0 like one that is all padding.
     """
@@ -102,27 +144,45 @@ def find_sequence(
     if plan_ptr is not None:
         row, base, first, count, start, fault = read_plan(plan_ptr, N, sequence)
     elif layout.table is not None:
-        row, base, first, count, start, fault = _examine_paged_token(index, layout, sequence, PAGE)
+        found = _examine_paged_token(index, layout, sequence, PAGE, WRITTEN, BLOCK_P)
+        row, base, first, count, start, fault = found
     else:
         found = examine(index, layout, sequence, 0, T, BLOCK_T, PAGE, WRITTEN)
         row, base, first, count, start, fault = found
         if rows_ptr is not None:  # noqa: SIM102 (known when compiling)
             if (count > 0) & (fault == 0):
                 fault = tl.where(_row_is_shared(index, sequence, row), SHARED_HOME, fault)
-    bad = fault != 0
-    tl.store(fault_ptr, sequence * FAULT_SPAN + fault, bad)
-    return (row, base, L), first, tl.where(bad, 0, count), start, bad
+    home = row, base, L
+    if plan_ptr is None and ledger is not None:
+        good = tl.where(fault == 0, count, 0)
+        lacks = lacks_history(ledger, layout, sequence, home, start, good, PAGE, WRITTEN, BLOCK_P)
+        fault = tl.where(lacks, UNWRITTEN, fault)
+    tl.store(fault_ptr, sequence * FAULT_SPAN + fault, fault != 0)
+    return home, first, tl.where(fault != 0, 0, count), start, fault
+
+
+def table_options(located: Located) -> dict[str, int]:
+    """For a kernel with one program for each sequence, which may check all of its pages.
+
+    Each round of that waits for two loads in turn, so a long table gets more warps.
+    """
+    examines = located["PAGE"] and located["plan_ptr"] is None
+    width = located["L"] // located["PAGE"] if examines else 1
+    block = min(max(hardware.next_power_of_2(width), LEAST_PAGES), MOST_PAGES)
+    return {"BLOCK_P": block, "num_warps": max(block // PAGES_PER_WARP, 4)}
 
 
 def locate(store: Store, index: Index, written: bool) -> Located:
-    """`written` says that the call only attends, so a ring must hold its positions already."""
-    positions, rows, table, cu_seqlens = index
+    """`written` says that the call only attends, so the cache must hold its positions."""
+    positions, rows, table, cu_seqlens, stamps = index
     homes, slots = store.keys.shape[:2]
     length, packed = positions.shape[1], cu_seqlens is not None
     pages, ring = ((None,) * 3 if x is None else (x, *x.stride()) for x in (table, store.held))
+    stamps = None if stamps is None else stamps.contiguous()
     located = {
         "plan_ptr": None,
-        "layout": Layout._make((*pages, *ring, store.window)),
+        "ledger": None if store.ledger is None else (store.ledger, *store.ledger.stride()),
+        "layout": Layout._make((*pages, *ring, store.window, stamps)),
         "positions_ptr": positions,
         "rows_ptr": rows,
         "sequence_stride": 0 if packed else positions.stride(0),
@@ -133,7 +193,7 @@ def locate(store: Store, index: Index, written: bool) -> Located:
         "R": homes,
         "L": capacity(store, index),
         "PAGE": 0 if table is None else slots,
-        "WRITTEN": int(written and store.held is not None),
+        "WRITTEN": int(written),
     }
     if packed or (length > 1 and (table is not None or store.window is not None)):
         size = FIELDS.value * (index.sequences + 1) + homes
@@ -142,6 +202,9 @@ def locate(store: Store, index: Index, written: bool) -> Located:
             make_plan[(index.sequences + 1,)](
                 None if cu_seqlens is None else cu_seqlens.contiguous(), **located, **LAUNCH_OPTIONS
             )
+            if table is not None and stamps is None and not written:
+                arguments = (located[name] for name in ("plan_ptr", "layout", "N", "PAGE"))
+                mark_readers[(index.sequences,)](*arguments, **LAUNCH_OPTIONS)
     return located | {
         "fault_ptr": store.fault,
         "PACKED": int(packed),

@@ -10,11 +10,13 @@ import triton.language as tl
 from safeops_kernels.cache.examine import BLOCK, HOME_RANGE, examine
 from safeops_kernels.cache.faults import Fault
 from safeops_kernels.cache.layout import Layout, page_at
+from safeops_kernels.cache.ledger import lacks_history
 
 FIELDS = tl.constexpr(9)
 OFFSET, LENGTH, ROW, BASE, FIRST, COUNT, START, FAULT, SHARED = map(tl.constexpr, range(9))
 BAD_OFFSETS = tl.constexpr(Fault.OFFSETS.value)
 SHARED_HOME = tl.constexpr(Fault.SHARED_HOME.value)
+UNWRITTEN = tl.constexpr(Fault.UNWRITTEN.value)
 
 # Kernel arguments whose values must not select a new compilation.
 INDEX_SCALARS = ["sequence_stride", "token_stride", "row_stride", "N", "T", "R", "L"]
@@ -55,6 +57,7 @@ def _claim(
 def make_plan(
     offsets_ptr: tl.tensor,  # [N + 1], contiguous; None unless packed
     plan_ptr: tl.tensor,  # zeros
+    ledger: tl.tuple,
     layout: Layout,
     positions_ptr: tl.tensor,
     rows_ptr: tl.tensor,
@@ -79,9 +82,7 @@ def make_plan(
         tl.store(_field(plan_ptr, N, FAULT) + sequence, BAD_OFFSETS, sequence == 0)
     elif sequence < N:
         found = examine(index, layout, sequence, offset, length, BLOCK, PAGE, WRITTEN)
-        for field in tl.static_range(6):
-            tl.store(_field(plan_ptr, N, ROW + field) + sequence, found[field])
-        row, _, _, count, start, fault = found
+        row, base, first_live, count, start, fault = found
         if layout.table is not None:
             placed = (count > 0) & ((fault == 0) | (fault == HOME_RANGE))
             end = tl.where(placed, tl.cdiv(start + count, PAGE), 0)
@@ -91,6 +92,43 @@ def make_plan(
                 _claim(plan_ptr, N, sequence, pages, (column < end) & (pages >= 0) & (pages < R))
         elif rows_ptr is not None:
             _claim(plan_ptr, N, sequence, row, (count > 0) & (row >= 0) & (row < R))
+        home = row, base, L
+        if ledger is not None:
+            good = tl.where(fault == 0, count, 0)
+            lacks = lacks_history(ledger, layout, sequence, home, start, good, PAGE, WRITTEN, BLOCK)
+            fault = tl.where(lacks, UNWRITTEN, fault)
+        write_plan(plan_ptr, N, sequence, (home, first_live, count, start, fault))
+
+
+@triton.jit(do_not_specialize=["N"])
+def mark_readers(plan_ptr: tl.tensor, layout: Layout, N: tl.tensor, PAGE: tl.constexpr) -> None:
+    """Once all pages are claimed, mark each sequence whose history has one of them."""
+    sequence = tl.program_id(0).to(tl.int64)
+    _row, _base, _first, count, start, fault = read_plan(plan_ptr, N, sequence)
+    oldest = 0 if layout.window is None else tl.maximum(start - layout.window + 1, 0)
+    end = tl.where((count > 0) & (fault == 0), start // PAGE, 0)
+    owners = tl.zeros([BLOCK], tl.int64)
+    for first in range(oldest // PAGE, end, BLOCK):
+        column = first + tl.arange(0, BLOCK)
+        pages = page_at(layout, sequence, column, column < end)
+        owners |= tl.load(_field(plan_ptr, N, FIELDS) + pages, column < end, 0)
+    tl.store(_field(plan_ptr, N, SHARED) + sequence, 1, tl.max(owners) > 0)
+
+
+@triton.jit
+def write_plan(plan: tl.tensor, N: tl.tensor, sequence: tl.tensor, found: tl.tuple) -> None:
+    """Store a sequence's (home, first, count, start, fault)."""
+    home, first, count, start, fault = found
+    fields = home[0], home[1], first, count, start, fault
+    for field in tl.static_range(6):
+        tl.store(_field(plan, N, ROW + field) + sequence, fields[field])
+
+
+@triton.jit
+def hand_on(plan: tl.tensor, N: tl.tensor, sequence: tl.tensor, found: tl.tuple) -> None:
+    """Store all that `read_plan` reads, in a plan that starts out empty."""
+    write_plan(plan, N, sequence, found)
+    tl.store(_field(plan, N, SHARED) + sequence, 0)
 
 
 @triton.jit
@@ -103,7 +141,8 @@ def read_plan(plan: tl.tensor, N: tl.tensor, sequence: tl.tensor) -> tl.tuple:
     start = tl.load(_field(plan, N, START)).to(tl.int32)
     fault = tl.load(_field(plan, N, FAULT)).to(tl.int32)
     shared = tl.load(_field(plan, N, SHARED)) > 0
-    return row, base, first, count, start, tl.where((fault == 0) & shared, SHARED_HOME, fault)
+    fault = tl.where(((fault == 0) | (fault == UNWRITTEN)) & shared, SHARED_HOME, fault)
+    return row, base, first, count, start, fault
 
 
 @triton.jit

@@ -10,6 +10,14 @@ FP8_MAX = 448.0
 SMALLEST_SCALE = 2.0**-126  # keeps a vector of zeros from dividing by zero
 RING_POSITIONS = 2**62  # leaves room to add to a position in int64
 
+# A ledger says whose tokens a cache holds. It is int64, with these columns for each row or page:
+FILLED = 0  # how many slots, from the first, hold its sequence's history; in a ring, positions
+VERSION = 1  # of a page's contents: WRITES · pages + page, at its last write. A copy takes it along
+LINK = 2  # the version that the page before it had, when this one was begun
+FIRST = LINK  # in a row, the position that its history starts at: 0, unless a window of 1 skipped
+WRITES = 3  # how often the page has been written. A copy leaves it, so that no version recurs
+STAMPS = 4  # from here, one column for each slot: the stamp of its token, or 0
+
 
 class Store(NamedTuple):
     keys: Tensor  # [rows or pages, slots, H, D], like values
@@ -19,6 +27,7 @@ class Store(NamedTuple):
     value_scales: Tensor | None = None
     held: Tensor | None = None  # [rows, slots], for a ring: 1 + each slot's position, or 0
     window: int | None = None
+    ledger: Tensor | None = None  # [rows or pages, STAMPS + slots]
 
 
 class Index(NamedTuple):
@@ -26,10 +35,20 @@ class Index(NamedTuple):
     rows: Tensor | None = None  # [N]; None for a paged cache
     page_table: Tensor | None = None  # [N, P]; None for an unpaged cache
     cu_seqlens: Tensor | None = None  # [N + 1]
+    # [N, 2]: the stamp of the token before each sequence's first, and the number that gives this
+    # call's tokens their stamps, when added to their positions.
+    stamps: Tensor | None = None
 
     @property
     def sequences(self) -> int:
         return self.positions.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+
+class Progress(NamedTuple):
+    """How far each row of a recurrent state has come."""
+
+    next_positions: Tensor  # [rows]
+    last_stamps: Tensor | None = None  # [rows], of the token before that position
 
 
 class Scoring(NamedTuple):

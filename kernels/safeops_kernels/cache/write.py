@@ -1,5 +1,6 @@
 """Stores k and v at their positions, for the live tokens of good sequences."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,8 +8,9 @@ from torch import Tensor
 from safeops_kernels import hardware
 from safeops_kernels.cache.buffers import Buffer, buffers, quantise, scales_at, vectors_at
 from safeops_kernels.cache.layout import Layout, held_at, place
-from safeops_kernels.cache.locate import Located, find_sequence
-from safeops_kernels.cache.plan import INDEX_SCALARS, count_packed_tiles, find_tile
+from safeops_kernels.cache.ledger import STAMPS, entry_at, record_write, stamp_of
+from safeops_kernels.cache.locate import Located, find_sequence, table_options
+from safeops_kernels.cache.plan import FIELDS, INDEX_SCALARS, count_packed_tiles, find_tile, hand_on
 from safeops_kernels.cache.problem import Store
 from safeops_kernels.hardware import cdiv, next_power_of_2
 from safeops_kernels.primitives import LAUNCH_OPTIONS
@@ -46,8 +48,10 @@ def _write(
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     workers: tl.tensor,  # programs per sequence, or in all if packed
+    new_plan_ptr: tl.tensor,  # to fill in, or None if there is a plan
     fault_ptr: tl.tensor,
     plan_ptr: tl.tensor,
+    ledger: tl.tuple,
     layout: Layout,
     positions_ptr: tl.tensor,
     rows_ptr: tl.tensor,
@@ -62,6 +66,7 @@ def _write(
     WRITTEN: tl.constexpr,
     PACKED: tl.constexpr,
     BLOCK_T: tl.constexpr,
+    BLOCK_P: tl.constexpr,
     H: tl.constexpr,
     D: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -72,9 +77,10 @@ def _write(
     if PACKED:
         sequence, worker, offset, _ = find_tile(plan_ptr, N, worker, H, BLOCK_M)
     index = (positions_ptr, rows_ptr, sequence_stride, token_stride, row_stride, N, T, R, L)
-    home, first, count, start, _bad = find_sequence(
-        index, layout, plan_ptr, fault_ptr, sequence, BLOCK_T, PAGE, WRITTEN
+    found = find_sequence(
+        index, ledger, layout, plan_ptr, fault_ptr, sequence, BLOCK_T, PAGE, WRITTEN, BLOCK_P
     )
+    home, first, count, start, _fault = found
 
     d = tl.arange(0, BLOCK_D)
     vectors = count.to(tl.int64) * H
@@ -89,9 +95,19 @@ def _write(
         _store(values, v, (row, slot, h), d, live, mask)
         if layout.held is not None:
             tl.store(held_at(layout, row, slot), home[1] + start + t + 1, live & (h == 0))
+        if ledger is not None:
+            stamp = stamp_of(layout, sequence, home[1] + start + t, count > 0)
+            tl.store(entry_at(ledger, row, slot + STAMPS), stamp, live & (h == 0))
+
+    if worker == 0:
+        if ledger is not None:
+            record_write(ledger, layout, home, start, count, R, PAGE)
+        if new_plan_ptr is not None:
+            hand_on(new_plan_ptr, N, sequence, found)
 
 
-def write(store: Store, located: Located, k: Tensor, v: Tensor) -> None:
+def write(store: Store, located: Located, k: Tensor, v: Tensor) -> Located:
+    """Returns `located` with a plan, so that an attend after this needn't examine the index."""
     batch, length, heads, head_dim = k.shape
     block_d = next_power_of_2(head_dim)
     block_m = TILE_ELEMENTS // max(block_d, 32)
@@ -101,13 +117,18 @@ def write(store: Store, located: Located, k: Tensor, v: Tensor) -> None:
         # Each worker may check all of a sequence's positions, so their number mustn't grow with T.
         programs = PROGRAMS_PER_MULTIPROCESSOR * hardware.describe(k.device).multiprocessors
         workers = min(cdiv(length * heads, block_m), cdiv(programs, batch))
+    plan = None
+    if located["plan_ptr"] is None:
+        plan = k.new_empty(FIELDS.value * (batch + 1), dtype=torch.int64)
     with hardware.device_of(k):
         _write[(batch * workers,)](
-            *(k, v, *buffers(store), k.stride(), v.stride(), workers),
+            *(k, v, *buffers(store), k.stride(), v.stride(), workers, plan),
             **located,
+            **table_options(located),
             H=heads,
             D=head_dim,
             BLOCK_M=block_m,
             BLOCK_D=block_d,
             **LAUNCH_OPTIONS,
         )
+    return located if plan is None else located | {"plan_ptr": plan}

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from safeops_kernels.cache.faults import Fault
 from safeops_kernels.cache.layout import Layout
+from safeops_kernels.cache.ledger import is_foreign, stamp_of
 from safeops_kernels.cache.locate import FAULT_SPAN, find_sequence, locate
-from safeops_kernels.cache.plan import INDEX_SCALARS, read_span
-from safeops_kernels.cache.problem import Index, Store
+from safeops_kernels.cache.plan import INDEX_SCALARS, UNWRITTEN, read_span
+from safeops_kernels.cache.problem import Index, Progress, Store
 from safeops_kernels.linear.problem import Homes
 from safeops_kernels.primitives import LAUNCH_OPTIONS, launching_on
 from safeops_kernels.state.marks import DROPPED, KEPT, PADDING
@@ -29,12 +30,31 @@ class Step(NamedTuple):
     cu_seqlens: Tensor | None
 
 
+@triton.jit
+def step_fault(
+    layout: Layout,
+    sequence: tl.tensor,
+    next_ptr: tl.tensor,  # to its row's next position
+    stamp_ptr: tl.tensor,  # to its row's last stamp, or None
+    start: tl.tensor,
+    count: tl.tensor,
+) -> tl.tensor:
+    """Why a sequence can't go on from its row's state, or 0."""
+    resumes = (count > 0) & (start != 0)
+    fault = tl.where(resumes & (start != tl.load(next_ptr, resumes, 0)), OUT_OF_STEP, 0)
+    if layout.stamps is not None and stamp_ptr is not None:
+        foreign = is_foreign(layout, sequence, start - 1, tl.load(stamp_ptr, resumes, 0), resumes)
+        fault = tl.where((fault == 0) & foreign, UNWRITTEN, fault)
+    return fault
+
+
 # fmt: off
 @triton.jit(do_not_specialize=INDEX_SCALARS)
 def _advance(
     next_positions: tl.tensor, next_stride: tl.int64,
+    last_stamps: tl.tensor, stamp_stride: tl.int64,
     sources: tl.tensor, targets: tl.tensor, marks: tl.tensor, spans: tl.tensor,
-    plan_ptr: tl.tensor, fault_ptr: tl.tensor, layout: Layout,
+    plan_ptr: tl.tensor, fault_ptr: tl.tensor, ledger: tl.tuple, layout: Layout,
     positions_ptr: tl.tensor, rows_ptr: tl.tensor,
     sequence_stride: tl.tensor, token_stride: tl.tensor, row_stride: tl.tensor,
     N: tl.tensor, T: tl.tensor, R: tl.tensor, L: tl.tensor,
@@ -43,16 +63,20 @@ def _advance(
     # fmt: on
     n = tl.program_id(0).to(tl.int64)
     index = (positions_ptr, rows_ptr, sequence_stride, token_stride, row_stride, N, T, R, L)
-    home, first, count, start, bad = find_sequence(
-        index, layout, plan_ptr, fault_ptr, n, BLOCK_T, PAGE, WRITTEN
+    home, first, count, start, fault = find_sequence(
+        index, ledger, layout, plan_ptr, fault_ptr, n, BLOCK_T, PAGE, WRITTEN
     )
     row = home[0]
-    expected = tl.load(next_positions + row * next_stride, count > 0, 0)
-    out_of_step = (count > 0) & (start != 0) & (start != expected)
-    tl.store(fault_ptr, n * FAULT_SPAN + OUT_OF_STEP, out_of_step)
-    bad, count = bad | out_of_step, tl.where(out_of_step, 0, count)
-    tl.debug_barrier()  # every warp has read the position
-    tl.store(next_positions + row * next_stride, start + count, count > 0)
+    next_positions += row * next_stride
+    if last_stamps is not None:
+        last_stamps += row * stamp_stride
+    own_fault = step_fault(layout, n, next_positions, last_stamps, start, count)
+    tl.store(fault_ptr, n * FAULT_SPAN + own_fault, own_fault != 0)
+    bad, count = (fault | own_fault) != 0, tl.where(own_fault != 0, 0, count)
+    tl.debug_barrier()  # every warp has read the position and the stamp
+    tl.store(next_positions, start + count, count > 0)
+    if last_stamps is not None:
+        tl.store(last_stamps, stamp_of(layout, n, start + count - 1, count > 0), count > 0)
     tl.store(sources + n, tl.where((count > 0) & (start > 0), row, -1))
     tl.store(targets + n, tl.where(count > 0, row, -1))
 
@@ -73,8 +97,8 @@ def _advance(
         tl.store(marks + begin + c, mark, c < length)
 
 
-def advance(store: Store, index: Index, next_positions: Tensor) -> Step:
-    count, positions = index.sequences, index.positions
+def advance(store: Store, index: Index, progress: Progress) -> Step:
+    count, positions, (next_positions, stamps) = index.sequences, index.positions, progress
     sources, targets = (positions.new_empty(count, dtype=torch.int64) for _ in range(2))
     # No program visits the tokens past the last offset.
     new = positions.new_empty if index.cu_seqlens is None else positions.new_zeros
@@ -83,7 +107,8 @@ def advance(store: Store, index: Index, next_positions: Tensor) -> Step:
 
     def launch() -> None:
         _advance[(count,)](
-            *(next_positions, next_positions.stride(0), *homes, step.spans),
+            *(next_positions, next_positions.stride(0)),
+            *(stamps, 0 if stamps is None else stamps.stride(0), *homes, step.spans),
             **locate(store, index, written=False),
             **LAUNCH_OPTIONS,
         )

@@ -1,4 +1,4 @@
-"""The three steps that every path of a StateCache offers: `advance`, then `recur` or `convolve`.
+"""What every path of a StateCache offers: `advance`, then `recur` or `convolve`; and `refusals`.
 
 `recur` runs linear attention's own kernels, which read and write each state at its row.
 """
@@ -10,8 +10,9 @@ from safeops_kernels.linear.problem import Outputs, Problem
 from safeops_kernels.state.advance import Step, advance
 from safeops_kernels.state.convolve import convolve
 from safeops_kernels.state.padding import run_padded
+from safeops_kernels.state.screen import refusals
 
-__all__ = ["advance", "convolve", "recur"]
+__all__ = ["advance", "convolve", "recur", "refusals"]
 
 
 def recur(step: Step, problem: Problem, outputs: Outputs) -> None:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from safeops.cache.screen import Screened, screen
+from safeops.cache.ledger_device import is_foreign, stamp_of
+from safeops.cache.screen import Screened, record_faults, screen
 from safeops.linear import chunked
-from safeops_kernels.cache.faults import FAULT_SPAN, Fault
-from safeops_kernels.cache.problem import Index, Store
+from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.problem import Index, Progress, Store
 from safeops_kernels.linear.problem import DROPPED, KEPT, Homes, Outputs, Problem, gather_states
 from safeops_kernels.state.padding import as_marked, run_padded
 
@@ -26,15 +27,33 @@ def _store_rows(buffer: Tensor, targets: Tensor, new: Tensor) -> None:
     buffer[targets[writer].clamp(min=0)] = new[writer].where(stored.any(), buffer[:1])
 
 
-def advance(store: Store, index: Index, next_positions: Tensor) -> Step:
+def _faults(found: Screened, progress: Progress) -> Tensor:
+    """`[N + 1]`: why each sequence can't go on from its row's state, or 0."""
+    rows, start = found.homes[:, 0], found.start
+    faults = (start != progress.next_positions[rows]) * Fault.OUT_OF_STEP.value
+    if progress.last_stamps is not None:
+        foreign = is_foreign(found.given, start - 1, progress.last_stamps[rows])
+        faults.masked_fill_(foreign & (faults == 0), Fault.UNWRITTEN.value)
+    return faults * ((found.size > 0) & (start != 0))
+
+
+def refusals(store: Store, index: Index, progress: list[Progress]) -> Tensor:
     found = screen(store, index, written=False)
-    rows, start, count = found.homes[:, 0], found.start, found.size
-    out_of_step = (count > 0) & (start != 0) & (start != next_positions[rows])
-    numbers = torch.arange(len(rows), device=rows.device)
-    store.fault.clamp_(min=((numbers * FAULT_SPAN + Fault.OUT_OF_STEP.value) * out_of_step).max())
-    targets = rows.where((count > 0) & ~out_of_step, -1)[:-1]
-    _store_rows(next_positions, targets, (start + count)[:-1])
-    kept = found.kept & ~out_of_step[found.sequence]
+    faults = torch.stack([_faults(found, layer) for layer in progress], 1)
+    record_faults(store, faults.amax(1))
+    return ((faults > 0) | found.refused[:, None])[:-1]
+
+
+def advance(store: Store, index: Index, progress: Progress) -> Step:
+    found = screen(store, index, written=False)
+    start, end, faults = found.start, found.start + found.size, _faults(found, progress)
+    record_faults(store, faults)
+    targets = found.homes[:, 0].where((found.size > 0) & (faults == 0), -1)[:-1]
+    _store_rows(progress.next_positions, targets, end[:-1])
+    if progress.last_stamps is not None:
+        numbers = torch.arange(len(targets), device=targets.device)
+        _store_rows(progress.last_stamps, targets, stamp_of(index, numbers, end[:-1] - 1))
+    kept = found.kept & (faults == 0)[found.sequence]
     marks = (found.live * torch.where(kept, KEPT, DROPPED)).contiguous()
     return Step(Homes(targets.where(start[:-1] > 0, -1), targets, marks), found)
 

@@ -1,5 +1,8 @@
 """The recurrent cache's module: its buffers, checks and defaults."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,17 +16,18 @@ from safeops._checks import (
     check_tensor,
     refuse_forward_mode,
 )
-from safeops._compat import ModuleWithState
+from safeops._compat import ModuleWithPrivateState, constant
 from safeops.cache.faults import raise_recorded
 from safeops.cache.gradients import refuse_gradients
 from safeops.cache.index import CacheIndex, Rows, as_row_pairs, check_fits, unpack_index
 from safeops.cache.state import ops
 from safeops.linear.attention import prepare_tokens
+from safeops_kernels.cache.problem import Index, Progress
 from safeops_kernels.limits import MAX_CONV_SIZE
 from safeops_kernels.linear.problem import state_dtype
 
 
-class StateCache(ModuleWithState):
+class StateCache(ModuleWithPrivateState):
     """One layer's `linear_attention` state and convolution history, in buffers that never move.
 
     A state can't forget tokens, so each row records its next position. A sequence starts there,
@@ -50,6 +54,8 @@ class StateCache(ModuleWithState):
     next_positions: Tensor
     history: Tensor | None
     _history_positions: Tensor | None  # `convolve` may be called before or after the recurrence
+    _last_stamps: Tensor  # of each row's last token, which says whose state it is
+    _history_stamps: Tensor | None
     _fault: Tensor  # the last bad index met on the GPU, or 0
     is_paged = False
 
@@ -99,6 +105,8 @@ class StateCache(ModuleWithState):
             "next_positions": zeros(batch_size),
             "history": zeros(*history_shape, dtype=dtype) if conv_dim else None,
             "_history_positions": zeros(batch_size) if conv_dim else None,
+            "_last_stamps": zeros(batch_size),
+            "_history_stamps": zeros(batch_size) if conv_dim else None,
             "_fault": zeros(1),
         }
         for name, buffer in buffers.items():
@@ -129,10 +137,14 @@ class StateCache(ModuleWithState):
                 f"{columns - self.normalize}], got {list(q.shape)} and {list(v.shape)}."
             )
         given = q, k, v, log_decay, beta
+        positions, rows, _, cu_seqlens, stamps = self._resolve(index, *q.shape[:2])
+        *buffers, last_stamps = self._state_buffers(
+            "states", "next_positions", "_fault", "_last_stamps"
+        )
         out = ops.recur(
-            *(self.states, self.next_positions, self._fault, *map(_detached, given[:3])),
-            *(*self._resolve(index, q), scale, *map(_detached, given[3:])),
-            *(eps, qk_l2norm, self.backend),
+            *(*buffers, *map(_detached, given[:3])),
+            *(positions, rows, cu_seqlens, constant(scale), *map(_detached, given[3:])),
+            *(constant(eps), qk_l2norm, self.backend, last_stamps, stamps),
         )
         return refuse_gradients(out, *given)
 
@@ -158,9 +170,13 @@ class StateCache(ModuleWithState):
                 f"weight must be [conv_dim, conv_size] = {[channels, held + 1]}, got "
                 f"{list(weight.shape)}. For a Conv1d's weight pass weight.squeeze(1)."
             )
+        positions, rows, _, cu_seqlens, stamps = self._resolve(index, *x.shape[:2])
+        *buffers, last_stamps = self._state_buffers(
+            "history", "_history_positions", "_fault", "_history_stamps"
+        )
         y = ops.convolve(
-            *(self.history, self._history_positions, self._fault, x.detach(), weight.detach()),
-            *(*self._resolve(index, x), self.backend),
+            *(*buffers, x.detach(), weight.detach()),
+            *(positions, rows, cu_seqlens, self.backend, last_stamps, stamps),
         )
         return refuse_gradients(y, x, weight)
 
@@ -171,9 +187,9 @@ class StateCache(ModuleWithState):
             source, target: One int each, or as many in a list or tensor. Targets are distinct.
         """
         ops.copy_rows(
-            *(self.states, self.next_positions, self._fault),
+            *self._state_buffers("states", "next_positions", "_fault"),
             *as_row_pairs(source, target, self.states.device),
-            *(self.history, self._history_positions),
+            *(self.history, self._history_positions, self._last_stamps, self._history_stamps),
         )
 
     def check(self) -> None:
@@ -187,6 +203,22 @@ class StateCache(ModuleWithState):
             options += [f"conv_dim={self.history.shape[2]}, conv_size={self.history.shape[1] + 1}"]
         return ", ".join([*map(str, [*sizes, columns - self.normalize]), *options])
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "_last_stamps"):  # format 1
+            zeros = partial(torch.zeros_like, self.next_positions)
+            self._add_exact_buffer("_last_stamps", zeros)
+            self._add_exact_buffer(
+                "_history_stamps", lambda: None if self.history is None else zeros()
+            )
+
+    def _progress(self) -> list[Progress]:
+        """Of the recurrence, and of any convolution."""
+        found = [Progress(self.next_positions, self._last_stamps)]
+        if self._history_positions is not None:
+            found.append(Progress(self._history_positions, self._history_stamps))
+        return found
+
     def _check_source(self, name: str, x: Tensor) -> None:
         check_local(name, x)
         check_device(name, x, "the cache", self.states.device)
@@ -196,17 +228,15 @@ class StateCache(ModuleWithState):
                 f"one of {self.states.dtype}."
             )
 
-    def _resolve(
-        self, index: CacheIndex | Tensor, x: Tensor
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        found = unpack_index(index, x.shape[0], x.shape[1], x.device)
+    def _resolve(self, index: CacheIndex | Tensor, batch: int, length: int) -> Index:
+        found = unpack_index(index, batch, length, self.states.device)
         if found.rows is None and found.page_table is not None:
             raise ValueError(
                 "The index has a page_table and no rows, but a StateCache keeps each sequence in "
                 "a row. Give it rows too, as PageAllocator.reserve does."
             )
         check_fits(found, self.states.shape[0])
-        return found.positions, found.rows, found.cu_seqlens
+        return Index(found.positions, found.rows, None, found.cu_seqlens, found.stamps)
 
 
 def _detached(x: Tensor | None) -> Tensor | None:

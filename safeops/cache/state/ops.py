@@ -11,7 +11,7 @@ from safeops._backend import use_triton
 from safeops._compat import define_mutating_op
 from safeops.cache import ops as kv_ops
 from safeops.cache.state import gathered, sliced
-from safeops_kernels.cache.problem import Index, Store
+from safeops_kernels.cache.problem import Index, Progress, Store
 from safeops_kernels.limits import MAX_TOKENS, attention_obstacle
 from safeops_kernels.linear.problem import Outputs, Problem
 
@@ -23,18 +23,19 @@ def as_store(rows: int, fault: Tensor) -> Store:
 
 
 def _prepare(
-    next_positions: Tensor, fault: Tensor, index: Index, backend: str, obstacle: str | None
+    progress: Progress, fault: Tensor, index: Index, backend: str, obstacle: str | None
 ) -> tuple[ModuleType, object]:
     """The path, and its step. That is None if no sequence has a token."""
-    store, on_host = as_store(len(next_positions), fault), kv_ops.raises_at_once(fault.device)
+    store = as_store(len(progress.next_positions), fault)
+    on_host = kv_ops.raises_at_once(fault.device)
     path: ModuleType = sliced if on_host else gathered
     if use_triton(backend, fault.device, obstacle):
         path = import_module("safeops_kernels.state.passes")
         if on_host:  # in Triton's interpreter
-            sliced.check(store, index, next_positions)
+            sliced.refusals(store, index, [progress])
     if index.positions.numel() == 0 or index.sequences == 0:
         return path, None
-    return path, path.advance(store, index, next_positions)
+    return path, path.advance(store, index, progress)
 
 
 def _recur(
@@ -53,11 +54,13 @@ def _recur(
     eps: float,
     qk_l2norm: bool,
     backend: str,
+    last_stamps: Tensor | None = None,
+    stamps: Tensor | None = None,
 ) -> Tensor:
     (batch, length, heads, value_dim), key_dim = v.shape, q.shape[3]
     obstacle = attention_obstacle(q.dtype, length, key_dim, value_dim)
-    index = Index(positions, rows, None, cu_seqlens)
-    path, step = _prepare(next_positions, fault, index, backend, obstacle)
+    index = Index(positions, rows, None, cu_seqlens, stamps)
+    path, step = _prepare(Progress(next_positions, last_stamps), fault, index, backend, obstacle)
     if step is None:
         return v.new_zeros(v.shape)
     buffer, normalize = states, states.shape[3] > value_dim
@@ -86,10 +89,12 @@ def _convolve(
     rows: Tensor | None,
     cu_seqlens: Tensor | None,
     backend: str,
+    last_stamps: Tensor | None = None,
+    stamps: Tensor | None = None,
 ) -> Tensor:
     obstacle = attention_obstacle(history.dtype, x.shape[1], 1)
-    index = Index(positions, rows, None, cu_seqlens)
-    path, step = _prepare(next_positions, fault, index, backend, obstacle)
+    index = Index(positions, rows, None, cu_seqlens, stamps)
+    path, step = _prepare(Progress(next_positions, last_stamps), fault, index, backend, obstacle)
     y: Tensor = x.new_zeros(x.shape) if step is None else path.convolve(history, step, x, weight)
     return y
 
@@ -102,22 +107,55 @@ def _copy_rows(
     target: Tensor,
     history: Tensor | None,
     history_positions: Tensor | None,
+    last_stamps: Tensor | None = None,
+    history_stamps: Tensor | None = None,
 ) -> None:
     source, target = kv_ops.screen_copy(as_store(len(states), fault), source, target)
-    for buffer in (states, next_positions, history, history_positions):
+    for buffer in (states, next_positions, history, history_positions, last_stamps, history_stamps):
         if buffer is not None:
             buffer[target] = buffer[source]
+
+
+def _refusals(
+    fault: Tensor,
+    next_positions: list[Tensor],
+    last_stamps: list[Tensor],
+    positions: Tensor,
+    rows: Tensor | None,
+    cu_seqlens: Tensor | None,
+    stamps: Tensor | None,
+    backend: str,
+) -> Tensor:
+    """`[sequences, layers]`: which sequences each layer would refuse. They have as many rows."""
+    index = Index(positions, rows, None, cu_seqlens, stamps)
+    path: ModuleType = gathered
+    if kv_ops.raises_at_once(fault.device):
+        path = sliced
+    elif positions.numel() == 0 or index.sequences == 0:
+        return positions.new_zeros(index.sequences, len(next_positions), dtype=torch.bool)
+    elif use_triton(backend, fault.device, None):
+        path = import_module("safeops_kernels.state.passes")
+    progress = list(map(Progress, next_positions, last_stamps))
+    refused: Tensor = path.refusals(as_store(len(next_positions[0]), fault), index, progress)
+    return refused
+
+
+def _like_refusals(fault: Tensor, layers: list[Tensor], _: list[Tensor], *index: Tensor) -> Tensor:
+    sequences = Index(index[0], cu_seqlens=index[2]).sequences
+    return fault.new_empty(sequences, len(layers), dtype=torch.bool)
 
 
 def _like(place: int) -> Callable[..., Tensor]:
     return lambda *arguments: arguments[place].new_empty(arguments[place].shape)
 
 
-_STATE = ["states", "next_positions", "fault"]
-recur = define_mutating_op("state_recur", _recur, _like(5), _STATE)
-convolve = define_mutating_op(
-    "state_convolve", _convolve, _like(3), ["history", "next_positions", "fault"]
-)
+_PROGRESS = ["next_positions", "fault", "last_stamps"]
+recur = define_mutating_op("state_recur", _recur, _like(5), ["states", *_PROGRESS])
+convolve = define_mutating_op("state_convolve", _convolve, _like(3), ["history", *_PROGRESS])
 copy_rows = define_mutating_op(
-    "state_copy_rows", _copy_rows, lambda *_: None, [*_STATE, "history", "history_positions"]
+    "state_copy_rows",
+    _copy_rows,
+    lambda *_: None,
+    ["states", *_PROGRESS, "history", "history_positions", "history_stamps"],
 )
+refusals = define_mutating_op("state_refusals", _refusals, _like_refusals, ["fault"])

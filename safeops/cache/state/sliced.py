@@ -7,26 +7,42 @@ from safeops.cache.faults import bad_index
 from safeops.cache.runs import Run, find_runs
 from safeops.linear import chunked
 from safeops_kernels.cache.faults import Fault
-from safeops_kernels.cache.problem import Index, Store
+from safeops_kernels.cache.problem import Index, Progress, Store
 from safeops_kernels.linear.problem import Outputs, Problem
 
 
-def check(store: Store, index: Index, next_positions: Tensor) -> list[Run]:
-    """The live sequences. Raises IndexError for a bad index."""
-    runs = find_runs(store, index, written=False)
+def _check(store: Store, runs: list[Run], progress: Progress) -> None:
+    """Raises IndexError unless each sequence starts afresh, or goes on from its own state."""
     for run in runs:
-        start = run.positions.start
-        for n, expected in enumerate(next_positions[run.rows].tolist(), start=run.sequence):
-            if start not in (0, expected):
+        if (start := run.positions.start) == 0:
+            continue
+        for n, expected in enumerate(progress.next_positions[run.rows].tolist(), run.sequence):
+            if start != expected:
                 found = f"{start} where the next is {expected}"
                 raise bad_index(Fault.OUT_OF_STEP, n, store, found, paged=False)
-    return runs
+        if run.stamps is not None and progress.last_stamps is not None:
+            for member, stamp in enumerate(progress.last_stamps[run.rows].tolist()):
+                if not run.allows(member, start - 1, stamp):
+                    n, found = run.sequence + member, "a state that other tokens left"
+                    raise bad_index(Fault.UNWRITTEN, n, store, found, paged=False)
 
 
-def advance(store: Store, index: Index, next_positions: Tensor) -> list[Run]:
-    runs = check(store, index, next_positions)
+def refusals(store: Store, index: Index, progress: list[Progress]) -> Tensor:
+    """None at all, since a bad index raises."""
+    runs = find_runs(store, index, written=False)
+    for layer in progress:
+        _check(store, runs, layer)
+    return index.positions.new_zeros(index.sequences, len(progress), dtype=torch.bool)
+
+
+def advance(store: Store, index: Index, progress: Progress) -> list[Run]:
+    runs = find_runs(store, index, written=False)
+    _check(store, runs, progress)
     for run in runs:
-        next_positions[run.rows] = run.positions.stop
+        progress.next_positions[run.rows] = run.positions.stop
+        if (last := progress.last_stamps) is not None:
+            stamps = [run.stamp(member, run.positions[-1]) for member in range(run.size)]
+            last[run.rows] = last.new_tensor(stamps)
     return runs
 
 
