@@ -13,7 +13,7 @@ from safeops._checks import (
     check_tensor,
     refuse_forward_mode,
 )
-from safeops._compat import is_dtensor, is_exporting
+from safeops._compat import constant, is_dtensor, is_exporting
 from safeops.linear import ops
 from safeops_kernels.linear.problem import state_dtype
 
@@ -76,8 +76,8 @@ def linear_attention(
         )
     keep_systems = _trains_delta_kernels(backend, q, k, v, initial_state, log_decay, beta=beta)
     out, final_state, _, _ = ops.forward(
-        *(q, k, v, initial_state, scale, output_final_state, head_first, backend),
-        *(log_decay, normalize, eps, qk_l2norm, cu_seqlens, beta, keep_systems),
+        *(q, k, v, initial_state, constant(scale), output_final_state, head_first, backend),
+        *(log_decay, normalize, constant(eps), qk_l2norm, cu_seqlens, beta, keep_systems),
     )
     return out, final_state if output_final_state else None
 

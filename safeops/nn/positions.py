@@ -1,9 +1,13 @@
 """What depends on a token's place in its sequence: rotary angles, and a convolution's reach."""
 
+import math
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from safeops._compat import constant
 from safeops.nn.layer import widened
 
 
@@ -17,12 +21,34 @@ def positions_in(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     return tokens - offsets[sequence.clamp(min=0)].clamp(min=0).minimum(tokens)
 
 
+def _frequencies(half: int, base: float, device: torch.device) -> Tensor:
+    """In int64, as the 2⁻⁶⁴ths of a turn that each pair makes from one position to the next.
+
+    Python finds them, so that eager, compiled and exported calls all use the very same bits.
+    """
+    turns = [int(base ** (-i / half) / math.tau * 2**64) for i in range(half)]
+    # With a second row, inductor can't fold them into index arithmetic, which mustn't overflow.
+    return torch.tensor([[(x + 2**63) % 2**64 - 2**63 for x in turns], [0] * half], device=device)[
+        0
+    ]
+
+
+@cache  # for good, since a captured graph may hold the tensor's address
+def _kept_frequencies(half: int, base: float, device: torch.device) -> Tensor:
+    """Only a layer's first eager call copies them to the GPU, and it doesn't wait for that."""
+    return _frequencies(half, base, torch.device("cpu")).to(device, non_blocking=True)
+
+
 def rotate(tensors: list[Tensor], positions: Tensor, base: float) -> list[Tensor]:
-    """Rotary embedding of `[batch, time, heads, dim]`, which pairs entries i and i + dim / 2."""
+    """Rotary embedding of `[batch, time, heads, dim]`, which pairs entries i and i + dim / 2.
+
+    An integer product overflows by whole turns, so an angle is as exact at 2⁶² as it is at 1.
+    """
     half, dtype = tensors[0].shape[3] // 2, torch.promote_types(tensors[0].dtype, torch.float32)
-    # No table is kept, so there is no longest position, and none to fill after `to_empty`.
-    frequencies = base ** (torch.arange(half, dtype=dtype, device=positions.device) / -half)
-    angles = positions[..., None, None] * frequencies
+    traced = torch.compiler.is_compiling() or type(positions) is not Tensor
+    find = _frequencies if traced else _kept_frequencies
+    turns = positions[..., None, None] * find(half, constant(base), positions.device)
+    angles = turns.to(dtype) * (math.tau / 2**64)
     cos, sin = angles.cos(), angles.sin()
     halves = [(x[..., :half], x[..., half:]) for x in tensors]
     return [torch.cat([a * cos - b * sin, b * cos + a * sin], 3).to(a.dtype) for a, b in halves]

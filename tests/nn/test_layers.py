@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from safeops import CacheIndex, PageAllocator
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention
+from safeops.nn.positions import rotate
 from tests.helpers import DEVICE, assert_near, largest_allocation, needs_triton, randn
 
 DIM = 32
@@ -264,3 +265,29 @@ def call_with_cache_of(layer, other):
 def test_bad_arguments(attempt, error, message):
     with pytest.raises(error, match=re.escape(message)):
         attempt()
+
+
+@pytest.mark.parametrize("start", [2**20, 2**24, 2**40, 2**62 - 9])
+@torch.no_grad()
+def test_rotary_positions_are_as_exact_far_along_a_ring(start):
+    """Attention depends on distances alone. Eager keys must also suit compiled queries."""
+    layer, x = Attention(DIM, 2, window=4, device=DEVICE), randn(1, 8, DIM)
+    ring, positions = layer.make_cache(1, 16, ring=True), torch.arange(8, device=DEVICE) + start
+    ring.window = 1  # which sees no history, and so may start anywhere
+    ring.write(*randn(2, 1, 3, 2, DIM // 2), positions[:3] - 3)
+    ring.window = 4
+    first = layer(x[:, :6], ring, positions[:6])
+    rest = torch.compile(layer, fullgraph=True)(x[:, 6:], ring, positions[6:])
+    assert_near(torch.cat([first, rest], 1)[:, 3:], layer(x)[:, 3:])
+
+
+@pytest.mark.parametrize("size", [2, 16])
+def test_rotary_angles_are_those_of_float64(size):
+    def turn(x):
+        return rotate([x], torch.arange(5, device=DEVICE) + 2**24, 10_000.0)[0]
+
+    frequencies = 10_000.0 ** (torch.arange(size // 2, dtype=torch.float64) * -2 / size)
+    angles = (torch.arange(5) + 2**24)[:, None] * frequencies
+    x = pad(torch.ones(1, 5, 1, size // 2, device=DEVICE), (0, size // 2))
+    for run in (turn, torch.compile(turn, fullgraph=True)):
+        assert_near(run(x)[0, :, 0], torch.cat([angles.cos(), angles.sin()], 1))

@@ -1,0 +1,80 @@
+"""Promise 1 for Python floats: an op gets each new value, though the graph computes with it too."""
+
+import pytest
+import torch
+
+from safeops import KVCache, StateCache, linear_attention
+from safeops.nn.positions import rotate
+from tests.helpers import DEVICE, assert_near, randn
+
+POSITIONS = torch.arange(5, device=DEVICE)
+
+
+def attend_alone(q, k, v, cache, **options):
+    cache.write(k, v, POSITIONS)
+    return cache.attend(q, POSITIONS, **options)
+
+
+def make_kv_cache():
+    return KVCache(1, 8, 1, 16, device=DEVICE)
+
+
+# For each op: what makes its cache, a call of it, and its floats.
+OPS = {
+    "linear_attention": (
+        lambda: None,
+        lambda q, k, v, _, **options: linear_attention(q, k, v, normalize=True, **options)[0],
+        ["scale", "eps"],
+    ),
+    "kv_write_attend": (
+        make_kv_cache,
+        lambda q, k, v, cache, **options: cache(q, k, v, POSITIONS, **options),
+        ["scale", "softcap"],
+    ),
+    "kv_attend": (make_kv_cache, attend_alone, ["scale", "softcap"]),
+    "state_recur": (
+        lambda: StateCache(1, 1, 16, 16, normalize=True, device=DEVICE),
+        lambda q, k, v, cache, **options: cache(q, k, v, POSITIONS, **options),
+        ["scale", "eps"],
+    ),
+}
+
+
+def test_every_float_of_every_op_is_listed():
+    found = {}
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("safeops::"):
+            schema = getattr(torch.ops.safeops, name.partition("::")[2]).default._schema
+            if floats := [x.name for x in schema.arguments if "float" in str(x.type)]:
+                found[schema.name.partition("::")[2]] = floats
+    assert found.pop("linear_attention_backward") == found["linear_attention"]  # whose it gets
+    assert found == {name: floats for name, (_, _, floats) in OPS.items()}
+
+
+@pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("op", "name"), [(op, name) for op, (_, _, floats) in OPS.items() for name in floats]
+)
+def test_a_float_that_is_also_used_in_arithmetic(op, name, dynamic):
+    make, call, floats = OPS[op]
+
+    def block(q, k, v, cache, temperature):
+        options = dict.fromkeys(floats, 2.0) | {name: 8 / temperature}
+        return call(q, k, v, cache, **options) + v * temperature
+
+    compiled, cache = torch.compile(block, fullgraph=True, dynamic=dynamic), make()
+    q, k, v = (randn(1, 5, 1, 16).abs().requires_grad_(cache is None) for _ in range(3))
+    for temperature in (1.5, 2.5, 3.5, 2.5):
+        result, expected = (run(q, k, v, cache, temperature) for run in (compiled, block))
+        assert_near(result, expected)
+        if cache is None:
+            assert_near(*(torch.autograd.grad(x.square().sum(), q)[0] for x in (result, expected)))
+
+
+def test_a_rotary_base_that_is_also_used_in_arithmetic():
+    def block(x, base):
+        return rotate([x], POSITIONS, base)[0] + x * base
+
+    compiled, x = torch.compile(block, fullgraph=True), randn(1, 5, 1, 4)
+    for base in (1.5, 2.5, 3.5):
+        assert_near(compiled(x, base), block(x, base))
