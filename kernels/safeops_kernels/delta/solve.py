@@ -27,6 +27,9 @@ from safeops_kernels.linear.decay import FORGETS_ALL
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, window
 from safeops_kernels.primitives import LOG2_E, dot, given, narrow, only_if
 
+# A repeated key damps the state by 2 − β a token. Past this β, L's rounding outweighs that.
+UNDAMPED = tl.constexpr(2 - 2**-8)
+
 
 @triton.jit
 def _invert(L: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
@@ -46,6 +49,17 @@ def _invert(L: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
             block, rounded = c >> level, X.to(dtype)
             X = dot(tl.where((block ^ 1)[:, None] == block[None, :], rounded, 0.0), rounded, X)
     return tl.where(own, 1.0, -X)
+
+
+@triton.jit
+def _refine(L: tl.tensor, M: tl.tensor) -> tl.tensor:
+    """One Newton step towards (I + L)⁻¹, from a float16 M and with all of L's digits."""
+    c = tl.arange(0, L.shape[0])
+    L = tl.where(c[None, :] < c[:, None], L, 0.0)
+    high = L.to(M.dtype)
+    missed = M.to(tl.float32) - tl.where(c[:, None] == c[None, :], 1.0, 0.0)
+    missed = dot((L - high.to(tl.float32)).to(M.dtype), M, dot(high, M, missed))
+    return dot(M, (-missed).to(M.dtype), M.to(tl.float32))
 
 
 @triton.jit(do_not_specialize=[*NUMBERING_SIZES, *(f"{x}_{y}" for x in "gb" for y in "bth")])
@@ -96,7 +110,11 @@ def solve(
     A = dot(q, tl.trans(k)) * weights
     largest = tl.maximum(tl.max(tl.abs(A), 1), 2.0**-100)[:, None]
     A = (A * (1 / largest)).to(fine)
-    M = _invert(dot(k, tl.trans(k)) * weights, fine)
+    L = dot(k, tl.trans(k)) * weights
+    if fine == tl.float16 and tl.max(betas) > UNDAMPED:
+        M = _refine(L, _invert(L, fine).to(fine))
+    else:
+        M = _invert(L, fine)
     tl.store(matrix_at(matrices, 2 * slot, C, C), narrow(M, k.dtype))
     AM = narrow(dot(A, M.to(fine)) * (largest * (scale / unit_of(betas, k.dtype))), k.dtype)
     tl.store(matrix_at(matrices, 2 * slot + 1, C, C), AM)

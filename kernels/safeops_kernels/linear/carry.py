@@ -46,6 +46,14 @@ class Source(NamedTuple):
     extra: Tensor  # [B, H, T]: v's extra column, which is ones if this is absent
 
 
+@triton.jit
+def _in_two_columns(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A matrix of dtype whose rows sum to x. Its second column has what the first one loses."""
+    high, column = narrow(x, dtype).to(tl.float32), tl.arange(0, SMALLEST_DOT)[None, :]
+    halves = tl.where(column == 0, high[:, None], tl.where(column == 1, (x - high)[:, None], 0.0))
+    return narrow(halves, dtype)
+
+
 @triton.jit(do_not_specialize=[*CUT_SIZES, "group", "directions", "count"])
 def _summarise(
     plan: tl.tensor,
@@ -61,6 +69,7 @@ def _summarise(
     directions: tl.tensor,
     count: tl.tensor,
     SHAPE: tl.constexpr,
+    EXACT: tl.constexpr,
     C: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
@@ -107,18 +116,18 @@ def _summarise(
             chunks = tl.cdiv(piece.length, C)
             for n in tl.range(chunks, num_stages=STAGES):
                 t = tl.where(reverse, chunks - 1 - n, n) * C
-                kT = tl.trans(load_chunk(k_window, t, 0))
-                v = load_chunk(v_window, t, column)
+                k, v = load_chunk(k_window, t, 0), load_chunk(v_window, t, column)
                 weights = None
                 if decays is not None:
                     weights = load_weights(decays, piece, t, reverse, C)
                     total += weights.total
+                kT = tl.trans(weigh(k, weights) if EXACT else k)
                 if NORMALIZE:
                     live = t + c < piece.length
                     e = tl.load(extra + piece.scalars + t + c, only_if(given(extra), live), 1.0)
-                    e = narrow(first_column(e, SMALLEST_DOT), v.dtype)
-                    Z = write_chunk(Z, kT, weigh(e, weights), weights)
-                S = write_chunk(S, kT, weigh(v, weights), weights)
+                    e = _in_two_columns(e, v.dtype)
+                    Z = write_chunk(Z, kT, e if EXACT else weigh(e, weights), weights)
+                S = write_chunk(S, kT, v if EXACT else weigh(v, weights), weights)
 
             state = state_of(carried, segment, cut, SIZE)
             store_state(state, i, j, SHAPE, False, S)
@@ -160,8 +169,13 @@ def carry(
     decays: Tensor | None,
     shape: tuple[int, int, int],
     tiles: Tiles,
+    *,
+    exact: bool = False,
 ) -> list[Tensor]:
-    """For S, and for G if there is a second source: [B · cuts per row, H, K, V + NORMALIZE]."""
+    """For S, and for G if there is a second source: [B · cuts per row, H, K, V + NORMALIZE].
+
+    With `exact` and their chunk size, it rounds as `precise` does: it decays k, not v.
+    """
     keys = sources[0].k.data
     batch, heads, directions = keys.shape[0], cuts.heads, len(sources)
     count = batch * (cuts.per_row - 1)
@@ -181,6 +195,7 @@ def carry(
         directions,
         count,
         SHAPE=shape,
+        EXACT=exact and decays is not None,
         **tiles.arguments,
     )
     _chain[(directions * batch * heads * cdiv(size, block),)](

@@ -3,6 +3,8 @@
 For each token. Its gradient is F_t = ⟨S_{t−1}, G_{t−1}⟩, but no sweep holds both states. They do
 give the steps, F_{t+1} − F_t = k_t · dk_t − q_t · dq_t. Summing steps sums their rounding errors
 too, so every SPAN tokens both sweeps leave their state behind, as a *mark* that gives F afresh.
+Tokens up to the next mark share a step's error, and a parameter behind the gate sums it over them
+all. So the sweeps and `carry` round every term alike: bfloat16's steps are good to about 2⁻¹⁷.
 
 For each head. The sum of F over all tokens would add up an error that neighbours share. So it
 comes from a sweep of its own, which carries the state's derivative D = ∂S/∂log_decay beside S.
@@ -96,10 +98,10 @@ def _for_each_token(
             forgets = tl.load(log_decay + t * source_time_stride, c < count, 0.0).to(tl.float32)
             steps, variances = tl.zeros([SPAN], tl.float64), tl.zeros([SPAN], tl.float64)
             for part in tl.static_range(2 * BLOCKS):
-                sums = dots + 2 * part * dots_stride.to(tl.int64) + piece.scalars + start + c
-                steps += tl.load(sums, c < count, 0.0) * (2 * (part % 2) - 1)
-                doubt = tl.load(sums + dots_stride, c < count, 0.0).to(tl.float64)
-                variances += doubt * doubt
+                at = dots + part * dots_stride.to(tl.int64) + piece.scalars + start + c
+                term = tl.load(at, c < count, 0.0).to(tl.float64)
+                steps += term * (2 * (part % 2) - 1)
+                variances += term * term
             after = _anchor(states, d_states, segment, piece, start + count, SPAN, SIZE)
             # What the steps miss of the next anchor is their error. Each gives back its share.
             variance = tl.sum(variances)
@@ -120,7 +122,7 @@ def for_each_token(
     span: int,
     gradient: Tensor | None,
 ) -> None:
-    """dots is [blocks of columns, (q · dq, k · dk), (the sum, its error's scale), B, H, T]."""
+    """dots is [blocks of columns, (q · dq, k · dk), B, H, T]."""
     log_decay, (key_dim, _, columns) = problem.log_decay, problem.state_shape
     assert log_decay is not None
     assert gradient is not None
@@ -131,7 +133,7 @@ def for_each_token(
         gradient,
         *gradient.stride(),
         dots,
-        dots.stride(2),
+        dots.stride(1),
         *directions,
         problem.scale,
         BLOCKS=dots.shape[0],

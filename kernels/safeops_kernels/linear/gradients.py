@@ -11,11 +11,13 @@ from safeops_kernels.linear import decay_gradient, rows, segments, sweep, tiles,
 from safeops_kernels.linear.carry import Source, carry
 from safeops_kernels.linear.decay import sum_decays
 from safeops_kernels.linear.problem import Gradients, Outputs, Problem
+from safeops_kernels.linear.refine import refine
 from safeops_kernels.linear.sweep import Direction
 from safeops_kernels.linear.tokens import Tokens
 from safeops_kernels.primitives import ABSENT, or_absent
 
 SPAN = 1024  # tokens between the marks that `decay_gradient` reads
+SPANS_IN_BFLOAT16 = 4  # its steps are so much finer than its tolerance that it needs fewer marks
 
 
 class Launch(NamedTuple):
@@ -32,13 +34,15 @@ def _plan(problem: Problem, gpu: hardware.Hardware, laden: bool) -> tuple[list[L
     batch, length, heads, value_dim = problem.v.shape
     key_dim, dtype, decays = problem.q.shape[3], problem.v.dtype, problem.log_decay is not None
     # dq and dk hold the state transposed, and all that is laden on it. dv joins their launch to
-    # share its reads, unless that costs it wider tiles on a GPU that is full anyway.
+    # share its reads, unless that costs it wider tiles on a GPU that is full anyway. With decay,
+    # the reads are worth more.
     transposed = tiles.choices(gpu, dtype, value_dim, key_dim)
     widest = tiles.for_sweep(transposed, dtype, decays=decays, laden=laden)
     upright = tiles.choices(gpu, dtype, key_dim, value_dim)
     own = tiles.for_sweep(upright, dtype, decays=decays, laden=False)
     room = 3 * batch * heads <= gpu.multiprocessors
-    roles = 3 if key_dim == value_dim and (own.block_v == widest.block_v or room) else 2
+    joins = own.block_v == widest.block_v or room or decays
+    roles = 3 if key_dim == value_dim and joins else 2
 
     chosen, step = tiles.schedule(
         gpu, widest, batch * heads * roles, length, key_dim, problem.packed
@@ -67,8 +71,10 @@ def differentiate(
     gpu, dtype = hardware.describe(problem.v.device), problem.v.dtype
     group = heads // problem.q.shape[2]
     per_token = gradients.log_decay is not None and gradients.log_decay.ndim == 3
-    launches, step = _plan(problem, gpu, laden=per_token or problem.normalize)
+    laden = per_token or problem.normalize
+    launches, step = _plan(problem, gpu, laden)
     cuts = segments.cut(problem.v, problem.cu_seqlens, step)
+    span = SPAN * (SPANS_IN_BFLOAT16 if dtype == torch.bfloat16 and not problem.normalize else 1)
 
     q, k, v, do = given = tuple(map(tokens.readable, (*problem[:3], d_out)))
     if problem.qk_l2norm:
@@ -76,6 +82,8 @@ def differentiate(
     d_denominator = None
     if outputs is not None and outputs.denominator is not None:
         do, d_denominator = rows.undivide(do, tokens.readable(outputs.out), outputs.denominator)
+        if dtype == torch.bfloat16:
+            refine(problem, (q, k, v, do), outputs.denominator, d_denominator)
     decays = sum_decays(cuts, problem.log_decay, dtype)
 
     entering = or_absent(problem.initial_state), or_absent(d_final)
@@ -85,12 +93,13 @@ def differentiate(
             Source(k, v, entering[0], ABSENT),
             Source(q, do, entering[1], or_absent(d_denominator)),
         ]
-        carried = carry(cuts, sources, decays, shape, tiles.choices(gpu, dtype, *shape[:2]).summing)
+        summing = tiles.for_carry(gpu, dtype, shape, like=launches[0].tiles if laden else None)
+        carried = carry(cuts, sources, decays, shape, summing, exact=laden)
     if per_token:
         final = torch.empty_like(entering[1])
-        sizes = batch * ((length - 1) // SPAN), heads, key_dim, columns
+        sizes = batch * ((length - 1) // span), heads, key_dim, columns
         marks = [d_out.new_empty(sizes, dtype=torch.float32) for _ in marks]
-        dots = marks[0].new_empty(launches[0].blocks, 2, 2, batch, heads, length)
+        dots = marks[0].new_empty(launches[0].blocks, 2, batch, heads, length)
     directions = (
         Direction(entering[0], carried[0], final, marks[0]),
         Direction(entering[1], carried[1], or_absent(gradients.initial_state), marks[1]),
@@ -105,14 +114,14 @@ def differentiate(
             *(q, k, v, do, dq, dk, dv),
             *(*directions, decays),
             *((d_denominator, dots) if roles > 1 else (None, None)),
-            *(batch * heads * length, problem.scale, group, first_role, roles, blocks),
+            *(None, batch * heads * length, problem.scale, group, first_role, roles, blocks),
             SHAPE=shape,
-            SPAN=SPAN,
+            SPAN=span,
             **chosen.arguments,
         )
 
     if dots is not None:
-        decay_gradient.for_each_token(problem, cuts, dots, directions, SPAN, gradients.log_decay)
+        decay_gradient.for_each_token(problem, cuts, dots, directions, span, gradients.log_decay)
     elif gradients.log_decay is not None:
         if d_denominator is not None:
             v = tokens.with_column(v, value_dim, 1.0)

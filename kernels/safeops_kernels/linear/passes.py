@@ -2,6 +2,7 @@
 
     segments.cut         for packed sequences, finds each segment's pieces
     rows                 l2norm; in the backward pass, undoes normalize's division
+    refine               in bfloat16, corrects the denominators' gradient
     decay.sum_decays     with log_decay
     carry                if time is cut, the state at each cut
     sweep                the pass itself
@@ -10,6 +11,8 @@
 
 So a plain call is one launch each way. No kernel uses atomics: every run gives the same bits.
 """
+
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -84,6 +87,13 @@ def backward(
     if outputs is not None and problem.v.dtype == torch.float16:
         _backward_in_float32(problem, d_out, d_final, gradients)
         return
+    per_head = gradients.log_decay
+    if outputs is not None and problem.v.dtype == torch.bfloat16 and _is_per_head(per_head):
+        # The sweep for each head would narrow the state, and lose what normalize leaves of it.
+        per_token = per_head.new_empty(d_out.shape[:3], dtype=torch.float32)
+        backward(problem, outputs, d_out, d_final, gradients._replace(log_decay=per_token))
+        per_head.copy_(per_token.sum((0, 1)))
+        return
 
     # The sweeps hold the state's gradient divided by scale.
     if d_final is not None:
@@ -93,6 +103,10 @@ def backward(
     launching_on(problem.v, differentiate, problem, outputs, d_out, d_final, gradients)
     if gradients.initial_state is not None:
         gradients.initial_state.mul_(problem.scale)
+
+
+def _is_per_head(gradient: Tensor | None) -> TypeGuard[Tensor]:
+    return gradient is not None and gradient.ndim == 1
 
 
 def _backward_in_float32(

@@ -22,13 +22,36 @@ def _unit(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_state(q: tl.tensor, S: tl.tensor) -> tl.tensor:
-    """q S"""
+def _leading(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The digits of float32 that dtype holds."""
+    if dtype == tl.bfloat16:  # there and back, each number would take a slow scalar conversion
+        x = (x.to(tl.int32, bitcast=True) + 0x8000 & -0x10000).to(tl.float32, bitcast=True)
+    else:
+        x = x.to(dtype).to(tl.float32)
+    return x
+
+
+@triton.jit
+def split(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """float32 as the sum of two numbers of 16 bits, which keeps twice the digits of one."""
+    high = _leading(x, dtype)
+    return narrow(high, dtype), narrow(x - high, dtype)
+
+
+@triton.jit
+def read_state(q: tl.tensor, S: tl.tensor, SPLIT: tl.constexpr = False) -> tl.tensor:
+    """q S. With SPLIT, a second product takes in what narrowing S would lose."""
     if q.dtype == tl.float16:
         unit = _unit(tl.max(tl.abs(S)))
-        o = dot(q, (S * (1 / unit)).to(tl.float16)) * unit
+        S *= 1 / unit
+    if SPLIT and q.dtype != tl.float32:
+        high = _leading(S, q.dtype)
+        o = dot(q, narrow(high, q.dtype))
+        o = dot(q, narrow(S - high, q.dtype), o)  # only now, so that the halves share one buffer
     else:
         o = dot(q, narrow(S, q.dtype))
+    if q.dtype == tl.float16:
+        o *= unit
     return o
 
 
@@ -51,6 +74,13 @@ def weigh(v: tl.tensor, weights: Weights | None) -> tl.tensor:
         exponents = weights.write - (weights.largest_write if v.dtype == tl.float16 else 0.0)
         v = times(v, tl.exp2(exponents)[:, None])
     return v
+
+
+@triton.jit
+def as_weighed(v: tl.tensor, weights: Weights) -> tl.tensor:
+    """In float32, exactly what `weigh` and `write_chunk` put in the state for v."""
+    weighed = weigh(v, weights).to(tl.float32)
+    return weighed * tl.exp2(weights.largest_write) if v.dtype == tl.float16 else weighed
 
 
 @triton.jit

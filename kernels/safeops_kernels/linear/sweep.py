@@ -15,6 +15,9 @@ G_t the gradient of S_t divided by scale, the gradients are sweeps with the oper
 
 To normalize, v gets an extra column of ones, and do one that holds the denominator's gradient.
 A tile has no room for one more, so the state's extra column is a second tile, Z.
+
+Two results are small differences of large sums: dq with normalize, and the decay's gradient. For
+them the sweeps of dq and dk read the state in two halves, so that 16-bit inputs lose nothing there.
 """
 
 from typing import NamedTuple
@@ -23,7 +26,14 @@ import triton
 import triton.language as tl
 
 from safeops_kernels.linear.decay import Weights, between_tokens, load_weights
-from safeops_kernels.linear.products import read_chunk, read_state, weigh, write_chunk
+from safeops_kernels.linear.products import (
+    as_weighed,
+    read_chunk,
+    read_state,
+    split,
+    weigh,
+    write_chunk,
+)
 from safeops_kernels.linear.segments import CUT_SIZES, Piece, Segment, locate, piece_of
 from safeops_kernels.linear.states import (
     load_key_sum,
@@ -164,13 +174,14 @@ def _gradient_chunk(
     Z: tl.tensor,
     decays: tl.tensor,
     d_denominators: tl.tensor,
-    dots: tl.tuple,
+    dots: tl.tensor,
+    residuals: tl.tensor,
     scale: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tuple:
     q, k = load_chunk(windows[0], t, 0), load_chunk(windows[1], t, 0)
     v = load_chunk(windows[2], t, column)
-    if dots is not None:
+    if dots is not None or residuals is not None:
         x = load_chunk(windows[4], t, column)
     c = tl.arange(0, C)
     ahead = c * tl.where(role == DQ, 1, -1)
@@ -187,29 +198,33 @@ def _gradient_chunk(
         k_extra = tl.where(role == DK, e, 1.0)[None, :]
         extra = q_extra * k_extra
 
-    A = _scores(q, k, extra, weights, ahead[:, None] >= ahead[None, :])
-    o = read_state(q, S)
+    o = read_state(q, S, dots is not None or d_denominators is not None)
     if d_denominators is not None:
         o += q_extra * Z
-    read = 1.0
+    if dots is not None:
+        # A term that crosses a chunk's edge is in both q · dq and k · dk, and must cancel. So x
+        # is rounded here as it is when the opposite sweep writes it.
+        across = tl.sum(o * as_weighed(x, load_weights(decays, piece, t, role == DQ, C)), 1)
     if weights is not None:
-        read = weights.read
-        o *= read[:, None]
+        o *= weights.read[:, None]
+    A = _scores(q, k, extra, weights, ahead[:, None] >= ahead[None, :])
     if dots is not None:
         # A token's product with itself doesn't depend on the decay. Left in, it would cancel
         # between dq and dk, and take a small gradient's digits with it.
-        own = c[:, None] == c[None, :]
-        o = read_chunk(tl.where(own, 0.0, A), v, o)
+        within = tl.sum(tl.where(c[:, None] == c[None, :], 0.0, A) * dot(x, tl.trans(v)), 1)
         wanted = only_if(role != DV, t + c < piece.length)
-        terms = o * x.to(tl.float32)
-        # In 16 bits, rounding within a chunk is the same for dq and dk, and cancels.
-        doubt = tl.sum(tl.abs(terms), 1) * (1.0 if v.dtype == tl.float32 else read + 1e-4)
-        tl.store(dots[0] + piece.scalars + t + c, tl.sum(terms, 1), wanted)
-        tl.store(dots[1] + piece.scalars + t + c, doubt, wanted)
-        A = tl.where(own, A, 0.0)
-    store_chunk(windows[3], t, column, narrow(read_chunk(A, v, o) * scale, v.dtype))
+        tl.store(dots + piece.scalars + t + c, across + within, wanted)
+    o = read_chunk(A, v, o) * scale
+    if residuals is None:
+        store_chunk(windows[3], t, column, narrow(o, v.dtype))
+    else:
+        found = tl.sum(o * x.to(tl.float32), 1)
+        tl.store(residuals + piece.scalars + t + c, found, t + c < piece.length)
     if d_denominators is not None:
-        Z = write_chunk(Z, tl.broadcast_to(narrow(k_extra, v.dtype), C, C), written, weights)
+        high, low = split(k_extra, v.dtype)
+        Z = write_chunk(Z, tl.broadcast_to(high, C, C), written, weights)
+        if v.dtype != tl.float32 and residuals is None:  # for dq it is ones
+            Z = dot(tl.broadcast_to(low, C, C), written, Z)
     return write_chunk(S, tl.trans(k), written, weights), Z
 
 
@@ -249,7 +264,8 @@ def backward(
     decays: tl.tensor,
     d_denominators: tl.tensor,  # [B, H, T], or None
     dots: tl.tensor,  # to fill for `decay_gradient.for_each_token`, or None
-    dots_stride: tl.int64,
+    residuals: tl.tensor,  # [blocks, B, H, T] to fill with q · dq in place of dq, or None
+    dots_stride: tl.int64,  # B · H · T
     scale: tl.float32,
     group: tl.tensor,
     first_role: tl.tensor,
@@ -273,8 +289,9 @@ def backward(
     i, j = tl.arange(0, BLOCK_K), column + tl.arange(0, BLOCK_V)
     reverse = role != DQ
     if dots is not None:
-        dots += (2 * block + role).to(tl.int64) * 2 * dots_stride
-        dots = dots, dots + dots_stride
+        dots += (2 * block + role).to(tl.int64) * dots_stride
+    if residuals is not None:
+        residuals += block.to(tl.int64) * dots_stride
 
     q, k = head_of(qs, b, h // group, SHAPE[0]), head_of(ks, b, h // group, SHAPE[0])
     v, do = head_of(vs, b, h, SHAPE[1]), head_of(dos, b, h, SHAPE[1])
@@ -293,7 +310,7 @@ def backward(
             window(heads[2], piece, C, BLOCK_V, TMA),
             window(heads[3], piece, C, BLOCK_V, TMA),
         )
-        if dots is not None:
+        if dots is not None or residuals is not None:
             windows += (window(heads[4], piece, C, BLOCK_V, TMA),)
         state = state_at_edge(direction.entering, direction.carried, segment, piece, reverse, SIZE)
         S = load_state(state, i, j, SHAPE, role != DV)
@@ -315,7 +332,19 @@ def backward(
             for n in tl.range(count, num_stages=STAGES):
                 t = start + tl.where(reverse, count - 1 - n, n) * C
                 S, Z = _gradient_chunk(
-                    windows, piece, t, column, role, S, Z, decays, d_denominators, dots, scale, C
+                    windows,
+                    piece,
+                    t,
+                    column,
+                    role,
+                    S,
+                    Z,
+                    decays,
+                    d_denominators,
+                    dots,
+                    residuals,
+                    scale,
+                    C,
                 )
 
         if tl.where(reverse, piece.opens, piece.closes) & (role != DV):

@@ -77,6 +77,14 @@ def for_sweep(choices: Choices, dtype: torch.dtype, *, decays: bool, laden: bool
     return choices.laden if laden or (decays and dtype == torch.float16) else choices.lean
 
 
+def for_carry(
+    gpu: Hardware, dtype: torch.dtype, shape: tuple[int, int, int], like: Tiles | None
+) -> Tiles:
+    """With the chunks of the sweep whose tiles are `like`, if one is given."""
+    summing = choices(gpu, dtype, *shape[:2]).summing
+    return summing if like is None else summing._replace(chunk=like.chunk)
+
+
 def narrowed(gpu: Hardware, tiles: Tiles, sweeps: int, value_dim: int) -> Tiles:
     """With the state's columns shared among more programs, while multiprocessors stand idle."""
     while (half := tiles.block_v // 2) >= NARROWEST_BLOCK_V and (
