@@ -10,7 +10,7 @@ from safeops._compat.modules import (
     detach_buffers,
     has_forward_hooks,
 )
-from safeops._compat.numbers import constant
+from safeops._compat.numbers import constant, plain_tensors
 from safeops._compat.ops import (
     define_mutating_op,
     define_op,
@@ -34,6 +34,7 @@ __all__ = [
     "is_dtensor",
     "is_exporting",
     "make_block_mask",
+    "plain_tensors",
     "register_dataclass",
     "register_namedtuple",
     "skipped",

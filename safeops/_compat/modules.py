@@ -37,7 +37,7 @@ def detach_buffers(alias: Any) -> Any:
 class ModuleWithState(nn.Module):
     """Its buffers can be written in and out of inference mode, however it was moved or copied.
 
-    Those in `exact_buffers` follow a move between devices, but no cast and no `to_empty`.
+    Those in `exact_buffers` follow a move between devices, but no cast. `to_empty` empties none.
     """
 
     exact_buffers: tuple[str, ...] = ()
@@ -56,7 +56,9 @@ class ModuleWithState(nn.Module):
         self.exact_buffers += (name,)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        exact = {id(self._buffers[name]) for name in self.exact_buffers}
+        emptying = getattr(fn, "__qualname__", "").startswith("Module.to_empty")
+        names = self._buffers if emptying else self.exact_buffers
+        exact = {id(self._buffers[name]) for name in names}
 
         def convert(x: Tensor) -> Tensor:
             if id(x) not in exact:

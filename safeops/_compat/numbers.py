@@ -1,8 +1,11 @@
-"""Keeps a Python float from going stale in a compiled graph."""
+"""Constants: Python floats that mustn't go stale in a graph, and tensors that outlive a call."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 Number = TypeVar("Number", float, float | None)
 
@@ -19,3 +22,10 @@ def constant(number: Number) -> Number:
     shapes: Any = torch.fx.experimental.symbolic_shapes  # which is imported by now
     fixed: Number = shapes.guard_scalar(float(number))
     return fixed
+
+
+@contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Tensors made here are real and unwrapped, whatever mode or transform the caller is under."""
+    with _disable_current_modes(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+        yield

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safeops._checks import are_bad_offsets
 from safeops.cache import ops as kv_ops
 from safeops.cache.index import CacheIndex, pack_index, unpack_index
 from safeops.cache.kv import KVCache
@@ -48,8 +49,10 @@ def screen_index(
         refused = refused[:, None]
     else:
         tokens = torch.arange(length, device=positions.device)
-        sequence = torch.searchsorted(found.cu_seqlens.long().contiguous(), tokens, right=True) - 1
+        offsets = found.cu_seqlens.long().contiguous()
+        sequence = torch.searchsorted(offsets, tokens, right=True) - 1
         refused = torch.cat([refused, refused.new_zeros(1)])[sequence]  # the last is for padding
+        refused = refused | are_bad_offsets(offsets, length)
     refused = refused & (positions >= 0)
     return pack_index(found._replace(positions=positions.masked_fill(refused, -1))), refused
 

@@ -156,7 +156,7 @@ def find_runs(store: Store, index: Index, written: bool) -> list[Run]:
                 runs[-1].extend(run)
             else:
                 runs.append(run)
-        if stamps is None and not written:  # an allocator never hands out a shared page
+        if table is not None and not written:
             for sequence in histories:
                 for page in owners.keys() & histories[sequence]:
                     found = f"page {page}, which sequence {owners[page]} writes"

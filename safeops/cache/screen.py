@@ -95,7 +95,7 @@ def screen(store: Store, index: Index, written: bool) -> Screened:
     writes = writes & (homes == safe)
     users = safe.new_zeros(home_count).index_add_(0, safe.flatten(), writes.flatten().long())
     shared = writes & (users[safe] > 1)
-    if index.stamps is None and not written:  # an allocator never hands out a shared page
+    if not written:
         shared |= reads & ~writes & (users[safe] > 0)
     found[Fault.SHARED_HOME] = shared.any(1)
     if store.ledger is not None:

@@ -17,6 +17,7 @@ from safeops.hf.subclass import Mixin, by_name
 NO_CACHE = "transformers' caches can't hold packed sequences. Pass use_cache=False, and no cache."
 FLASH_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 MARKS = ("cu_seq_lens_q", "seq_idx")  # they are there for packing alone
+HIDDEN = -1e3  # added to a score, this or less leaves its key no weight. People use -1e4, -1e9, ...
 
 
 class PackedBody(Mixin):
@@ -44,7 +45,7 @@ def _separate(body: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     caching = cache is not None or _makes_cache(body, inputs.get("use_cache"))
     if marked and (cache is not None or (caching and inputs.get("use_cache"))):
         raise ValueError(NO_CACHE)
-    if cache is not None and mask is not None and not _has_axes(mask, 2):
+    if cache is not None and _continues_cache(mask, tokens):
         return {}  # as from generate: positions can't be told from those of padding
     real = _real_tokens(mask, tokens)
     starts = _find_starts(inputs, tokens, real, jumps=mask is None and not (caching or marked))
@@ -54,6 +55,8 @@ def _separate(body: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     # An eager call syncs to look, as transformers' masks do. So must a search for flash's offsets.
     looks = not torch.compiler.is_compiling() or (_takes_offsets(body.config) and not marked)
     changes: dict[str, Any] = {"use_cache": False}
+    if not torch.compiler.is_compiling():
+        _refuse_shared_prefix(mask, starts, real)
     if looks and not marked:
         if not starts.any():
             return {}
@@ -88,7 +91,26 @@ def _makes_cache(body: Any, use_cache: bool | None) -> bool:
 
 def _visible(mask: Tensor) -> Tensor:
     """`[batch, queries, keys]`, from a 4-D mask that is boolean or is added to the scores."""
-    return (mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask != 0).any(1)
+    return (mask > HIDDEN if mask.is_floating_point() else mask != 0).any(1)
+
+
+def _continues_cache(mask: Any, tokens: Tensor) -> bool:
+    """Whether a mask is a prepared one for more keys than this call's."""
+    own = _has_axes(mask, 4) and mask.shape[3] == tokens.shape[1]
+    return mask is not None and not _has_axes(mask, 2) and not own
+
+
+def _refuse_shared_prefix(mask: Any, starts: Tensor, real: Tensor | None) -> None:
+    """A recurrence can't go on from an earlier token than the last."""
+    if not _has_axes(mask, 4) or real is None:
+        return
+    visible = _visible(mask).to(starts.device)[..., : starts.shape[1]]
+    skips = pad(~visible.diagonal(-1, 1, 2) & real[:, :-1], (1, 0))
+    if (starts & skips & visible.tril(-1).any(2)).any():
+        raise NotImplementedError(
+            "attention_mask lets packed samples share a prefix, which a recurrent layer can't do. "
+            "Repeat the prefix in each sample."
+        )
 
 
 def _real_tokens(mask: Any, tokens: Tensor) -> Tensor | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from safeops._compat import constant
+from safeops._compat import constant, plain_tensors
 from safeops.nn.layer import widened
 
 
@@ -36,7 +36,8 @@ def _frequencies(half: int, base: float, device: torch.device) -> Tensor:
 @cache  # for good, since a captured graph may hold the tensor's address
 def _kept_frequencies(half: int, base: float, device: torch.device) -> Tensor:
     """Only a layer's first eager call copies them to the GPU, and it doesn't wait for that."""
-    return _frequencies(half, base, torch.device("cpu")).to(device, non_blocking=True)
+    with plain_tensors():
+        return _frequencies(half, base, torch.device("cpu")).to(device, non_blocking=True)
 
 
 def rotate(tensors: list[Tensor], positions: Tensor, base: float) -> list[Tensor]:
@@ -45,9 +46,11 @@ def rotate(tensors: list[Tensor], positions: Tensor, base: float) -> list[Tensor
     An integer product overflows by whole turns, so an angle is as exact at 2⁶² as it is at 1.
     """
     half, dtype = tensors[0].shape[3] // 2, torch.promote_types(tensors[0].dtype, torch.float32)
-    traced = torch.compiler.is_compiling() or type(positions) is not Tensor
+    traced = (
+        torch.compiler.is_compiling() or type(positions) is not Tensor
+    )
     find = _frequencies if traced else _kept_frequencies
-    turns = positions[..., None, None] * find(half, constant(base), positions.device)
+    turns = positions[..., None, None] * find(int(half), constant(base), positions.device)
     angles = turns.to(dtype) * (math.tau / 2**64)
     cos, sin = angles.cos(), angles.sin()
     halves = [(x[..., :half], x[..., half:]) for x in tensors]

@@ -70,3 +70,9 @@ def test_a_call_too_long_for_a_ring_is_refused_on_any_device(path):
 def test_bad_arguments(positions, caches, error, message):
     with pytest.raises(error, match=message):
         screen_index(positions, caches)
+
+
+def test_bad_offsets_flag_every_token(like_cuda):
+    index = CacheIndex(torch.tensor([[0, 1, 0, -1]]), cu_seqlens=torch.tensor([0, 3, 2]))
+    _, refused = screen_index(index, [KVCache(2, 8, 1, 16)])
+    assert refused.tolist() == [[True, True, True, False]]

@@ -144,3 +144,9 @@ def test_bad_options_leave_the_cache_as_it_was(make, change, error, message):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_to_empty_leaves_no_history_of_garbage():
+    mirror = Mirror(1, 16, device=DEVICE).fill(9)
+    torch.nn.Sequential(mirror.cache).to_empty(device=DEVICE)
+    mirror.step([span(9, 2)])

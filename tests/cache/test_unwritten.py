@@ -92,10 +92,19 @@ def test_a_page_that_is_moved_stays_in_its_chain(path):
 
 
 @pytest.mark.parametrize("length", [1, 2])
-def test_a_shared_page_that_the_same_call_overwrites(path, length):
+def test_a_page_to_write_that_is_in_its_own_history(path, length):
+    mirror = Mirror(1, 16, page_size=4, **path).fill(8)
+    mirror.table[0, 2] = mirror.table[0, 0]
+    assert_step_refused(mirror, [span(8, length)], message="pages of its own")
+
+
+@pytest.mark.parametrize("length", [1, 2])
+@pytest.mark.parametrize("stamped", [False, True])
+def test_a_shared_page_that_the_same_call_overwrites(path, length, stamped):
     mirror = Mirror(2, 16, page_size=4, **path).fill(4)
     mirror.table[1, 0] = mirror.table[0, 0]
     index, results = mirror.index([span(1, length), span(4, length)]), []
+    index = replace(index, stamps=mirror.tensor([[0, 2**32], [0, 2**33]]) if stamped else None)
     with pytest.raises(IndexError, match=r"sequence 1 needed .*another sequence writes"):
         results.append(mirror.cache(*mirror.qkv(2, length), index)), mirror.cache.check()
     assert all(out[1].isnan().all() and out[0].isfinite().all() for out in results)

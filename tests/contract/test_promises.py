@@ -256,6 +256,9 @@ def test_6_export_save_and_load(block, strict, monkeypatch):
     torch.export.save(torch.export.export(module, block.inputs(5), strict=strict), file)
     file.seek(0)
     loaded = torch.export.load(file).module()
+    held = dict(twin.named_buffers())
+    for name, buffer in loaded.named_buffers():  # a program's caches start out blank
+        buffer.copy_(held.get(name, buffer))
     for _ in range(2):
         inputs = block.inputs(5)
         assert_agree(run(block, loaded, inputs), run(block, twin, inputs))

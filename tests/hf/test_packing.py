@@ -108,18 +108,28 @@ def test_positions_that_start_elsewhere_or_have_m_rope_axes():
         assert_apart(ours(batch["input_ids"], position_ids=ids).logits, stock, batch, ROWS[:1])
 
 
-@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("hidden", [None, torch.finfo().min, -1e4])
 @torch.no_grad()
-def test_prepared_masks(additive):
+def test_prepared_masks(hidden):
     (ours, stock), batch = with_stock(), pack(ROWS[:1], ["position_ids", "seq_idx"])
     numbers, ids, positions = batch["seq_idx"][0], batch["input_ids"], batch["position_ids"]
     causal = torch.ones(1, 1, 13, 13, dtype=torch.bool, device=DEVICE).tril()
     blocks = causal & (numbers[:, None] == numbers)
-    if additive:
-        causal, blocks = (torch.where(x, 0, torch.finfo().min) for x in (causal, blocks))
+    if hidden:
+        causal, blocks = (torch.where(x, 0, hidden) for x in (causal, blocks))
     both = {"full_attention": causal, "linear_attention": None}
     for mask, marks in (blocks, None), (causal, positions), (both, positions):
         assert_apart(ours(ids, mask, marks).logits, stock, batch, ROWS[:1])
+    with pytest.raises(ValueError, match="can't hold packed"):
+        ours(ids, blocks, positions, transformers.DynamicCache(config=ours.config))
+
+
+@torch.no_grad()
+def test_samples_that_share_a_prefix_are_refused():
+    mask = torch.ones(1, 1, 5, 5, dtype=torch.bool, device=DEVICE).tril()
+    mask[..., 3:, 1:3] = False
+    with pytest.raises(NotImplementedError, match="share a prefix"):
+        with_stock()[0](tensor([[5, 6, 7, 8, 9]]), mask, tensor([[0, 1, 2, 1, 2]]))
 
 
 @torch.no_grad()

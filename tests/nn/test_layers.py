@@ -9,6 +9,7 @@ from itertools import pairwise
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
@@ -291,3 +292,10 @@ def test_rotary_angles_are_those_of_float64(size):
     x = pad(torch.ones(1, 5, 1, size // 2, device=DEVICE), (0, size // 2))
     for run in (turn, torch.compile(turn, fullgraph=True)):
         assert_near(run(x)[0, :, 0], torch.cat([angles.cos(), angles.sin()], 1))
+
+
+def test_a_first_call_on_fake_tensors_leaves_later_ones_real():
+    x, positions = randn(1, 3, 1, 6), torch.arange(3, device=DEVICE)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        rotate([x], positions, 123.0)
+    assert_near(rotate([x], positions, 123.0)[0][:, 0], x[:, 0])

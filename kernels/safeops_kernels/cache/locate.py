@@ -75,13 +75,13 @@ def _history_is_written(
 ) -> tl.tensor:
     """Whether this step writes a page from columns begin..end − 1 of sequence b."""
     N = index[5]
-    hits = tl.zeros([BLOCK_P], tl.int32)
-    for first in range(begin, end, BLOCK_P):
-        column = first + tl.arange(0, BLOCK_P)
-        pages = tl.where(column < end, page_at(layout, b, column, column < end), -2)
-        for first_other in range(0, N, 16):
-            written = _pages_written(index, layout, first_other + tl.arange(0, 16), PAGE)
-            hits |= tl.max((written[:, None] == pages[None, :]).to(tl.int32), 0)
+    hits = tl.zeros([128], tl.int32)
+    for first_other in range(0, N, 128):
+        written = _pages_written(index, layout, first_other + tl.arange(0, 128), PAGE)
+        for first in range(begin, end, BLOCK_P // 16):
+            column = first + tl.arange(0, BLOCK_P // 16)
+            pages = tl.where(column < end, page_at(layout, b, column, column < end), -2)
+            hits |= tl.max((pages[:, None] == written[None, :]).to(tl.int32), 0)
     return tl.max(hits) > 0
 
 
@@ -109,15 +109,19 @@ def _examine_paged_token(
     begin = 0 if layout.window is None else tl.maximum(start - layout.window + 1, 0) // PAGE
     end = tl.cdiv(start + 1, PAGE)
     needed = (column >= begin) & (column < end)
-    missing = tl.max((needed & ((pages < 0) | (pages >= R))).to(tl.int32)) > 0
+    rewritten = needed & (column < end - 1) & (pages == own)
+    worst = tl.max(tl.where(needed & ((pages < 0) | (pages >= R)), 2, rewritten.to(tl.int32)))
+    missing = worst == 2
     if end > BLOCK_P:
         missing |= lacks_pages(layout, b, tl.maximum(begin, BLOCK_P), end, R)
     users = (written == own).to(tl.int32)
     for first in range(128, N, 128):
         users += (_pages_written(index, layout, first + others, PAGE) == own).to(tl.int32)
     shared = tl.sum(users) > 1
-    if layout.stamps is None and not WRITTEN:  # an allocator never hands out a shared page
-        shared |= _history_is_written(index, layout, b, begin, end - 1, PAGE, BLOCK_P)
+    if not WRITTEN:
+        shared |= worst == 1
+        if (N > 1) | (end > BLOCK_P):
+            shared |= _history_is_written(index, layout, b, begin, end - 1, PAGE, BLOCK_P)
     fault = tl.where(missing, HOME_RANGE, tl.where(shared, SHARED_HOME, 0))
     fault = tl.where(position < 0, 0, tl.where(position >= L, POSITION_RANGE, fault))
     return b, tl.zeros([], tl.int64), 0, (position >= 0).to(tl.int32), start, fault
@@ -202,7 +206,7 @@ def locate(store: Store, index: Index, written: bool) -> Located:
             make_plan[(index.sequences + 1,)](
                 None if cu_seqlens is None else cu_seqlens.contiguous(), **located, **LAUNCH_OPTIONS
             )
-            if table is not None and stamps is None and not written:
+            if table is not None and not written:
                 arguments = (located[name] for name in ("plan_ptr", "layout", "N", "PAGE"))
                 mark_readers[(index.sequences,)](*arguments, **LAUNCH_OPTIONS)
     return located | {

@@ -80,7 +80,12 @@ def weigh(v: tl.tensor, weights: Weights | None) -> tl.tensor:
 def as_weighed(v: tl.tensor, weights: Weights) -> tl.tensor:
     """In float32, exactly what `weigh` and `write_chunk` put in the state for v."""
     weighed = weigh(v, weights).to(tl.float32)
-    return weighed * tl.exp2(weights.largest_write) if v.dtype == tl.float16 else weighed
+    if v.dtype == tl.float16:
+        # Small weights underflow there. Their rounding is negligible, but their terms may not be.
+        exact = v.to(tl.float32) * tl.exp2(weights.write)[:, None]
+        small = (weights.write - weights.largest_write < -10)[:, None]
+        weighed = tl.where(small, exact, weighed * tl.exp2(weights.largest_write))
+    return weighed
 
 
 @triton.jit
