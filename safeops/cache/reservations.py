@@ -10,6 +10,7 @@ from torch import Tensor
 
 from safeops._checks import check_size, check_tensor
 from safeops.cache.index import CacheIndex, check_indices
+from safeops_kernels.cache.problem import ALLOCATOR_STAMPS
 from safeops_kernels.limits import MAX_TOKENS
 
 Arrays = dict[str, NDArray[np.integer]]  # by the name of an index's field
@@ -100,7 +101,7 @@ def new_stamp_bases(count: int) -> range:
 
     They lie so far apart that no two sequences share a stamp. No seeded generator is touched.
     """
-    first = secrets.randbits(62)
+    first = ALLOCATOR_STAMPS + secrets.randbits(61)
     return range(first, first + count * MAX_TOKENS, MAX_TOKENS)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,9 +47,8 @@ def rotate(tensors: list[Tensor], positions: Tensor, base: float) -> list[Tensor
     An integer product overflows by whole turns, so an angle is as exact at 2⁶² as it is at 1.
     """
     half, dtype = tensors[0].shape[3] // 2, torch.promote_types(tensors[0].dtype, torch.float32)
-    traced = (
-        torch.compiler.is_compiling() or type(positions) is not Tensor
-    )
+    jit: Any = torch.jit  # whose stubs hide is_tracing
+    traced = torch.compiler.is_compiling() or jit.is_tracing() or type(positions) is not Tensor
     find = _frequencies if traced else _kept_frequencies
     turns = positions[..., None, None] * find(int(half), constant(base), positions.device)
     angles = turns.to(dtype) * (math.tau / 2**64)

@@ -76,6 +76,13 @@ def test_repeated_keys(backend, dtype, distinct, beta):
     assert_matches(on(backend), call | {"beta": torch.full_like(call["beta"], beta)})
 
 
+def test_a_key_that_flips_the_state_at_every_token(backend):
+    """Nothing damps the rounding of the chunk's system, so the kernels refine its inverse."""
+    call = make_call((1, 64, 8, 32, 32), torch.bfloat16, beta=1, state=False)
+    call |= {"k": call["k"][:, [0] * 64], "beta": torch.full_like(call["beta"], 2)}
+    assert_near(on(backend)(**call)[0], reference.linear_attention(**call)[0])
+
+
 @pytest.mark.parametrize("beta", [0.0, 2.0])
 def test_the_ends_of_betas_range(backend, beta):
     call = make_call(SHAPE, beta=1, decay="token")

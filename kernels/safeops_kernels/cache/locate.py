@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from safeops_kernels import hardware
-from safeops_kernels.cache import faults
+from safeops_kernels.cache import faults, problem
 from safeops_kernels.cache.examine import BLOCK, HOME_RANGE, POSITION_RANGE, examine, lacks_pages
 from safeops_kernels.cache.layout import Layout, page_at
 from safeops_kernels.cache.ledger import lacks_history
@@ -28,6 +28,7 @@ from safeops_kernels.cache.problem import Index, Store, capacity
 from safeops_kernels.primitives import LAUNCH_OPTIONS, offsets
 
 FAULT_SPAN = tl.constexpr(faults.FAULT_SPAN)
+ALLOCATOR_STAMPS = tl.constexpr(problem.ALLOCATOR_STAMPS)
 LEAST_PAGES, MOST_PAGES, PAGES_PER_WARP = 512, 2048, 128
 
 Located = dict[str, Any]  # the arguments that a kernel hands to `find_sequence`
@@ -75,13 +76,13 @@ def _history_is_written(
 ) -> tl.tensor:
     """Whether this step writes a page from columns begin..end − 1 of sequence b."""
     N = index[5]
-    hits = tl.zeros([128], tl.int32)
-    for first_other in range(0, N, 128):
-        written = _pages_written(index, layout, first_other + tl.arange(0, 128), PAGE)
-        for first in range(begin, end, BLOCK_P // 16):
-            column = first + tl.arange(0, BLOCK_P // 16)
-            pages = tl.where(column < end, page_at(layout, b, column, column < end), -2)
-            hits |= tl.max((pages[:, None] == written[None, :]).to(tl.int32), 0)
+    hits = tl.zeros([BLOCK_P], tl.int32)
+    for first in range(begin, end, BLOCK_P):
+        column = first + tl.arange(0, BLOCK_P)
+        pages = tl.where(column < end, page_at(layout, b, column, column < end), -2)
+        for first_other in range(0, N, 16):
+            written = _pages_written(index, layout, first_other + tl.arange(0, 16), PAGE)
+            hits |= tl.max((written[:, None] == pages[None, :]).to(tl.int32), 0)
     return tl.max(hits) > 0
 
 
@@ -104,6 +105,9 @@ def _examine_paged_token(
     pages = page_at(layout, b, column, column < L // PAGE)
     written = _pages_written(index, layout, others, PAGE)
     own = _pages_written(index, layout, b, PAGE)
+    by_hand = True  # an allocator never has a shared page written, which spares the search for one
+    if layout.stamps is not None:
+        by_hand = tl.load(layout.stamps + 2 * b + 1) < ALLOCATOR_STAMPS
 
     start = tl.where((position >= 0) & (position < L), position, -1).to(tl.int32)
     begin = 0 if layout.window is None else tl.maximum(start - layout.window + 1, 0) // PAGE
@@ -120,7 +124,7 @@ def _examine_paged_token(
     shared = tl.sum(users) > 1
     if not WRITTEN:
         shared |= worst == 1
-        if (N > 1) | (end > BLOCK_P):
+        if ((N > 1) | (end > BLOCK_P)) & by_hand:
             shared |= _history_is_written(index, layout, b, begin, end - 1, PAGE, BLOCK_P)
     fault = tl.where(missing, HOME_RANGE, tl.where(shared, SHARED_HOME, 0))
     fault = tl.where(position < 0, 0, tl.where(position >= L, POSITION_RANGE, fault))

@@ -17,6 +17,7 @@ LINK = 2  # the version that the page before it had, when this one was begun
 FIRST = LINK  # in a row, the position that its history starts at: 0, unless a window of 1 skipped
 WRITES = 3  # how often the page has been written. A copy leaves it, so that no version recurs
 STAMPS = 4  # from here, one column for each slot: the stamp of its token, or 0
+ALLOCATOR_STAMPS = 2**62  # stamps from here up are a PageAllocator's
 
 
 class Store(NamedTuple):

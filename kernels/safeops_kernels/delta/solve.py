@@ -62,6 +62,35 @@ def _refine(L: tl.tensor, M: tl.tensor) -> tl.tensor:
     return dot(M, (-missed).to(M.dtype), M.to(tl.float32))
 
 
+@triton.jit
+def _store_matrices(
+    matrices: tl.tensor,
+    slot: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    g: tl.tensor,
+    betas: tl.tensor,
+    scale: tl.tensor,
+    REFINE: tl.constexpr,
+) -> None:
+    """M and A M, for one chunk."""
+    C: tl.constexpr = k.shape[0]
+    c = tl.arange(0, C)
+    # float16 has 3 bits more than bfloat16. L and M are of order 1, and A is made so.
+    fine: tl.constexpr = tl.float32 if k.dtype == tl.float32 else tl.float16
+    weights = decay_from(g[None, :], g[:, None], c[None, :] <= c[:, None]) * betas[None, :]
+    A = dot(q, tl.trans(k)) * weights
+    largest = tl.maximum(tl.max(tl.abs(A), 1), 2.0**-100)[:, None]
+    A = (A * (1 / largest)).to(fine)
+    L = dot(k, tl.trans(k)) * weights
+    M = _invert(L, fine)
+    if REFINE:
+        M = _refine(L, M.to(fine))
+    tl.store(matrix_at(matrices, 2 * slot, C, C), narrow(M, k.dtype))
+    AM = narrow(dot(A, M.to(fine)) * (largest * (scale / unit_of(betas, k.dtype))), k.dtype)
+    tl.store(matrix_at(matrices, 2 * slot + 1, C, C), AM)
+
+
 @triton.jit(do_not_specialize=[*NUMBERING_SIZES, *(f"{x}_{y}" for x in "gb" for y in "bth")])
 def solve(
     plan: tl.tensor,
@@ -104,17 +133,8 @@ def solve(
     tl.store(gate_at(gates, slot, WRITE, C), betas * tl.exp2((total - g).to(tl.float32)))
     tl.store(gate_at(gates, slot, BETA, C), betas)
 
-    # float16 has 3 bits more than bfloat16. L and M are of order 1, and A is made so.
-    fine: tl.constexpr = tl.float32 if k.dtype == tl.float32 else tl.float16
-    weights = decay_from(g[None, :], g[:, None], c[None, :] <= c[:, None]) * betas[None, :]
-    A = dot(q, tl.trans(k)) * weights
-    largest = tl.maximum(tl.max(tl.abs(A), 1), 2.0**-100)[:, None]
-    A = (A * (1 / largest)).to(fine)
-    L = dot(k, tl.trans(k)) * weights
-    if fine == tl.float16 and tl.max(betas) > UNDAMPED:
-        M = _refine(L, _invert(L, fine).to(fine))
+    # Whole branches, so that the usual one pays nothing for the other.
+    if k.dtype != tl.float32 and tl.max(betas) > UNDAMPED:
+        _store_matrices(matrices, slot, q, k, g, betas, scale, True)
     else:
-        M = _invert(L, fine)
-    tl.store(matrix_at(matrices, 2 * slot, C, C), narrow(M, k.dtype))
-    AM = narrow(dot(A, M.to(fine)) * (largest * (scale / unit_of(betas, k.dtype))), k.dtype)
-    tl.store(matrix_at(matrices, 2 * slot + 1, C, C), AM)
+        _store_matrices(matrices, slot, q, k, g, betas, scale, False)
