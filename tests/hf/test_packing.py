@@ -40,25 +40,27 @@ def pack(rows, marks):
     return {"input_ids": tokens(*batch["seq_idx"].shape)} | {name: batch[name] for name in names}
 
 
-def assert_apart(logits, stock, batch, rows):
+def assert_apart(logits, stock, batch, rows, times=1):
     for number, row in enumerate(rows):
         for n, (a, b) in zip(row, pairwise([0, *accumulate(map(abs, row))]), strict=True):
             if n > 0:
                 alone = stock(batch["input_ids"][number, None, a:b], use_cache=False).logits
-                assert_near(logits[number, None, a:b], alone)
+                assert_near(logits[number, None, a:b], alone, times=times)
 
 
 @pytest.mark.parametrize("model_type", HYBRID_TYPES)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @torch.no_grad()
 def test_each_mark_alone_and_beside_a_mask(model_type, attention):
-    ours, stock = with_stock(model_type)
+    """In float64: in float32, rounding alone puts a whole model of experts 1e-5 from itself."""
+    ours, stock = with_stock(model_type, torch.float64)
     ours.set_attn_implementation(attention)
     for mark, rows in product(MARKS, [ROWS, ROWS[:1]]):
         batch = pack(rows, [mark])
-        assert_apart(ours(**batch).logits, stock, batch, rows)
-        batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
-        assert_apart(ours(**batch, use_cache=False).logits, stock, batch, rows)
+        with InFloat64():
+            assert_apart(ours(**batch).logits, stock, batch, rows, times=100)
+            batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
+            assert_apart(ours(**batch, use_cache=False).logits, stock, batch, rows, times=100)
 
 
 @torch.no_grad()
