@@ -61,3 +61,12 @@ def test_everything_opens_and_gives_the_same_results(folder):
     results = store.feed_from_the_start(program)
     assert_as_stored(results, folder, "from_the_start")
     assert_near(program(store.inputs(2, 3), torch.load(folder / "index.pt")), results[0])
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_package_of_a_stored_program_takes_an_allocators_index(folder):
+    program, path = torch.export.load(folder / "pages.pt2"), str(folder / "package.pt2")
+    torch._inductor.aoti_compile_and_package(program, package_path=path)
+    results = store.feed_from_the_start(torch._inductor.aoti_load_package(path))
+    assert_as_stored(results, folder, "from_the_start")
