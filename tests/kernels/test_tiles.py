@@ -161,6 +161,7 @@ def test_tiles_compile_and_fit_in_shared_memory(capability):
         *("forward", "backward", "_recur", "_summarise", "_chain", "_sum_decays", "_plan", "_fill"),
         *("_for_each_token", "_for_each_head", "_l2norm", "_gather_gradient", "_undivide"),
         *("make_plan", "_write", "_attend", "_merge", "_advance", "_convolve"),
+        *("mark_readers", "_screen_ledgers", "_screen_states"),
         *("solve", "sweep_forward", "sweep_backward", "differentiate", "sum_shares"),
         *("_scan_rows", "_summarise_chunks", "_walk"),
     }
