@@ -43,7 +43,8 @@ def write(store: Store, screened: Screened, k: Tensor, v: Tensor) -> Screened:
     # write; if none is kept, they all write back what one slot already holds.
     source = torch.where(kept, torch.arange(len(kept), device=kept.device), kept.int().argmax())
     tokens = source // positions.shape[1], source % positions.shape[1]
-    place = _place(store, screened, screened.sequence[tokens], positions[tokens].long())
+    owner, position, any_kept = screened.sequence[tokens], positions[tokens].long(), kept.any()
+    place = _place(store, screened, owner, position)
     pairs = encode(store, k, v)
     if store.held is not None:
         pairs.append((store.held, positions.long() + 1))
@@ -51,13 +52,11 @@ def write(store: Store, screened: Screened, k: Tensor, v: Tensor) -> Screened:
         stamps = ledger_device.stamp_of(screened.given, screened.sequence, positions)
         pairs.append((store.ledger[:, STAMPS:], stamps))
     for buffer, new in pairs:
-        buffer[place] = torch.where(kept.any(), new[tokens], buffer[place])
+        buffer[place] = torch.where(any_kept, new[tokens], buffer[place])
     if store.ledger is not None:
-        owner = screened.sequence[tokens]
         spans = screened.homes, screened.start, screened.start + screened.size
         paged = screened.given.page_table is not None
-        written = owner, positions[tokens].long(), kept.any()
-        ledger_device.record(store.ledger, spans, written, paged=paged)
+        ledger_device.record(store.ledger, spans, (owner, position, any_kept), paged=paged)
     return screened
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from safeops._compat import constant, plain_tensors
+from safeops.cache.runs import wrap
 from safeops.nn.layer import widened
 
 
@@ -27,11 +28,9 @@ def _frequencies(half: int, base: float, device: torch.device) -> Tensor:
 
     Python finds them, so that eager, compiled and exported calls all use the very same bits.
     """
-    turns = [int(base ** (-i / half) / math.tau * 2**64) for i in range(half)]
+    turns = [wrap(int(base ** (-i / half) / math.tau * 2**64)) for i in range(half)]
     # With a second row, inductor can't fold them into index arithmetic, which mustn't overflow.
-    return torch.tensor([[(x + 2**63) % 2**64 - 2**63 for x in turns], [0] * half], device=device)[
-        0
-    ]
+    return torch.tensor([turns, [0] * half], device=device)[0]
 
 
 @cache  # for good, since a captured graph may hold the tensor's address

@@ -133,7 +133,7 @@ def solve(
     tl.store(gate_at(gates, slot, WRITE, C), betas * tl.exp2((total - g).to(tl.float32)))
     tl.store(gate_at(gates, slot, BETA, C), betas)
 
-    # Whole branches, so that the usual one pays nothing for the other.
+    # Whole branches, so that the usual one does none of the other's products.
     if k.dtype != tl.float32 and tl.max(betas) > UNDAMPED:
         _store_matrices(matrices, slot, q, k, g, betas, scale, True)
     else:

@@ -174,7 +174,7 @@ def carry(
 ) -> list[Tensor]:
     """For S, and for G if there is a second source: [B · cuts per row, H, K, V + NORMALIZE].
 
-    With `exact` and their chunk size, it rounds as `precise` does: it decays k, not v.
+    With `exact` and their chunk size, it rounds as the sweeps of dq and dk do: it decays k, not v.
     """
     keys = sources[0].k.data
     batch, heads, directions = keys.shape[0], cuts.heads, len(sources)
