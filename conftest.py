@@ -2,11 +2,14 @@
 
 import inspect
 import os
+import sys
+from fnmatch import fnmatchcase
 from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
 import torch
+from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -14,7 +17,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
-collect_ignore = ["tests/kernels/compile_offline.py"]  # a script, and it needs Triton
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+collect_ignore = ["tests/kernels/compile_offline.py", "tests/kernels/offline"]  # they need Triton
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses among them
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if quick := item.get_closest_marker("quick_cases"):  # noqa: SIM102
+            if not any(fnmatchcase(item.callspec.id, pattern) for pattern in quick.args):
+                item.add_marker(pytest.mark.thorough)
 
 
 def pytest_runtest_setup(item):
@@ -26,6 +40,8 @@ def pytest_runtest_setup(item):
 def _fresh_start():
     torch.manual_seed(0)
     torch.compiler.reset()
+    if launch := sys.modules.get("safeops_kernels.common.launch"):
+        launch.forget_plans()  # some tests change the tiles
     with torch._dynamo.config.patch(recompile_limit=8):  # transformers' generate raises it for good
         yield
     torch.set_default_device(None)  # some examples set it

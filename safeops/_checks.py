@@ -1,4 +1,4 @@
-"""Argument checks that the blocks share. All but the offsets' read no values, so they trace."""
+"""Argument checks that the blocks share. They read no tensor's values, so they trace."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -53,48 +53,6 @@ def check_flag(name: str, flag: bool) -> None:
 def check_choice(name: str, choice: object, choices: Iterable[object]) -> None:
     if choice not in list(choices):
         raise ValueError(f"{name} must be one of {list(choices)}, got {choice!r}.")
-
-
-def check_cu_seqlens(cu_seqlens: Tensor, batch: int, owner: str, device: torch.device) -> None:
-    check_tensor("cu_seqlens", cu_seqlens, INDEX_DTYPES)
-    check_device("cu_seqlens", cu_seqlens, owner, device)
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
-        raise ValueError(
-            f"cu_seqlens must be [sequences + 1], got {list(cu_seqlens.shape)}. "
-            "For sequences of 3 and 5 tokens, pass [0, 3, 8]."
-        )
-    if batch != 1:
-        raise ValueError(
-            f"With cu_seqlens the batch size must be 1, got {batch}. "
-            "Join the sequences along the time axis."
-        )
-
-
-def offsets_fault(cu_seqlens: Tensor, length: int) -> str | None:
-    """What is wrong with the offsets, if anything. It reads values, so only ops call it."""
-    if cu_seqlens[0] != 0:
-        return f"it starts at {cu_seqlens[0].item()}"
-    if len(falls := (cu_seqlens[1:] < cu_seqlens[:-1]).nonzero()):
-        place = int(falls[0])
-        return f"entries {place} and {place + 1} are {cu_seqlens[place : place + 2].tolist()}"
-    if int(cu_seqlens[-1]) > length:
-        return f"it ends at {cu_seqlens[-1].item()}"
-    return None
-
-
-def are_bad_offsets(offsets: Tensor, length: int) -> Tensor:
-    """Whether `offsets_fault` would find one, as a tensor, so without a sync. Pass int64."""
-    return (offsets[0] != 0) | (offsets[-1] > length) | (offsets[1:] < offsets[:-1]).any()
-
-
-def check_offsets(cu_seqlens: Tensor, length: int) -> None:
-    """Off the CPU it syncs."""
-    if (fault := offsets_fault(cu_seqlens, length)) is None:
-        return
-    raise ValueError(
-        f"cu_seqlens must start at 0, never fall, and end at or before time = {length}, but "
-        f"{fault}. For sequences of 3 and 5 tokens, pass [0, 3, 8]."
-    )
 
 
 def _is_number(x: object) -> bool:

@@ -14,7 +14,7 @@ from safeops._backend import without_autocast
 from safeops._checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 from safeops.linear import linear_attention
 from safeops.linear.ops import state_shape
-from safeops_kernels.linear.problem import state_dtype
+from safeops_kernels.args import state_dtype
 
 __all__ = [
     "chunk_gated_delta_rule",

@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+from safeops_kernels.common import hardware
 from tests.helpers import DEVICE, needs_triton
 
 
@@ -10,3 +12,16 @@ def path(request):
         return {"device": "cpu", "backend": "auto"}
     request.getfixturevalue("like_cuda")
     return {"device": DEVICE, "backend": "torch" if request.param == "masked" else "triton"}
+
+
+@pytest.fixture(params=["large", "small"])
+def play_gpu(request, monkeypatch):
+    """Call it with a number of multiprocessors, to pick tiles as such a GPU would."""
+    gpu = hardware.describe(torch.empty(0, device=DEVICE).device)
+    if request.param == "small":
+        gpu = gpu._replace(shared_memory=99 * 1024, generation=8)
+    elif not gpu.fits_large_tiles:
+        pytest.skip("this GPU uses the small tiles")
+    return lambda count: monkeypatch.setattr(
+        hardware, "describe", lambda device: gpu._replace(multiprocessors=count)
+    )

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from safeops import CacheIndex, KVCache
 from safeops.cache import reference
 from safeops_bench.case import Case, Contender, for_reference
-from safeops_kernels.hardware import cdiv
+from safeops_kernels.common.hardware import cdiv
 
 GPU_SHAPE = {"batch": 32, "capacity": 8192, "live": 1024, "heads": 32, "kv_heads": 8, "dim": 128}
 CPU_SHAPE = {"batch": 4, "capacity": 4096, "live": 512, "heads": 16, "kv_heads": 4, "dim": 64}

@@ -17,7 +17,7 @@ def device_obstacle(device: torch.device) -> str | None:
     if find_spec("triton") is None:
         return "Triton is not installed"
     if device.type == "cpu":
-        from safeops_kernels.primitives import INTERPRETED
+        from safeops_kernels.common.primitives import INTERPRETED
 
         if INTERPRETED:
             return None

@@ -1,5 +1,6 @@
 """Every use of a private torch name is in this package."""
 
+from safeops._compat.dispatch import in_forward_mode_ad, is_dtensor, is_exporting
 from safeops._compat.frames import skipped, untraced
 from safeops._compat.masks import make_block_mask
 from safeops._compat.modules import (
@@ -11,13 +12,7 @@ from safeops._compat.modules import (
     has_forward_hooks,
 )
 from safeops._compat.numbers import constant, plain_tensors
-from safeops._compat.ops import (
-    define_mutating_op,
-    define_op,
-    in_forward_mode_ad,
-    is_dtensor,
-    is_exporting,
-)
+from safeops._compat.ops import define_mutating_op, define_op
 from safeops._compat.pytrees import register_dataclass, register_namedtuple
 
 __all__ = [

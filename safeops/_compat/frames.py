@@ -7,10 +7,14 @@ from typing import Any
 import torch
 
 
-def skipped(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep dynamo from compiling this function when it is called from a frame that dynamo skips."""
+def skipped(function: Callable[..., Any], *, recursive: bool = False) -> Callable[..., Any]:
+    """Keep dynamo from compiling this function when it is called from a frame that dynamo skips.
+
+    With `recursive`, that goes for the functions that it calls too.
+    """
     frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    action = frames._FrameAction
+    skip = frames._FrameExecStrategy(action.SKIP, action.SKIP if recursive else action.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, skip)
     return function
 

@@ -13,7 +13,7 @@ from safeops._compat.callers import (
     is_export_taking_buffers,
     is_left_out_of_export,
 )
-from safeops._compat.ops import is_exporting
+from safeops._compat.dispatch import is_exporting
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

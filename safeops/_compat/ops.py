@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from safeops._compat.frames import untraced
 
@@ -89,17 +88,3 @@ def define_mutating_op(
     torch.library.register_fake(f"safeops::{name}", fake, lib=_library)
     op: Callable[..., Any] = getattr(torch.ops.safeops, name).default
     return op
-
-
-def in_forward_mode_ad() -> bool:
-    return forward_ad._current_level >= 0
-
-
-def is_dtensor(x: object) -> bool:
-    """Without importing DTensor, which is slow. Dynamo gets hasattr wrong on one."""
-    return isinstance(x, Tensor) and type(x).__name__ == "DTensor"
-
-
-def is_exporting() -> bool:
-    """On torch 2.11, the public function is also true under torch.compile. 2.16 has no flag."""
-    return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))

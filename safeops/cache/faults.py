@@ -1,6 +1,6 @@
 """A bad index, in words."""
 
-from safeops_kernels.cache.faults import FAULT_SPAN, Fault
+from safeops_kernels.cache.formats import FAULT_SPAN, Fault
 from safeops_kernels.cache.problem import Store, ring_slack
 
 
@@ -20,7 +20,7 @@ def _explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str 
             "consecutive positions",
             "Put padding (negative positions) only before or after them.",
         ),
-        Fault.HOME_RANGE: (
+        Fault.PAGE_RANGE: (
             f"a row from 0 to {homes - 1}",
             "Pick such a row, or make the cache with a larger batch_size.",
         ),
@@ -32,7 +32,7 @@ def _explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str 
             "its window's positions to be in the ring, but one was overwritten or never written",
             "Roll back less far, start again at 0, or make a longer ring.",
         ),
-        Fault.SHARED_HOME: ("a row of its own", "Give an idle sequence negative positions."),
+        Fault.SHARED_PAGE: ("a row of its own", "Give an idle sequence negative positions."),
         Fault.OUT_OF_STEP: (
             "to start at 0 or at its row's next position",
             "A state can't go back or skip: restore a copy of the row, or start again at 0.",
@@ -53,11 +53,11 @@ def _explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str 
                 f"positions below page_table's width times page_size={slots}",
                 "Stop the sequence earlier, or use a larger max_length.",
             ),
-            Fault.HOME_RANGE: (
+            Fault.PAGE_RANGE: (
                 f"a page from 0 to {homes - 1} for each position that it sees",
                 "Reserve its pages first, from an allocator with the cache's sizes.",
             ),
-            Fault.SHARED_HOME: (
+            Fault.SHARED_PAGE: (
                 "pages of its own to write, and to see none that another sequence writes",
                 "Share only pages that are full, as PageAllocator.fork does.",
             ),

@@ -7,8 +7,9 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from safeops._checks import INDEX_DTYPES, check_cu_seqlens, check_device, check_tensor
+from safeops._checks import INDEX_DTYPES, check_device, check_tensor
 from safeops._compat import register_dataclass
+from safeops._varlen import check_cu_seqlens
 from safeops_kernels.cache.problem import Index
 
 Rows = Tensor | Sequence[int] | int

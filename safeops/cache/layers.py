@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safeops._checks import are_bad_offsets
+from safeops._varlen import are_bad_offsets
 from safeops.cache import ops as kv_ops
 from safeops.cache.index import CacheIndex, pack_index, unpack_index
 from safeops.cache.kv import KVCache

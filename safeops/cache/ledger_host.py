@@ -6,9 +6,9 @@ from torch import Tensor
 
 from safeops.cache.faults import bad_index
 from safeops.cache.runs import Run, oldest_seen
-from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.formats import Fault
 from safeops_kernels.cache.problem import FILLED, FIRST, LINK, STAMPS, VERSION, WRITES, Store
-from safeops_kernels.hardware import cdiv
+from safeops_kernels.common.hardware import cdiv
 
 Entries = NDArray[np.int64]
 

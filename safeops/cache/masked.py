@@ -13,7 +13,7 @@ from torch import Tensor
 from safeops.cache import ledger_device
 from safeops.cache.entries import decode, encode
 from safeops.cache.screen import Screened, oldest_seen, record_faults, screen
-from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.formats import Fault
 from safeops_kernels.cache.problem import RING_POSITIONS, STAMPS, Index, Scoring, Store, capacity
 
 SLOT_BLOCKS = 16, 512  # the fewest and the most that a sequence takes at a time

@@ -13,7 +13,7 @@ from safeops.cache import masked, sliced
 from safeops.cache.entries import raw
 from safeops.cache.faults import bad_index
 from safeops.cache.ledger import copy_entries
-from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.formats import Fault
 from safeops_kernels.cache.problem import STAMPS, Index, Scoring, Store, capacity
 from safeops_kernels.limits import attention_obstacle, fp8_obstacle, group_obstacle
 

@@ -23,7 +23,7 @@ from safeops.cache.reservations import (
     send,
 )
 from safeops.cache.state import StateCache
-from safeops_kernels.hardware import cdiv
+from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.limits import MAX_TOKENS
 
 NO_PAGE = -1

@@ -7,9 +7,9 @@ from itertools import dropwhile, pairwise
 import torch
 from torch import Tensor
 
-from safeops._checks import offsets_fault
+from safeops._varlen import describe_bad_offsets
 from safeops.cache.faults import bad_index
-from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.formats import Fault
 from safeops_kernels.cache.problem import Index, Store, position_limit, ring_slack
 
 
@@ -74,7 +74,7 @@ def _sequences(index: Index) -> Iterator[tuple[int, int, list[int]]]:
     given = index.positions.tolist()
     if index.cu_seqlens is None:
         return ((entry, 0, positions) for entry, positions in enumerate(given))
-    if (fault := offsets_fault(index.cu_seqlens, len(given[0]))) is not None:
+    if (fault := describe_bad_offsets(index.cu_seqlens, len(given[0]))) is not None:
         raise _BadIndex(Fault.OFFSETS, f"bad ones for {len(given[0])} tokens: {fault}")
     offsets = index.cu_seqlens.tolist()
     return ((0, begin, given[0][begin:end]) for begin, end in pairwise(offsets))
@@ -117,7 +117,7 @@ def _homes(store: Store, run: Run) -> tuple[list[int], list[int]]:
         skipped = run.positions.start // slots - oldest
     for extreme in min(homes), max(homes):
         if not 0 <= extreme < count:
-            raise _BadIndex(Fault.HOME_RANGE, str(extreme))
+            raise _BadIndex(Fault.PAGE_RANGE, str(extreme))
     return homes[:skipped], homes[skipped:]
 
 
@@ -149,7 +149,7 @@ def find_runs(store: Store, index: Index, written: bool) -> list[Run]:
                 if home in owners:
                     kind = "row" if table is None else "page"
                     raise _BadIndex(
-                        Fault.SHARED_HOME, f"{kind} {home} like sequence {owners[home]}"
+                        Fault.SHARED_PAGE, f"{kind} {home} like sequence {owners[home]}"
                     )
                 owners[home] = sequence
             if runs and run.continues(runs[-1]):
@@ -160,7 +160,7 @@ def find_runs(store: Store, index: Index, written: bool) -> list[Run]:
             for sequence in histories:
                 for page in owners.keys() & histories[sequence]:
                     found = f"page {page}, which sequence {owners[page]} writes"
-                    raise _BadIndex(Fault.SHARED_HOME, found)
+                    raise _BadIndex(Fault.SHARED_PAGE, found)
     except _BadIndex as bad:
         fault, found = bad.args
         raise bad_index(fault, sequence, store, found, paged=table is not None) from None

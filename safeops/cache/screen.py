@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from safeops._checks import are_bad_offsets
+from safeops._varlen import are_bad_offsets
 from safeops.cache.ledger_device import lacks_history
-from safeops_kernels.cache.faults import FAULT_SPAN, Fault
+from safeops_kernels.cache.formats import FAULT_SPAN, Fault
 from safeops_kernels.cache.problem import Index, Store, position_limit, ring_slack
 
 
@@ -87,7 +87,7 @@ def screen(store: Store, index: Index, written: bool) -> Screened:
         reached = placed[:, None] & (columns * slots < (start + count)[:, None])
         reads, writes = (reached & (columns >= x[:, None] // slots) for x in (oldest, start))
     safe = homes.clamp(0, home_count - 1)
-    found[Fault.HOME_RANGE] = (reads & (homes != safe)).any(1)
+    found[Fault.PAGE_RANGE] = (reads & (homes != safe)).any(1)
     if store.held is not None and store.window is not None:
         found[Fault.RING_SPAN] = count > ring_slack(store)
         end, most = start + written * count, store.window + index.positions.shape[1] - 1
@@ -97,7 +97,7 @@ def screen(store: Store, index: Index, written: bool) -> Screened:
     shared = writes & (users[safe] > 1)
     if not written:
         shared |= reads & ~writes & (users[safe] > 0)
-    found[Fault.SHARED_HOME] = shared.any(1)
+    found[Fault.SHARED_PAGE] = shared.any(1)
     if store.ledger is not None:
         end = start + written * count
         found[Fault.UNWRITTEN] = lacks_history(store.ledger, index, safe, oldest, end)

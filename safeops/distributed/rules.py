@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from safeops.distributed.sequence import sequence_parallel_linear_attention
-from safeops.linear.attention import linear_attention
+from safeops.linear.api import linear_attention
 from safeops.linear.ops import state_shape
 
 

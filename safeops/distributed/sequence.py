@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from safeops._backend import Backend, without_autocast
 from safeops._compat import is_dtensor
 from safeops._compat.collectives import all_to_all
-from safeops.linear.attention import check_arguments, linear_attention
+from safeops.linear.api import check_arguments, linear_attention
 
 
 def sequence_parallel_linear_attention(

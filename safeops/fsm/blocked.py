@@ -7,13 +7,13 @@ from torch import Tensor
 from safeops.fsm import lookups, words
 from safeops.fsm import machine as segment_machine
 from safeops.fsm.states import by_words, from_initial
-from safeops_kernels.fsm.problem import MOST_PACKED_STATES, Markers, Rows, Tables
+from safeops_kernels.args import MOST_PACKED_STATES, MarkerMachine, TableMachine, TokenBatch
 
 
-def run(machine: Tables | Markers, rows: Rows) -> list[Tensor]:
+def run(machine: TableMachine | MarkerMachine, rows: TokenBatch) -> list[Tensor]:
     """For tokens that aren't empty."""
     scan_words = partial(words.scan, machine.states)
-    if isinstance(machine, Markers):
+    if isinstance(machine, MarkerMachine):
         return segment_machine.label(machine, rows, scan_words)
     tokens = rows.tokens.long()
     clamped = tokens.clamp(0, len(machine.token_classes) - 1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from safeops_kernels.fsm.problem import Rows, Tables
+from safeops_kernels.args import TableMachine, TokenBatch
 
 # On a CPU, this many take as long as starting an operation. A batch that would need more at each
 # token is quicker to walk straight through.
@@ -68,7 +68,7 @@ def _places(classes: Tensor, table: Tensor) -> Tensor:
     return classes.to(torch.int32 if table.numel() < 2**31 else torch.int64) * table.shape[1]
 
 
-def scan(machine: Tables, rows: Rows, classes: Tensor, state: Tensor) -> Tensor:
+def scan(machine: TableMachine, rows: TokenBatch, classes: Tensor, state: Tensor) -> Tensor:
     table = machine.transitions.T
     steps = Steps(_places(classes, table), rows.mask, rows.reset)
     return _scan(table, machine.start, steps, state).int()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from safeops.fsm.states import WordScan, by_words
-from safeops_kernels.fsm.problem import Markers, Rows, pack
+from safeops_kernels.args import MarkerMachine, TokenBatch, pack_step
 
 OUTSIDE, HEADER, HEADER_NEWLINE, BODY, CLOSED = range(5)
 TABLE = (
@@ -18,13 +18,13 @@ TABLE = (
     (CLOSED, CLOSED, OUTSIDE, CLOSED),
 )
 STATES = len(TABLE)
-STEPS = tuple(map(pack, zip(*TABLE, strict=True)))
+STEPS = tuple(map(pack_step, zip(*TABLE, strict=True)))
 
 
-def describe(ids: Sequence[Sequence[int]], include_prefix: bool) -> Markers:
+def describe(ids: Sequence[Sequence[int]], include_prefix: bool) -> MarkerMachine:
     """`ids` are the start, end and newline ids."""
     groups = tuple(tuple(group) for group in ids)
-    return Markers(groups, STEPS, STATES, HEADER if include_prefix else BODY)
+    return MarkerMachine(groups, STEPS, STATES, HEADER if include_prefix else BODY)
 
 
 def _is_any(tokens: Tensor, ids: Sequence[int]) -> Tensor:
@@ -35,7 +35,7 @@ def _is_any(tokens: Tensor, ids: Sequence[int]) -> Tensor:
     return found
 
 
-def label(machine: Markers, rows: Rows, scan: WordScan) -> list[Tensor]:
+def label(machine: MarkerMachine, rows: TokenBatch, scan: WordScan) -> list[Tensor]:
     """The fields of `Segments`."""
     tokens = rows.tokens.long().contiguous()
     is_start, is_end, is_newline = (_is_any(tokens, group) for group in machine.ids)

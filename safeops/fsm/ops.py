@@ -8,7 +8,7 @@ from safeops._compat import define_mutating_op
 from safeops.fsm import blocked
 from safeops.fsm import machine as segment_machine
 from safeops.fsm.states import check_states
-from safeops_kernels.fsm.problem import Markers, Rows, Tables
+from safeops_kernels.args import MarkerMachine, TableMachine, TokenBatch
 from safeops_kernels.limits import marker_obstacle
 
 OUTPUT_DTYPES = (torch.int32, torch.int32, torch.bool, torch.bool)
@@ -36,21 +36,21 @@ def _token_fsm(
 ) -> list[Tensor]:
     """With tables, their machine's states. Without, the fields of `Segments` for the ids."""
     ids = start_ids, end_ids, newline_ids
-    machine: Tables | Markers
+    machine: TableMachine | MarkerMachine
     if transitions is None or token_classes is None:
         machine = segment_machine.describe(ids, include_prefix)
     else:
-        machine = Tables(transitions, token_classes, start)
+        machine = TableMachine(transitions, token_classes, start)
     on_triton = use_triton(backend, tokens.device, marker_obstacle(sum(map(len, ids))))
     check_states(machine, state)
-    rows = Rows(tokens, state, mask, reset, count)
+    rows = TokenBatch(tokens, state, mask, reset, count)
     if tokens.numel() > 0 and not on_triton:
         return blocked.run(machine, rows)
     outputs = _new_outputs(tokens, transitions)
     if tokens.numel() > 0:
-        from safeops_kernels.fsm import passes
+        from safeops_kernels.fsm import launch
 
-        passes.run(machine, rows, outputs)
+        launch.run(machine, rows, outputs)
     return outputs
 
 

@@ -14,7 +14,7 @@ from safeops._compat import register_namedtuple
 from safeops.fsm import looped, machine, ops
 from safeops.fsm.states import check_states
 from safeops.fsm.tokens import check_tokens
-from safeops_kernels.fsm.problem import Rows
+from safeops_kernels.args import TokenBatch
 
 
 class Segments(NamedTuple):
@@ -65,7 +65,7 @@ def segment_fsm(
     if backend in looped.BACKENDS and tokens.numel() > 0:
         described = machine.describe(ids, include_prefix)
         check_states(described, state)
-        rows = Rows(batched, state, starts=count)
+        rows = TokenBatch(batched, state, starts=count)
         fields = machine.label(described, rows, looped.BACKENDS[backend])
     else:
         backend = "torch" if backend in looped.BACKENDS else backend

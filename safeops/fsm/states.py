@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from safeops_kernels.fsm.problem import FIELD, Markers, Rows, Tables
+from safeops_kernels.args import FIELD, MarkerMachine, TableMachine, TokenBatch
 
 WordScan = Callable[[Tensor, Tensor], Tensor]  # steps [B, T] and fields [B], to fields [B, T]
 
 
-def check_states(machine: Tables | Markers, state: Tensor | None) -> None:
+def check_states(machine: TableMachine | MarkerMachine, state: Tensor | None) -> None:
     """Raise, where the values can be read without a sync."""
     if state is None or not state.is_cpu or torch.compiler.is_compiling():
         return
@@ -21,7 +21,9 @@ def check_states(machine: Tables | Markers, state: Tensor | None) -> None:
         )
 
 
-def from_initial(machine: Tables | Markers, rows: Rows, run: Callable[[Tensor], Tensor]) -> Tensor:
+def from_initial(
+    machine: TableMachine | MarkerMachine, rows: TokenBatch, run: Callable[[Tensor], Tensor]
+) -> Tensor:
     """`run(states)`, with −1 throughout each row that had no state to start from."""
     if rows.state is None:
         start = rows.tokens.new_full(rows.tokens.shape[:1], machine.start, dtype=torch.int32)
@@ -30,6 +32,8 @@ def from_initial(machine: Tables | Markers, rows: Rows, run: Callable[[Tensor], 
     return torch.where((clamped == rows.state)[:, None], run(clamped.int()), -1).contiguous()
 
 
-def by_words(machine: Tables | Markers, rows: Rows, steps: Tensor, scan: WordScan) -> Tensor:
+def by_words(
+    machine: TableMachine | MarkerMachine, rows: TokenBatch, steps: Tensor, scan: WordScan
+) -> Tensor:
     # Times 13 / 64 divides a field by 5, several times faster than a CPU's division.
     return from_initial(machine, rows, lambda state: scan(steps, state * FIELD) * 13 >> 6)

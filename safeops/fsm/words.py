@@ -1,11 +1,11 @@
-"""Steps packed into words, as `safeops_kernels.fsm.problem` describes, in PyTorch."""
+"""Steps packed into words, as `safeops_kernels.args` describes, in PyTorch."""
 
 import torch
 from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import pad
 
-from safeops_kernels.fsm.problem import FIELD, FIELD_MASK, Rows, Tables, pack
+from safeops_kernels.args import FIELD, FIELD_MASK, TableMachine, TokenBatch, pack_step
 
 BLOCK = 8
 # As an int, it would be converted anew at each of a scan's many small operations.
@@ -31,16 +31,16 @@ def compose(states: int, *steps: Tensor) -> Tensor:
     return (outcomes << places).sum(0, dtype=torch.int32)
 
 
-def from_tables(machine: Tables, rows: Rows, classes: Tensor) -> Tensor:
+def from_tables(machine: TableMachine, rows: TokenBatch, classes: Tensor) -> Tensor:
     """Each token's step, with its mask and reset."""
     table, _, start = machine
     words = (table.int() * FIELD << _places(machine.states, table[0])).sum(0, dtype=torch.int32)
     steps = words.index_select(0, classes.reshape(-1)).view(classes.shape)
     if rows.mask is not None:
-        steps = torch.where(rows.mask, steps, pack(range(machine.states)))
+        steps = torch.where(rows.mask, steps, pack_step(range(machine.states)))
     if rows.reset is not None:
         following = (steps >> start * FIELD & FIELD_MASK) // FIELD
-        steps = torch.where(rows.reset, following * pack([1] * machine.states), steps)
+        steps = torch.where(rows.reset, following * pack_step([1] * machine.states), steps)
     return steps
 
 

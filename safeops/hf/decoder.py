@@ -12,7 +12,7 @@ from safeops.cache import CacheIndex, KVCache, PageAllocator, screen_index
 from safeops.cache.index import pack_index, unpack_index
 from safeops.cache.pages import pool_sizes
 from safeops.hf import attention, support
-from safeops_kernels.hardware import cdiv
+from safeops_kernels.common.hardware import cdiv
 
 
 class Decoder(nn.Module):

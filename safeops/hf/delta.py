@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from safeops._backend import Backend, check_backend
+from safeops._conv import causal_conv
+from safeops._varlen import positions_in
 from safeops.hf.migration import being_unpickled
 from safeops.hf.packing import NO_CACHE, PackedBody
 from safeops.hf.subclass import adapt
 from safeops.linear import linear_attention
-from safeops.nn.positions import convolve, positions_in
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -187,7 +188,8 @@ def _convolve(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor
     else:
         if "safeops_packed" in kwargs:
             stock(*args, **kwargs)  # to fill the cache
-        y = convolve(x[:, -positions.shape[1] :], weight, positions)  # a cache pads a short x
+        x = x[:, -positions.shape[1] :]  # a cache pads a short x
+        y = causal_conv(x, weight, positions=positions)
     y = y if layer.conv1d.bias is None else y + layer.conv1d.bias
     return silu(y).transpose(1, 2)
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from safeops._checks import INDEX_DTYPES, check_cu_seqlens, check_offsets, check_tensor
+from safeops._checks import INDEX_DTYPES, check_tensor
+from safeops._varlen import check_cu_seqlens, check_offsets
 from safeops.hf.subclass import Mixin, by_name
 
 NO_CACHE = "transformers' caches can't hold packed sequences. Pass use_cache=False, and no cache."

@@ -1,3 +1,3 @@
-from safeops.linear.attention import linear_attention
+from safeops.linear.api import linear_attention
 
 __all__ = ["linear_attention"]

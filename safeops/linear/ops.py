@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from safeops._backend import use_triton
-from safeops._checks import check_offsets
 from safeops._compat import define_op
-from safeops.linear import chunked
+from safeops._varlen import check_offsets
+from safeops.linear import torch_chunk
+from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs, state_dtype
 from safeops_kernels.delta.systems import most_bytes
 from safeops_kernels.limits import attention_obstacle
-from safeops_kernels.linear.problem import Gradients, Outputs, Problem, state_dtype
 
 MOST_PLAUSIBLE_HEADS = 256
 
@@ -44,7 +44,7 @@ def _new_like(x: Tensor) -> Tensor:
 
 @cache
 def _kernels(delta_rule: bool) -> ModuleType:
-    return import_module(f"safeops_kernels.{'delta' if delta_rule else 'linear'}.passes")
+    return import_module(f"safeops_kernels.{'delta' if delta_rule else 'linear'}.launch")
 
 
 def _pose(
@@ -59,7 +59,7 @@ def _pose(
     qk_l2norm: bool,
     cu_seqlens: Tensor | None,
     beta: Tensor | None,
-) -> tuple[Problem, ModuleType | None]:
+) -> tuple[LinearInputs, ModuleType | None]:
     """The problem and its back end, which is None if no sequence has a token."""
     q, k, v = (x.transpose(1, 2) for x in tokens) if head_first else tokens
     if log_decay is not None:
@@ -69,13 +69,15 @@ def _pose(
     scale = q.shape[3] ** -0.5 if scale is None else scale
     state = _contiguous(initial_state)
     beta = None if beta is None else _time_first(beta, head_first)
-    problem = Problem(q, k, v, state, log_decay, cu_seqlens, scale, normalize, eps, qk_l2norm, beta)
+    problem = LinearInputs(
+        q, k, v, state, log_decay, cu_seqlens, scale, normalize, eps, qk_l2norm, beta
+    )
 
     obstacle = attention_obstacle(q.dtype, q.shape[1], q.shape[3], v.shape[3])
     on_triton = use_triton(backend, q.device, obstacle)
     if v.numel() == 0 or (cu_seqlens is not None and cu_seqlens.shape[0] == 1):
         return problem, None
-    return problem, _kernels(beta is not None) if on_triton else chunked
+    return problem, _kernels(beta is not None) if on_triton else torch_chunk
 
 
 def _pass_through(state: Tensor | None, target: Tensor | None, *others: Tensor) -> None:
@@ -144,11 +146,11 @@ def _forward(
     _warn_of_swapped_axes(problem.v.shape[2], problem.v.shape[1], head_first)
     inputs = q, k, v, initial_state, scale, output_final_state, head_first, backend
     out, final_state, denominator, systems = results = _new_outputs(*inputs, *options, keep_systems)
-    if keep_systems and beta is not None and path is not chunked:
+    if keep_systems and beta is not None and path is not torch_chunk:
         problem = problem._replace(systems=systems)
     elif keep_systems:
         systems.zero_()
-    outputs = Outputs(
+    outputs = LinearOutputs(
         _time_first(out, head_first),
         final_state if output_final_state else None,
         denominator if normalize else None,
@@ -221,8 +223,8 @@ def _backward(
         return results
     outputs = None
     if out is not None:
-        outputs = Outputs(_time_first(out, head_first), None, _contiguous(denominator))
-    gradients = Gradients(dq, dk, dv, d_initial, d_log_decay, d_beta)
+        outputs = LinearOutputs(_time_first(out, head_first), None, _contiguous(denominator))
+    gradients = LinearGradients(dq, dk, dv, d_initial, d_log_decay, d_beta)
     problem = problem._replace(systems=systems)
     path.backward(problem, outputs, _time_first(d_out, head_first), _contiguous(d_final), gradients)
     return results

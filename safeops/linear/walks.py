@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from safeops._checks import are_bad_offsets
-from safeops_kernels.hardware import cdiv
+from safeops._varlen import are_bad_offsets
+from safeops_kernels.common.hardware import cdiv
 
 CHUNK = 64
 

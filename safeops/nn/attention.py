@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from safeops._backend import Backend, Device
 from safeops._checks import check_eps, check_flag, check_positive, check_size
+from safeops._varlen import positions_in
 from safeops.cache import KVCache
 from safeops.cache.index import unpack_index
 from safeops.cache.pages import pool_sizes
@@ -21,7 +22,7 @@ from safeops.nn.layer import (
     projector,
     split_heads,
 )
-from safeops.nn.positions import positions_in, rotate
+from safeops.nn.rotary import rotate
 
 
 class Attention(Layer):
@@ -146,7 +147,7 @@ class Attention(Layer):
         elif flex.serves(q):
             out = flex.attend(q, k, v, positions, cu_seqlens, self.window)
         else:
-            out = spans.attend(q, k, v, cu_seqlens, self.window)
+            out = spans.attend(spans.Inputs(q, k, v, cu_seqlens, self.window))
         return out.transpose(1, 2)
 
     def extra_repr(self) -> str:

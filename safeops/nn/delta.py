@@ -8,6 +8,8 @@ from torch.nn.functional import silu
 
 from safeops._backend import Backend, Device
 from safeops._checks import check_eps, check_flag, check_size
+from safeops._conv import causal_conv
+from safeops._varlen import positions_in
 from safeops.linear import linear_attention
 from safeops.nn.layer import (
     HeadNorm,
@@ -17,7 +19,6 @@ from safeops.nn.layer import (
     split_heads,
     widened,
 )
-from safeops.nn.positions import convolve, positions_in
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
 from safeops_kernels.limits import MAX_CONV_SIZE
 
@@ -35,7 +36,7 @@ class ShortConvolution(nn.Module):
         nn.init.uniform_(self.weight, -bound, bound)
 
     def forward(self, x: Tensor, positions: Tensor | None) -> Tensor:
-        return convolve(x, local_part(self.weight), positions)
+        return causal_conv(x, local_part(self.weight), positions=positions)
 
 
 class GatedDeltaNet(RecurrentLayer):

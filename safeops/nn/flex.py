@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from safeops._backend import autocast_dtype
-from safeops._checks import are_bad_offsets
-from safeops._compat import define_mutating_op, is_exporting, make_block_mask
+from safeops._compat import is_exporting, make_block_mask
+from safeops._ops import define_op
+from safeops._varlen import are_bad_offsets
 
 BLOCK = 128
 SMALLEST_HEAD = 16
@@ -27,15 +28,13 @@ def _new_padded(earliest: Tensor) -> Tensor:
     return earliest.new_empty((earliest.shape[0] + 2 * BLOCK - 1) // BLOCK * BLOCK)
 
 
-def _pad_earliest(earliest: Tensor) -> Tensor:
+# An op, or inductor may copy the code that finds `earliest` into the attention kernel, and fail.
+@define_op("pad_earliest(Tensor earliest) -> Tensor", fake=_new_padded)
+def _padded(earliest: Tensor) -> Tensor:
     """To whole blocks and one more, with tokens that see only themselves."""
     padded = _new_padded(earliest)
     torch.arange(len(padded), out=padded)[: len(earliest)] = earliest
     return padded
-
-
-# An op, or inductor may copy the code that finds `earliest` into the attention kernel, and fail.
-_padded = define_mutating_op("pad_earliest", _pad_earliest, _new_padded, [])
 
 
 def block_mask(earliest: Tensor) -> Any:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from safeops._backend import Backend, Device, check_backend
-from safeops._checks import FLOAT_DTYPES, check_cu_seqlens, check_local, check_size, check_tensor
+from safeops._checks import FLOAT_DTYPES, check_local, check_size, check_tensor
 from safeops._compat import is_dtensor
+from safeops._varlen import check_cu_seqlens
 from safeops.cache import CacheIndex, KVCache, StateCache
 
 

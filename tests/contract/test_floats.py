@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from safeops import KVCache, StateCache, linear_attention
-from safeops.nn.positions import rotate
+from safeops.nn.rotary import rotate
 from tests.helpers import DEVICE, assert_near, randn
 
 POSITIONS = torch.arange(5, device=DEVICE)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from safeops import linear_attention
-from safeops_kernels.hardware import Hardware
+from safeops_kernels.common.hardware import Hardware
 from tests.helpers import KERNEL_DTYPES, needs_triton, short_id
 from tests.linear.cases import EVERYTHING, assert_matches, cut_every, make_call, on
 

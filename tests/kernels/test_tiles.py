@@ -1,23 +1,15 @@
 """Every tile configuration that ships: a compiler can get one wrong and the others right."""
 
-import json
-from pathlib import Path
-from unittest import mock
-
 import pytest
 import torch
 
 from safeops.linear import reference
-from safeops_kernels import hardware
-from safeops_kernels.limits import fp8_obstacle
-from tests.cache.mirror import Mirror, span
+from safeops_kernels.common import hardware
 from tests.helpers import (
     DEVICE,
     KERNEL_DTYPES,
     assert_near,
     needs_triton,
-    randn,
-    run_python,
     short_id,
 )
 from tests.linear.cases import EVERYTHING, assert_matches_when_long, cut_every, make_call, on
@@ -25,19 +17,6 @@ from tests.linear.cases import EVERYTHING, assert_matches_when_long, cut_every, 
 pytestmark = needs_triton
 every_size = pytest.mark.parametrize("size", [64, 128, 256])
 every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
-
-
-@pytest.fixture(params=["large", "small"])
-def play_gpu(request, monkeypatch):
-    """Call it with a number of multiprocessors, to pick tiles as such a GPU would."""
-    gpu = hardware.describe(torch.empty(0, device=DEVICE).device)
-    if request.param == "small":
-        gpu = gpu._replace(shared_memory=99 * 1024, generation=8)
-    elif not gpu.fits_large_tiles:
-        pytest.skip("this GPU uses the small tiles")
-    return lambda count: monkeypatch.setattr(
-        hardware, "describe", lambda device: gpu._replace(multiprocessors=count)
-    )
 
 
 LINEAR_VARIANTS = [
@@ -116,54 +95,3 @@ def test_delta_rule_with_partial_tiles(play_gpu, multiprocessors, sizes):
     play_gpu(multiprocessors)
     call = make_call((1, 67, 1, *sizes), torch.bfloat16, decay="token", beta=1)
     assert_matches_when_long(on("triton"), call)
-
-
-CACHE_KINDS = {
-    "plain": {},
-    "paged": {"page_size": 16},
-    "fp8": {"fp8": True},
-    "ring": {"window": 520, "ring": 550},
-    "everything": {"page_size": 16, "window": 520, "fp8": True},
-}
-
-
-@every_size
-@every_dtype
-@pytest.mark.parametrize("splits", [1, 4], ids=["whole", "split"])
-@pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[pytest.mark.cuda] * (k != "plain")) for k in CACHE_KINDS]
-)
-def test_cache(play_gpu, size, dtype, splits, kind, monkeypatch):
-    from safeops_kernels.cache import attend
-
-    if "fp8" in CACHE_KINDS[kind] and (obstacle := fp8_obstacle(torch.device(DEVICE))):
-        pytest.skip(obstacle)
-    play_gpu(16)
-    monkeypatch.setattr(attend.tiling, "MAX_SPLITS", splits)
-    merge = mock.MagicMock(**{"__getitem__.side_effect": attend._merge.__getitem__})
-    monkeypatch.setattr(attend, "_merge", merge)
-    options = {"group": 4, "dtype": dtype, "device": DEVICE, "backend": "triton"}
-    start = 600 if DEVICE == "cuda" else 130
-    mirror = Mirror(1, 640, 2, size, **options, **CACHE_KINDS[kind]).fill(start)
-    scoring = {"softcap": 2.0, "sinks": randn(8)} if kind == "everything" else {}
-    mirror.step([span(start, 9, left=1)], **scoring)
-    mirror.step([[start + 9]], **scoring)
-    assert merge.__getitem__.call_count == (0 if splits == 1 else 2)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 89, 90, 100])
-def test_tiles_compile_and_fit_in_shared_memory(capability):
-    """sm_89 has the least shared memory of the GPUs that use the small tiles."""
-    script = Path(__file__).with_name("compile_offline.py")
-    report = json.loads(run_python(script, str(capability)))
-    assert {name for name, _ in report["used"]} == {
-        *("forward", "backward", "_recur", "_summarise", "_chain", "_sum_decays", "_plan", "_fill"),
-        *("_for_each_token", "_for_each_head", "_l2norm", "_gather_gradient", "_undivide"),
-        *("make_plan", "_write", "_attend", "_merge", "_advance", "_convolve"),
-        *("mark_readers", "_screen_ledgers", "_screen_states"),
-        *("solve", "sweep_forward", "sweep_backward", "differentiate", "sum_shares"),
-        *("_scan_rows", "_summarise_chunks", "_walk"),
-    }
-    assert [(name, used) for name, used in report["used"] if used > report["limit"]] == []
-    assert all(report["prefetching"])

@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import elu, pad
 
 from safeops._compat import is_exporting
+from safeops._varlen import positions_in
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Scalar, flex, spans
-from safeops.nn.positions import positions_in
 from tests.helpers import DEVICE, assert_near, assert_same_blocks, randn, tiny_model
 
 
@@ -39,7 +39,8 @@ def test_both_paths_of_packed_and_windowed_attention(window, offsets, monkeypatc
         gradients = torch.autograd.grad(out, inputs, d_out.to(out.dtype), retain_graph=True)
         return torch.cat([out, *gradients], 1)
 
-    assert_near(with_gradients(spans.attend(*inputs, cu_seqlens, window)), with_gradients(expected))
+    out = spans.attend(spans.Inputs(*inputs, cu_seqlens, window))
+    assert_near(with_gradients(out), with_gradients(expected))
     positions = positions_in(inputs[0][0], cu_seqlens)
     if DEVICE == "cuda":
         out = flex.attend(*inputs, positions, cu_seqlens, window)

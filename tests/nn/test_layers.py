@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from safeops import CacheIndex, PageAllocator
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention
-from safeops.nn.positions import rotate
+from safeops.nn.rotary import rotate
 from tests.helpers import DEVICE, assert_near, largest_allocation, needs_triton, randn
 
 DIM = 32

@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels import hardware
 from safeops_kernels.cache import tiles as tiling
 from safeops_kernels.cache.buffers import Buffer, buffers
 from safeops_kernels.cache.layout import Layout
@@ -23,8 +22,9 @@ from safeops_kernels.cache.locate import FAULT_SPAN, Located, find_sequence
 from safeops_kernels.cache.plan import INDEX_SCALARS, UNWRITTEN, count_packed_tiles, find_tile
 from safeops_kernels.cache.problem import Scoring, Store
 from safeops_kernels.cache.softmax import accumulate, in_float16, unit_for
-from safeops_kernels.hardware import cdiv, next_power_of_2
-from safeops_kernels.primitives import LAUNCH_OPTIONS, LOG2_E, narrow, offsets
+from safeops_kernels.common import hardware
+from safeops_kernels.common.hardware import cdiv, next_power_of_2
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS, LOG2_E, narrow, offsets
 
 # Stands for the maximum of no scores. −inf would give NaN when subtracted from itself.
 LOWEST = tl.constexpr(-3e38)

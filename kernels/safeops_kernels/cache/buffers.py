@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from safeops_kernels.cache import problem
-from safeops_kernels.primitives import INTERPRETED, offsets
+from safeops_kernels.common.primitives import INTERPRETED, offsets
 
 FP8_MAX = tl.constexpr(problem.FP8_MAX)
 SMALLEST_SCALE = tl.constexpr(problem.SMALLEST_SCALE)

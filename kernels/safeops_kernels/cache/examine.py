@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 
 from safeops_kernels.cache import problem
-from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.formats import Fault
 from safeops_kernels.cache.layout import Layout, held_at, page_at, place
 
 POSITION_RANGE = tl.constexpr(Fault.POSITION_RANGE.value)
 NOT_CONSECUTIVE = tl.constexpr(Fault.NOT_CONSECUTIVE.value)
-HOME_RANGE = tl.constexpr(Fault.HOME_RANGE.value)
+PAGE_RANGE = tl.constexpr(Fault.PAGE_RANGE.value)
 RING_SPAN = tl.constexpr(Fault.RING_SPAN.value)
 OVERWRITTEN = tl.constexpr(Fault.OVERWRITTEN.value)
 RING_POSITIONS = tl.constexpr(problem.RING_POSITIONS)
@@ -94,11 +94,11 @@ def examine(
 
     base = tl.zeros([], tl.int64)
     if rows_ptr is not None:
-        fault = tl.where((fault == 0) & ((row < 0) | (row >= R)), HOME_RANGE, fault)
+        fault = tl.where((fault == 0) & ((row < 0) | (row >= R)), PAGE_RANGE, fault)
     if layout.table is not None:
         oldest = 0 if layout.window is None else tl.maximum(start - layout.window + 1, 0)
         end = tl.where((fault == 0) & (count > 0), tl.cdiv(start + count, PAGE), 0)
-        fault = tl.where(lacks_pages(layout, row, oldest // PAGE, end, R), HOME_RANGE, fault)
+        fault = tl.where(lacks_pages(layout, row, oldest // PAGE, end, R), PAGE_RANGE, fault)
     if layout.held is not None:
         base = tl.maximum(start - layout.window + 1, 0)
         start = (start - base).to(tl.int32)

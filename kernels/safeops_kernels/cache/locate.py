@@ -11,23 +11,23 @@ import torch
 import triton
 import triton.language as tl
 
-from safeops_kernels import hardware
-from safeops_kernels.cache import faults, problem
-from safeops_kernels.cache.examine import BLOCK, HOME_RANGE, POSITION_RANGE, examine, lacks_pages
+from safeops_kernels.cache import formats, problem
+from safeops_kernels.cache.examine import BLOCK, PAGE_RANGE, POSITION_RANGE, examine, lacks_pages
 from safeops_kernels.cache.layout import Layout, page_at
 from safeops_kernels.cache.ledger import lacks_history
 from safeops_kernels.cache.plan import (
     FIELDS,
-    SHARED_HOME,
+    SHARED_PAGE,
     UNWRITTEN,
     make_plan,
     mark_readers,
     read_plan,
 )
 from safeops_kernels.cache.problem import Index, Store, capacity
-from safeops_kernels.primitives import LAUNCH_OPTIONS, offsets
+from safeops_kernels.common import hardware
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS, offsets
 
-FAULT_SPAN = tl.constexpr(faults.FAULT_SPAN)
+FAULT_SPAN = tl.constexpr(formats.FAULT_SPAN)
 ALLOCATOR_STAMPS = tl.constexpr(problem.ALLOCATOR_STAMPS)
 LEAST_PAGES, MOST_PAGES, PAGES_PER_WARP = 512, 2048, 128
 
@@ -126,7 +126,7 @@ def _examine_paged_token(
         shared |= worst == 1
         if ((N > 1) | (end > BLOCK_P)) & by_hand:
             shared |= _history_is_written(index, layout, b, begin, end - 1, PAGE, BLOCK_P)
-    fault = tl.where(missing, HOME_RANGE, tl.where(shared, SHARED_HOME, 0))
+    fault = tl.where(missing, PAGE_RANGE, tl.where(shared, SHARED_PAGE, 0))
     fault = tl.where(position < 0, 0, tl.where(position >= L, POSITION_RANGE, fault))
     return b, tl.zeros([], tl.int64), 0, (position >= 0).to(tl.int32), start, fault
 
@@ -159,7 +159,7 @@ def find_sequence(
         row, base, first, count, start, fault = found
         if rows_ptr is not None:  # noqa: SIM102 (known when compiling)
             if (count > 0) & (fault == 0):
-                fault = tl.where(_row_is_shared(index, sequence, row), SHARED_HOME, fault)
+                fault = tl.where(_row_is_shared(index, sequence, row), SHARED_PAGE, fault)
     home = row, base, L
     if plan_ptr is None and ledger is not None:
         good = tl.where(fault == 0, count, 0)

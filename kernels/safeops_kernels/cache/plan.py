@@ -7,15 +7,15 @@ the tokens past the last offset of a packed batch.
 import triton
 import triton.language as tl
 
-from safeops_kernels.cache.examine import BLOCK, HOME_RANGE, examine
-from safeops_kernels.cache.faults import Fault
+from safeops_kernels.cache.examine import BLOCK, PAGE_RANGE, examine
+from safeops_kernels.cache.formats import Fault
 from safeops_kernels.cache.layout import Layout, page_at
 from safeops_kernels.cache.ledger import lacks_history
 
 FIELDS = tl.constexpr(9)
 OFFSET, LENGTH, ROW, BASE, FIRST, COUNT, START, FAULT, SHARED = map(tl.constexpr, range(9))
 BAD_OFFSETS = tl.constexpr(Fault.OFFSETS.value)
-SHARED_HOME = tl.constexpr(Fault.SHARED_HOME.value)
+SHARED_PAGE = tl.constexpr(Fault.SHARED_PAGE.value)
 UNWRITTEN = tl.constexpr(Fault.UNWRITTEN.value)
 
 # Kernel arguments whose values must not select a new compilation.
@@ -84,7 +84,7 @@ def make_plan(
         found = examine(index, layout, sequence, offset, length, BLOCK, PAGE, WRITTEN)
         row, base, first_live, count, start, fault = found
         if layout.table is not None:
-            placed = (count > 0) & ((fault == 0) | (fault == HOME_RANGE))
+            placed = (count > 0) & ((fault == 0) | (fault == PAGE_RANGE))
             end = tl.where(placed, tl.cdiv(start + count, PAGE), 0)
             for first in range(tl.where(placed, start // PAGE, 0), end, BLOCK):
                 column = first + tl.arange(0, BLOCK)
@@ -141,7 +141,7 @@ def read_plan(plan: tl.tensor, N: tl.tensor, sequence: tl.tensor) -> tl.tuple:
     start = tl.load(_field(plan, N, START)).to(tl.int32)
     fault = tl.load(_field(plan, N, FAULT)).to(tl.int32)
     shared = tl.load(_field(plan, N, SHARED)) > 0
-    fault = tl.where(((fault == 0) | (fault == UNWRITTEN)) & shared, SHARED_HOME, fault)
+    fault = tl.where(((fault == 0) | (fault == UNWRITTEN)) & shared, SHARED_PAGE, fault)
     return row, base, first, count, start, fault
 
 

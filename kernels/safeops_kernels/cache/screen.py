@@ -10,7 +10,7 @@ from safeops_kernels.cache.ledger import lacks_history
 from safeops_kernels.cache.locate import FAULT_SPAN, find_sequence, locate, table_options
 from safeops_kernels.cache.plan import INDEX_SCALARS, UNWRITTEN
 from safeops_kernels.cache.problem import Index, Store
-from safeops_kernels.primitives import LAUNCH_OPTIONS, launching_on
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS, launching_on
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from triton.language.extra import libdevice
 
 from safeops_kernels.cache.buffers import Buffer, scales_at, vectors_at, widen
 from safeops_kernels.cache.layout import Layout, place
-from safeops_kernels.primitives import INTERPRETED, dot, narrow, offsets
+from safeops_kernels.common.primitives import INTERPRETED, dot, narrow, offsets
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from safeops_kernels.hardware import Hardware
+from safeops_kernels.common.hardware import Hardware
 
 MAX_SPLITS = 64
 MERGED_AT_ONCE = 512  # numbers, by a program of one warp

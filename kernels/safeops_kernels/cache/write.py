@@ -5,15 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels import hardware
 from safeops_kernels.cache.buffers import Buffer, buffers, quantise, scales_at, vectors_at
 from safeops_kernels.cache.layout import Layout, held_at, place
 from safeops_kernels.cache.ledger import STAMPS, entry_at, record_write, stamp_of
 from safeops_kernels.cache.locate import Located, find_sequence, table_options
 from safeops_kernels.cache.plan import FIELDS, INDEX_SCALARS, count_packed_tiles, find_tile, hand_on
 from safeops_kernels.cache.problem import Store
-from safeops_kernels.hardware import cdiv, next_power_of_2
-from safeops_kernels.primitives import LAUNCH_OPTIONS
+from safeops_kernels.common import hardware
+from safeops_kernels.common.hardware import cdiv, next_power_of_2
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS
 
 TILE_ELEMENTS = 4096
 PROGRAMS_PER_MULTIPROCESSOR = 8

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from safeops_kernels.common.primitives import LOG2_E, given
+from safeops_kernels.common.varlen import uncut_bounds
 from safeops_kernels.delta import systems
 from safeops_kernels.linear.decay import split_decay
-from safeops_kernels.linear.segments import uncut_bounds
 from safeops_kernels.linear.tokens import window
-from safeops_kernels.primitives import LOG2_E, given
 
 GATES = tl.constexpr(systems.GATES)
 # For each token of a chunk: the log₂ decay since the chunk's start; that decay, or lead; beta times

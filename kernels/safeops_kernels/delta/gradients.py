@@ -16,6 +16,7 @@ Pᵀ and Wᵀ afresh, because Triton up to 3.7.0 can miscompile a transposed res
 import triton
 import triton.language as tl
 
+from safeops_kernels.common.primitives import dot, narrow
 from safeops_kernels.delta.chunks import (
     BETA,
     LEAD,
@@ -28,7 +29,6 @@ from safeops_kernels.delta.chunks import (
     load_log_total,
 )
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, store_chunk, window
-from safeops_kernels.primitives import dot, narrow
 
 SHARES = tl.constexpr(3)
 # For each token, sums of terms: those that its own decay and all earlier ones scale, those that

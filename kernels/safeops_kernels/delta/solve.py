@@ -11,6 +11,7 @@ A_ij = scale · decay_ij q_i·k_j β_j for j ≤ i, so the sweeps also get the p
 import triton
 import triton.language as tl
 
+from safeops_kernels.common.primitives import LOG2_E, dot, given, narrow, only_if
 from safeops_kernels.delta.chunks import (
     BETA,
     LEAD,
@@ -25,7 +26,6 @@ from safeops_kernels.delta.chunks import (
 )
 from safeops_kernels.linear.decay import FORGETS_ALL
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, window
-from safeops_kernels.primitives import LOG2_E, dot, given, narrow, only_if
 
 # A repeated key damps the state by 2 − β a token. Past this β, L's rounding outweighs that.
 UNDAMPED = tl.constexpr(2 - 2**-8)

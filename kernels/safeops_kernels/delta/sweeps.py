@@ -17,6 +17,7 @@ operand would have to pass through shared memory.
 import triton
 import triton.language as tl
 
+from safeops_kernels.common.primitives import dot, given, narrow
 from safeops_kernels.delta.chunks import (
     BETA,
     GATES,
@@ -32,7 +33,6 @@ from safeops_kernels.delta.chunks import (
 )
 from safeops_kernels.linear.states import load_state, rehomed, store_state
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, store_chunk, window
-from safeops_kernels.primitives import dot, given, narrow
 
 
 @triton.jit

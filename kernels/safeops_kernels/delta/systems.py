@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from safeops_kernels.hardware import cdiv
+from safeops_kernels.common.hardware import cdiv
 
 GATES = 4  # numbers for each token
 

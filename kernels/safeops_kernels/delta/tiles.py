@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from safeops_kernels.hardware import Hardware, cdiv, next_power_of_2
+from safeops_kernels.common.hardware import Hardware, cdiv, next_power_of_2
 
 NARROWEST_BLOCK_V = 16
 

@@ -11,9 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels import hardware
-from safeops_kernels.fsm import problem
-from safeops_kernels.fsm.problem import Markers, Rows, Tables
+from safeops_kernels import args
+from safeops_kernels.args import MarkerMachine, TableMachine, TokenBatch
+from safeops_kernels.common import hardware
+from safeops_kernels.common.hardware import cdiv
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS
 from safeops_kernels.fsm.source import (
     Source,
     classes_of,
@@ -23,12 +25,10 @@ from safeops_kernels.fsm.source import (
     resets_at,
     tokens_at,
 )
-from safeops_kernels.hardware import cdiv
-from safeops_kernels.primitives import LAUNCH_OPTIONS
 
-FIELD, FIELD_MASK = tl.constexpr(problem.FIELD), tl.constexpr(problem.FIELD_MASK)
-IDENTITY = tl.constexpr(problem.pack(range(problem.MOST_PACKED_STATES)))
-IN_EVERY_FIELD = tl.constexpr(problem.pack([1] * problem.MOST_PACKED_STATES) // problem.FIELD)
+FIELD, FIELD_MASK = tl.constexpr(args.FIELD), tl.constexpr(args.FIELD_MASK)
+IDENTITY = tl.constexpr(args.pack_step(range(args.MOST_PACKED_STATES)))
+IN_EVERY_FIELD = tl.constexpr(args.pack_step([1] * args.MOST_PACKED_STATES) // args.FIELD)
 
 # (tokens per block, warps): the first whose block holds a row, or else the last.
 TILES = ((256, 1), (4096, 8), (2048, 4))
@@ -43,7 +43,7 @@ def _apply(steps: tl.tensor, fields: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _compose(
-    earlier: tl.tensor, later: tl.tensor, S: tl.constexpr = problem.MOST_PACKED_STATES
+    earlier: tl.tensor, later: tl.tensor, S: tl.constexpr = args.MOST_PACKED_STATES
 ) -> tl.tensor:
     both = _apply(later, earlier & FIELD_MASK)
     for state in tl.static_range(1, S):
@@ -169,7 +169,7 @@ def _scan_rows(
         tl.store(summaries_ptr + 2 * program + 1, count)
 
 
-def run(machine: Tables | Markers, rows: Rows, outputs: list[Tensor]) -> None:
+def run(machine: TableMachine | MarkerMachine, rows: TokenBatch, outputs: list[Tensor]) -> None:
     batch, length = rows.tokens.shape
     block, warps = next((tiles for tiles in TILES if length <= tiles[0]), TILES[-1])
     programs = PROGRAMS_PER_MULTIPROCESSOR * hardware.describe(rows.tokens.device).multiprocessors
@@ -181,7 +181,7 @@ def run(machine: Tables | Markers, rows: Rows, outputs: list[Tensor]) -> None:
         summaries = rows.tokens.new_empty(batch, segments, 2, dtype=torch.int32)
         passes.insert(0, [None] * 4)
     markers: tuple[object, ...] = ()
-    if isinstance(machine, Markers):
+    if isinstance(machine, MarkerMachine):
         markers = (*machine.ids, machine.steps, machine.first_inside)
     for targets in passes:
         _scan_rows[(batch * segments,)](

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from safeops_kernels.fsm.problem import Markers, Rows, Tables
+from safeops_kernels.args import MarkerMachine, TableMachine, TokenBatch
 
 
 class Source(NamedTuple):
@@ -27,9 +27,9 @@ class Source(NamedTuple):
     reset_stride: Any = None
 
 
-def make_source(machine: Tables | Markers, rows: Rows) -> Source:
+def make_source(machine: TableMachine | MarkerMachine, rows: TokenBatch) -> Source:
     fields: list[Any] = [None] * 5
-    if isinstance(machine, Tables):
+    if isinstance(machine, TableMachine):
         table, classes, _ = machine
         fields = [table, *table.stride(), classes.contiguous(), len(classes)]
     for x in (rows.tokens, rows.mask, rows.reset):

@@ -10,7 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.fsm.problem import Rows, Tables
+from safeops_kernels.args import TableMachine, TokenBatch
+from safeops_kernels.common.hardware import cdiv, next_power_of_2
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS, offsets
 from safeops_kernels.fsm.source import (
     Source,
     classes_of,
@@ -20,8 +22,6 @@ from safeops_kernels.fsm.source import (
     resets_at,
     tokens_at,
 )
-from safeops_kernels.hardware import cdiv, next_power_of_2
-from safeops_kernels.primitives import LAUNCH_OPTIONS, offsets
 
 CHUNK = 16
 UNROLL = 8  # tokens whose loads are in flight together, and whose states fill a memory sector
@@ -119,7 +119,7 @@ def _walk(
         tl.store(states_ptr + b[:, None] * T + t, history, t < end[:, None])
 
 
-def _run(source: Source, machine: Tables, state: Tensor | None, out: Tensor) -> None:
+def _run(source: Source, machine: TableMachine, state: Tensor | None, out: Tensor) -> None:
     batch, length = out.shape
     chunks = cdiv(length, CHUNK)
     sizes = machine.start, machine.states, batch, length
@@ -140,5 +140,5 @@ def _run(source: Source, machine: Tables, state: Tensor | None, out: Tensor) -> 
     )
 
 
-def run(machine: Tables, rows: Rows, out: Tensor) -> None:
+def run(machine: TableMachine, rows: TokenBatch, out: Tensor) -> None:
     _run(make_source(machine, rows), machine, rows.state, out)

@@ -12,10 +12,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.hardware import cdiv
+from safeops_kernels.common.hardware import cdiv
+from safeops_kernels.common.primitives import (
+    LAUNCH_OPTIONS,
+    SMALLEST_DOT,
+    first_column,
+    given,
+    narrow,
+    only_if,
+)
+from safeops_kernels.common.varlen import CUT_SIZES, Cuts, locate, piece_of
 from safeops_kernels.linear.decay import load_weights
 from safeops_kernels.linear.products import weigh, write_chunk
-from safeops_kernels.linear.segments import CUT_SIZES, Cuts, locate, piece_of
 from safeops_kernels.linear.states import (
     load_key_sum,
     load_state,
@@ -25,14 +33,6 @@ from safeops_kernels.linear.states import (
 )
 from safeops_kernels.linear.tiles import Tiles
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, window
-from safeops_kernels.primitives import (
-    LAUNCH_OPTIONS,
-    SMALLEST_DOT,
-    first_column,
-    given,
-    narrow,
-    only_if,
-)
 
 _UNLINKED = tl.constexpr(-1.0)  # in place of a decay: this cut owes nothing to the one before
 

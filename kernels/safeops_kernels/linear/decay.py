@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.linear.segments import (
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS, LOG2_E
+from safeops_kernels.common.varlen import (
     BLOCK,
     CUT_SIZES,
     Cuts,
@@ -22,7 +23,6 @@ from safeops_kernels.linear.segments import (
     locate,
     piece_of,
 )
-from safeops_kernels.primitives import LAUNCH_OPTIONS, LOG2_E
 
 FORGETS_ALL = tl.constexpr(-110.0)  # exp of it is 0 in float32
 

@@ -15,16 +15,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.hardware import cdiv
+from safeops_kernels.args import LinearInputs
+from safeops_kernels.common.hardware import cdiv
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS, dot, given
+from safeops_kernels.common.varlen import CUT_SIZES, Cuts, Piece, Segment, locate, piece_of
 from safeops_kernels.linear.decay import FORGETS_ALL, Weights, between_tokens, load_weights
-from safeops_kernels.linear.problem import Problem
 from safeops_kernels.linear.products import read_state, weigh, write_chunk
-from safeops_kernels.linear.segments import CUT_SIZES, Cuts, Piece, Segment, locate, piece_of
 from safeops_kernels.linear.states import load_state, state_at_edge
 from safeops_kernels.linear.sweep import Direction, mark_of
 from safeops_kernels.linear.tiles import Tiles
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, window
-from safeops_kernels.primitives import LAUNCH_OPTIONS, dot, given
 
 _STRIDES = [
     f"{x}_{axis}_stride" for x in ("source", "target") for axis in ("batch", "time", "head")
@@ -115,7 +115,7 @@ def _for_each_token(
 
 
 def for_each_token(
-    problem: Problem,
+    problem: LinearInputs,
     cuts: Cuts,
     dots: Tensor,
     directions: tuple[Direction, Direction],
@@ -210,7 +210,7 @@ def _for_each_head(
 
 
 def for_each_head(
-    problem: Problem,
+    problem: LinearInputs,
     cuts: Cuts,
     tokens: tuple[Tokens, Tokens, Tokens, Tokens],
     directions: tuple[Direction, Direction],

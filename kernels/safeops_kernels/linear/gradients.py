@@ -5,16 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from safeops_kernels import hardware
-from safeops_kernels.hardware import cdiv
-from safeops_kernels.linear import decay_gradient, rows, segments, sweep, tiles, tokens
+from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs
+from safeops_kernels.common import hardware, varlen
+from safeops_kernels.common.hardware import cdiv
+from safeops_kernels.common.primitives import ABSENT, or_absent
+from safeops_kernels.linear import decay_gradient, rows, sweep, tiles, tokens
 from safeops_kernels.linear.carry import Source, carry
 from safeops_kernels.linear.decay import sum_decays
-from safeops_kernels.linear.problem import Gradients, Outputs, Problem
 from safeops_kernels.linear.refine import refine
 from safeops_kernels.linear.sweep import Direction
 from safeops_kernels.linear.tokens import Tokens
-from safeops_kernels.primitives import ABSENT, or_absent
 
 SPAN = 1024  # tokens between the marks that `decay_gradient` reads
 SPANS_IN_BFLOAT16 = 4  # its steps are so much finer than its tolerance that it needs fewer marks
@@ -29,7 +29,7 @@ class Launch(NamedTuple):
     tiles: tiles.Tiles
 
 
-def _plan(problem: Problem, gpu: hardware.Hardware, laden: bool) -> tuple[list[Launch], int]:
+def _plan(problem: LinearInputs, gpu: hardware.Hardware, laden: bool) -> tuple[list[Launch], int]:
     """The launches, and the segments' length."""
     batch, length, heads, value_dim = problem.v.shape
     key_dim, dtype, decays = problem.q.shape[3], problem.v.dtype, problem.log_decay is not None
@@ -59,11 +59,11 @@ def _plan(problem: Problem, gpu: hardware.Hardware, laden: bool) -> tuple[list[L
 
 
 def differentiate(
-    problem: Problem,
-    outputs: Outputs | None,
+    problem: LinearInputs,
+    outputs: LinearOutputs | None,
     d_out: Tensor,
     d_final: Tensor | None,
-    gradients: Gradients,
+    gradients: LinearGradients,
 ) -> None:
     """Fill `gradients`. d_final and the initial state's gradient are divided by scale."""
     batch, length, heads, _ = problem.v.shape
@@ -73,7 +73,7 @@ def differentiate(
     per_token = gradients.log_decay is not None and gradients.log_decay.ndim == 3
     laden = per_token or problem.normalize
     launches, step = _plan(problem, gpu, laden)
-    cuts = segments.cut(problem.v, problem.cu_seqlens, step)
+    cuts = varlen.cut(problem.v, problem.cu_seqlens, step)
     span = SPAN * (SPANS_IN_BFLOAT16 if dtype == torch.bfloat16 and not problem.normalize else 1)
 
     q, k, v, do = given = tuple(map(tokens.readable, (*problem[:3], d_out)))
@@ -136,12 +136,12 @@ def differentiate(
     rows.deliver_gradients(problem, given, (dq, dk), results, gradients)
 
 
-def _fill(cuts: segments.Cuts, swept: tuple[Tokens, ...], gradients: Gradients) -> None:
+def _fill(cuts: varlen.Cuts, swept: tuple[Tokens, ...], gradients: LinearGradients) -> None:
     for x in swept:
-        segments.fill_tokens(cuts, x.data[0])
+        varlen.fill_tokens(cuts, x.data[0])
     if gradients.initial_state is not None:
-        segments.fill_if_bad(cuts, gradients.initial_state.flatten(2))
+        varlen.fill_if_bad(cuts, gradients.initial_state.flatten(2))
     if gradients.log_decay is not None and gradients.log_decay.ndim == 3:
-        segments.fill_tokens(cuts, gradients.log_decay.permute(1, 2, 0))
+        varlen.fill_tokens(cuts, gradients.log_decay.permute(1, 2, 0))
     elif gradients.log_decay is not None:
-        segments.fill_if_bad(cuts, gradients.log_decay.view(1, -1, 1))
+        varlen.fill_if_bad(cuts, gradients.log_decay.view(1, -1, 1))

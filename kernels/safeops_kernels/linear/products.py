@@ -10,8 +10,8 @@ is another dot's transposed result.
 import triton
 import triton.language as tl
 
+from safeops_kernels.common.primitives import LOG2_E, dot, narrow, times
 from safeops_kernels.linear.decay import Weights, split_decay
-from safeops_kernels.primitives import LOG2_E, dot, narrow, times
 
 
 @triton.jit

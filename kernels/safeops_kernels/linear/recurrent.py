@@ -9,9 +9,18 @@ they come, because another launch or a copy would cost as much again.
 import triton
 import triton.language as tl
 
-from safeops_kernels.hardware import cdiv, next_power_of_2
+from safeops_kernels.args import LinearInputs, LinearOutputs
+from safeops_kernels.common.hardware import cdiv, next_power_of_2
+from safeops_kernels.common.primitives import (
+    LAUNCH_OPTIONS,
+    VALID,
+    given,
+    masked_by_status,
+    narrow,
+    only_if,
+    or_absent,
+)
 from safeops_kernels.linear.decay import split_decay
-from safeops_kernels.linear.problem import Outputs, Problem
 from safeops_kernels.linear.rows import inverse_norm
 from safeops_kernels.linear.states import (
     load_key_sum,
@@ -20,8 +29,6 @@ from safeops_kernels.linear.states import (
     store_key_sum,
     store_state,
 )
-from safeops_kernels.primitives import LAUNCH_OPTIONS, given, narrow, only_if, or_absent
-from safeops_kernels.state.marks import KEPT, as_marked
 
 MOST_TOKENS = 8
 _TILE = 4096  # elements of the state that one program holds
@@ -65,8 +72,8 @@ def _recur(
             z = load_key_sum(initial, i, SHAPE)
         for n in range(T):
             t = tl.cast(n, tl.int64)
-            mark = KEPT if marks is None else tl.load(marks + b * T + t)
-            real = tl.cast(mark == KEPT, tl.int1)  # other tokens are read as zeros
+            mark = VALID if marks is None else tl.load(marks + b * T + t)
+            real = tl.cast(mark == VALID, tl.int1)  # other tokens are read as zeros
             query = tl.load(q + t * q_t, only_if(real, i < SHAPE[0]), 0.0).to(tl.float32)
             key = tl.load(k + t * k_t, only_if(real, i < SHAPE[0]), 0.0).to(tl.float32)
             value = tl.load(v_j + t * v_t, only_if(real, j < SHAPE[1]), 0.0).to(tl.float32)
@@ -88,7 +95,7 @@ def _recur(
                 tl.store(denominators + head * T + t, denominator, column == 0)
                 out /= denominator
             if marks is not None:
-                out = as_marked(out, mark)
+                out = masked_by_status(out, mark)
             tl.store(o_j + t * o_t, narrow(out, o.dtype.element_ty), j < SHAPE[1])
 
         if marks is not None:
@@ -99,11 +106,11 @@ def _recur(
                 store_key_sum(final, i, SHAPE, z)
 
 
-def suits(problem: Problem) -> bool:
+def suits(problem: LinearInputs) -> bool:
     return problem.cu_seqlens is None and problem.v.shape[1] <= MOST_TOKENS
 
 
-def forward(problem: Problem, outputs: Outputs) -> None:
+def forward(problem: LinearInputs, outputs: LinearOutputs) -> None:
     q, k, v, initial_state, log_decay = problem[:5]
     batch, length, heads, value_dim = v.shape
     key_dim = q.shape[3]
@@ -111,7 +118,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     block_v = min(_TILE // block_k, max(16, next_power_of_2(value_dim)))
     blocks = cdiv(value_dim, block_v)
     # In place, every block must read the sum of keys before one overwrites it.
-    serial = blocks if problem.normalize and problem.homes is not None else 1
+    serial = blocks if problem.normalize and problem.state_rows is not None else 1
     _recur[(batch * heads * blocks // serial,)](
         *(argument for x in (q, k, v, outputs.out) for argument in (x, *x.stride())),
         log_decay,
@@ -121,7 +128,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         or_absent(initial_state),
         or_absent(outputs.final_state),
         outputs.denominator,
-        *(problem.homes or (None,) * 3),
+        *(problem.state_rows or (None,) * 3),
         problem.scale,
         problem.eps,
         length,

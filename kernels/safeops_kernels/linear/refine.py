@@ -13,18 +13,18 @@ missed, and the miss over the denominator is the error in dd.
 import torch
 from torch import Tensor
 
-from safeops_kernels import hardware
-from safeops_kernels.hardware import cdiv
-from safeops_kernels.linear import segments, sweep, tiles
+from safeops_kernels.args import LinearInputs
+from safeops_kernels.common import hardware, varlen
+from safeops_kernels.common.hardware import cdiv
+from safeops_kernels.common.primitives import ABSENT, or_absent
+from safeops_kernels.linear import sweep, tiles
 from safeops_kernels.linear.carry import Source, carry
 from safeops_kernels.linear.decay import sum_decays
-from safeops_kernels.linear.problem import Problem
 from safeops_kernels.linear.tokens import Tokens
-from safeops_kernels.primitives import ABSENT, or_absent
 
 
 def refine(
-    problem: Problem,
+    problem: LinearInputs,
     tokens: tuple[Tokens, Tokens, Tokens, Tokens],
     denominator: Tensor,
     d_denominator: Tensor,
@@ -35,7 +35,7 @@ def refine(
     gpu, dtype = hardware.describe(problem.v.device), problem.v.dtype
     widest = tiles.choices(gpu, dtype, value_dim, key_dim).laden
     chosen, step = tiles.schedule(gpu, widest, batch * heads, length, key_dim, problem.packed)
-    cuts = segments.cut(problem.v, problem.cu_seqlens, step)
+    cuts = varlen.cut(problem.v, problem.cu_seqlens, step)
     decays = sum_decays(cuts, problem.log_decay, dtype)
 
     (q, k, v, _), initial, carried = tokens, or_absent(problem.initial_state), ABSENT

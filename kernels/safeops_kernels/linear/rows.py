@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.hardware import cdiv, next_power_of_2
+from safeops_kernels.args import L2NORM_EPS, LinearGradients, LinearInputs
+from safeops_kernels.common.hardware import cdiv, next_power_of_2
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS, narrow, offsets
 from safeops_kernels.linear import tokens
-from safeops_kernels.linear.problem import L2NORM_EPS, Gradients, Problem
 from safeops_kernels.linear.tokens import Tokens, head_of
-from safeops_kernels.primitives import LAUNCH_OPTIONS, narrow, offsets
 
 _L2NORM_EPS = tl.constexpr(L2NORM_EPS)
 _TILE = tl.constexpr(4096)
@@ -95,11 +95,11 @@ def _gather_gradient(
 
 
 def deliver_gradients(
-    problem: Problem,
+    problem: LinearInputs,
     given: tuple[Tokens, ...],
     parts: tuple[Tokens, Tokens],
     results: tuple[Tokens, ...],
-    gradients: Gradients,
+    gradients: LinearGradients,
 ) -> None:
     """Sum dq and dk over each group of value heads, go back through l2norm, and hand all over.
 

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from safeops_kernels.linear.segments import Piece, Segment
-from safeops_kernels.primitives import given, only_if
+from safeops_kernels.common.primitives import given, only_if
+from safeops_kernels.common.varlen import Piece, Segment
 
 
 @triton.jit

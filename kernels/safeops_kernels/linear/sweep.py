@@ -25,6 +25,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from safeops_kernels.common.primitives import SMALLEST_DOT, dot, first_column, narrow, only_if
+from safeops_kernels.common.varlen import CUT_SIZES, Piece, Segment, locate, piece_of
 from safeops_kernels.linear.decay import Weights, between_tokens, load_weights
 from safeops_kernels.linear.products import (
     as_weighed,
@@ -34,7 +36,6 @@ from safeops_kernels.linear.products import (
     weigh,
     write_chunk,
 )
-from safeops_kernels.linear.segments import CUT_SIZES, Piece, Segment, locate, piece_of
 from safeops_kernels.linear.states import (
     load_key_sum,
     load_state,
@@ -45,7 +46,6 @@ from safeops_kernels.linear.states import (
     store_state,
 )
 from safeops_kernels.linear.tokens import Tokens, head_of, load_chunk, store_chunk, window
-from safeops_kernels.primitives import SMALLEST_DOT, dot, first_column, narrow, only_if
 
 DQ, DK, DV = (tl.constexpr(role) for role in range(3))
 

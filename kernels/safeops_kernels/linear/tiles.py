@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from safeops_kernels.hardware import Hardware, cdiv, next_power_of_2
-from safeops_kernels.linear.segments import BLOCK
-from safeops_kernels.primitives import LAUNCH_OPTIONS
+from safeops_kernels.common.hardware import Hardware, cdiv, next_power_of_2
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS
+from safeops_kernels.common.varlen import BLOCK
 
 NARROWEST_BLOCK_V = 32  # narrower ones only read q and k more often
 

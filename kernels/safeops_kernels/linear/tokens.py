@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.primitives import offsets
+from safeops_kernels.common.primitives import offsets
 
 # Descriptors need strides that are multiples of 16 bytes, and pointers of 16 elements.
 ALIGNMENT = 16

@@ -11,21 +11,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.cache.faults import Fault
+from safeops_kernels.args import StateRows
+from safeops_kernels.cache.formats import Fault
 from safeops_kernels.cache.layout import Layout
 from safeops_kernels.cache.ledger import is_foreign, stamp_of
 from safeops_kernels.cache.locate import FAULT_SPAN, find_sequence, locate
 from safeops_kernels.cache.plan import INDEX_SCALARS, UNWRITTEN, read_span
 from safeops_kernels.cache.problem import Index, Progress, Store
-from safeops_kernels.linear.problem import Homes
-from safeops_kernels.primitives import LAUNCH_OPTIONS, launching_on
-from safeops_kernels.state.marks import DROPPED, KEPT, PADDING
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS, PADDING, REFUSED, VALID, launching_on
 
 OUT_OF_STEP = tl.constexpr(Fault.OUT_OF_STEP.value)
 
 
 class Step(NamedTuple):
-    homes: Homes
+    homes: StateRows
     spans: Tensor  # [N, 4]: where each sequence begins and ends, and where its kept tokens do
     cu_seqlens: Tensor | None
 
@@ -93,7 +92,7 @@ def _advance(
         c = done + tl.arange(0, WIDTH)
         place = positions_ptr + n * sequence_stride + (begin + c) * token_stride
         live = tl.load(place, c < length, -1) >= 0
-        mark = tl.where(live, tl.where(bad, DROPPED, KEPT), PADDING)
+        mark = tl.where(live, tl.where(bad, REFUSED, VALID), PADDING)
         tl.store(marks + begin + c, mark, c < length)
 
 
@@ -102,7 +101,7 @@ def advance(store: Store, index: Index, progress: Progress) -> Step:
     sources, targets = (positions.new_empty(count, dtype=torch.int64) for _ in range(2))
     # No program visits the tokens past the last offset.
     new = positions.new_empty if index.cu_seqlens is None else positions.new_zeros
-    homes = Homes(sources, targets, new(positions.shape, dtype=torch.int8))
+    homes = StateRows(sources, targets, new(positions.shape, dtype=torch.int8))
     step = Step(homes, positions.new_empty(count, 4, dtype=torch.int64), index.cu_seqlens)
 
     def launch() -> None:

@@ -9,10 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.hardware import cdiv, next_power_of_2
-from safeops_kernels.primitives import LAUNCH_OPTIONS, launching_on, narrow, offsets, only_if
+from safeops_kernels.common.hardware import cdiv, next_power_of_2
+from safeops_kernels.common.primitives import (
+    LAUNCH_OPTIONS,
+    launching_on,
+    masked_by_status,
+    narrow,
+    offsets,
+    only_if,
+)
 from safeops_kernels.state.advance import Step
-from safeops_kernels.state.marks import as_marked
 
 DECODE_TILE = 1, 512  # tokens, channels
 PREFILL_TILE = 32, 64
@@ -58,7 +64,7 @@ def _convolve(
         for d in tl.static_range(W):
             taps = tl.load(weight + c.to(tl.int64) * w_c + (W - 1 - d) * w_d, c < C, 0.0)
             total += taps.to(tl.float32)[None, :] * _inputs(sequence, t - d, c, W)
-        total = as_marked(total, tl.load(marks + t, t < end, 0)[:, None])
+        total = masked_by_status(total, tl.load(marks + t, t < end, 0)[:, None])
         inside = (t < end)[:, None] & (c < C)[None, :]
         tl.store(y + offsets(t, C, c, 1), narrow(total, y.dtype.element_ty), inside)
 

@@ -3,22 +3,23 @@
 `recur` runs linear attention's own kernels, which read and write each state at its row.
 """
 
-from safeops_kernels.delta import passes as delta
-from safeops_kernels.linear import passes as additive
+from safeops_kernels.args import LinearInputs, LinearOutputs
+from safeops_kernels.common.padding import mask_by_status_, zero_padding
+from safeops_kernels.delta import launch as delta
+from safeops_kernels.linear import launch as additive
 from safeops_kernels.linear import recurrent
-from safeops_kernels.linear.problem import Outputs, Problem
 from safeops_kernels.state.advance import Step, advance
 from safeops_kernels.state.convolve import convolve
-from safeops_kernels.state.padding import run_padded
 from safeops_kernels.state.screen import refusals
 
 __all__ = ["advance", "convolve", "recur", "refusals"]
 
 
-def recur(step: Step, problem: Problem, outputs: Outputs) -> None:
-    problem = problem._replace(homes=step.homes)
+def recur(step: Step, problem: LinearInputs, outputs: LinearOutputs) -> None:
+    problem = problem._replace(state_rows=step.homes)
     forward = additive.forward if problem.beta is None else delta.forward
     if recurrent.suits(problem):  # that kernel reads the marks
         forward(problem, outputs)
     else:
-        run_padded(forward, problem, outputs, step.homes.marks)
+        forward(zero_padding(problem, step.homes.status), outputs)
+        mask_by_status_(outputs.out, step.homes.status)

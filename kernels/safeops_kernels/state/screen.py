@@ -10,7 +10,7 @@ from safeops_kernels.cache.locate import FAULT_SPAN, find_sequence, locate
 from safeops_kernels.cache.plan import INDEX_SCALARS
 from safeops_kernels.cache.problem import Index, Progress, Store
 from safeops_kernels.cache.screen import pick
-from safeops_kernels.primitives import LAUNCH_OPTIONS, launching_on
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS, launching_on
 from safeops_kernels.state.advance import step_fault
 
 

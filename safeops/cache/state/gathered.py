@@ -7,15 +7,15 @@ from torch import Tensor
 
 from safeops.cache.ledger_device import is_foreign, stamp_of
 from safeops.cache.screen import Screened, record_faults, screen
-from safeops.linear import chunked
-from safeops_kernels.cache.faults import Fault
+from safeops.linear import torch_chunk
+from safeops_kernels.args import REFUSED, VALID, LinearInputs, LinearOutputs, StateRows
+from safeops_kernels.cache.formats import Fault
 from safeops_kernels.cache.problem import Index, Progress, Store
-from safeops_kernels.linear.problem import DROPPED, KEPT, Homes, Outputs, Problem, gather_states
-from safeops_kernels.state.padding import as_marked, run_padded
+from safeops_kernels.common.padding import gather_states, mask_by_status_, zero_padding
 
 
 class Step(NamedTuple):
-    homes: Homes
+    homes: StateRows
     screened: Screened
 
 
@@ -54,17 +54,18 @@ def advance(store: Store, index: Index, progress: Progress) -> Step:
         numbers = torch.arange(len(targets), device=targets.device)
         _store_rows(progress.last_stamps, targets, stamp_of(index, numbers, end[:-1] - 1))
     kept = found.kept & (faults == 0)[found.sequence]
-    marks = (found.live * torch.where(kept, KEPT, DROPPED)).contiguous()
-    return Step(Homes(targets.where(start[:-1] > 0, -1), targets, marks), found)
+    marks = (found.live * torch.where(kept, VALID, REFUSED)).contiguous()
+    return Step(StateRows(targets.where(start[:-1] > 0, -1), targets, marks), found)
 
 
-def recur(step: Step, problem: Problem, outputs: Outputs) -> None:
+def recur(step: Step, problem: LinearInputs, outputs: LinearOutputs) -> None:
     (sources, targets, marks), states = step.homes, outputs.final_state
     assert states is not None
     initial = gather_states(states, sources)
     final = torch.empty_like(initial)
     problem, outputs = problem._replace(initial_state=initial), outputs._replace(final_state=final)
-    run_padded(chunked.forward, problem, outputs, marks)
+    torch_chunk.forward(zero_padding(problem, marks), outputs)
+    mask_by_status_(outputs.out, marks)
     _store_rows(states, targets, final)
 
 
@@ -91,4 +92,4 @@ def convolve(history: Tensor, step: Step, x: Tensor, weight: Tensor) -> Tensor:
     numbers, slots = (torch.arange(n, device=x.device) for n in (len(old), held))
     ends = (first + found.size[:-1])[:, None]
     _store_rows(history, targets, inputs(numbers[:, None], ends - held + slots))
-    return as_marked(y.view(batch, length, channels), marks).to(x.dtype)
+    return mask_by_status_(y.view(batch, length, channels), marks).to(x.dtype)

@@ -21,10 +21,10 @@ from safeops.cache.faults import raise_recorded
 from safeops.cache.gradients import refuse_gradients
 from safeops.cache.index import CacheIndex, Rows, as_row_pairs, check_fits, unpack_index
 from safeops.cache.state import ops
-from safeops.linear.attention import prepare_tokens
+from safeops.linear.api import prepare_tokens
+from safeops_kernels.args import state_dtype
 from safeops_kernels.cache.problem import Index, Progress
 from safeops_kernels.limits import MAX_CONV_SIZE
-from safeops_kernels.linear.problem import state_dtype
 
 
 class StateCache(ModuleWithPrivateState):

@@ -11,9 +11,9 @@ from safeops._backend import use_triton
 from safeops._compat import define_mutating_op
 from safeops.cache import ops as kv_ops
 from safeops.cache.state import gathered, sliced
+from safeops_kernels.args import LinearInputs, LinearOutputs
 from safeops_kernels.cache.problem import Index, Progress, Store
 from safeops_kernels.limits import MAX_TOKENS, attention_obstacle
-from safeops_kernels.linear.problem import Outputs, Problem
 
 
 def as_store(rows: int, fault: Tensor) -> Store:
@@ -68,11 +68,11 @@ def _recur(
         states = states.clone(memory_format=torch.contiguous_format)
     scale = key_dim**-0.5 if scale is None else scale
     log_decay = None if log_decay is None else log_decay.expand(batch, length, heads)
-    problem = Problem(
+    problem = LinearInputs(
         q, k, v, states, log_decay, cu_seqlens, scale, normalize, eps, qk_l2norm, beta
     )
     denominator = states.new_empty(batch, heads, length) if normalize else None
-    outputs = Outputs(v.new_empty(v.shape), states, denominator)
+    outputs = LinearOutputs(v.new_empty(v.shape), states, denominator)
     path.recur(step, problem, outputs)
     if states is not buffer:
         buffer.copy_(states)

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from safeops.cache.faults import bad_index
 from safeops.cache.runs import Run, find_runs
-from safeops.linear import chunked
-from safeops_kernels.cache.faults import Fault
+from safeops.linear import torch_chunk
+from safeops_kernels.args import LinearInputs, LinearOutputs
+from safeops_kernels.cache.formats import Fault
 from safeops_kernels.cache.problem import Index, Progress, Store
-from safeops_kernels.linear.problem import Outputs, Problem
 
 
 def _check(store: Store, runs: list[Run], progress: Progress) -> None:
@@ -54,7 +54,7 @@ def _rows(buffer: Tensor, run: Run) -> Tensor:
     return buffer[run.rows] if run.positions.start else buffer[run.rows].zero_()
 
 
-def recur(runs: list[Run], problem: Problem, outputs: Outputs) -> None:
+def recur(runs: list[Run], problem: LinearInputs, outputs: LinearOutputs) -> None:
     out, states, denominator = outputs
     assert states is not None
     out.zero_()
@@ -68,7 +68,7 @@ def recur(runs: list[Run], problem: Problem, outputs: Outputs) -> None:
             q=q, k=k, v=v, initial_state=rows, log_decay=g, cu_seqlens=None, beta=beta
         )
         divisors = None if denominator is None else _tokens(denominator.mT, run).mT
-        chunked.forward(part, Outputs(_tokens(out, run), rows, divisors))
+        torch_chunk.forward(part, LinearOutputs(_tokens(out, run), rows, divisors))
 
 
 def convolve(history: Tensor, runs: list[Run], x: Tensor, weight: Tensor) -> Tensor:

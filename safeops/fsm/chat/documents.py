@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from safeops._compat import define_mutating_op, make_block_mask
-from safeops_kernels.hardware import cdiv
+from safeops_kernels.common.hardware import cdiv
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask

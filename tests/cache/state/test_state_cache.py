@@ -75,7 +75,7 @@ def test_sizes_and_dtypes(backend, options):
 
 @needs_triton
 def test_a_prefill_whose_time_is_cut_across_the_gpu():
-    from safeops_kernels.linear import passes
+    from safeops_kernels.linear import launch as passes
 
     model = Model("decay", heads=1)
     cache, stream = model.make_cache(2, "triton"), model.stream(2100)

@@ -6,7 +6,6 @@ from torch import Tensor
 from safeops._backend import Backend, autocast_dtype, check_backend
 from safeops._checks import (
     FLOAT_DTYPES,
-    check_cu_seqlens,
     check_device,
     check_eps,
     check_scale,
@@ -14,8 +13,9 @@ from safeops._checks import (
     refuse_forward_mode,
 )
 from safeops._compat import constant, is_dtensor, is_exporting
+from safeops._varlen import check_cu_seqlens
 from safeops.linear import ops
-from safeops_kernels.linear.problem import state_dtype
+from safeops_kernels.args import state_dtype
 
 
 def linear_attention(

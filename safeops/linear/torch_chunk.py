@@ -22,7 +22,13 @@ from torch.nn.functional import pad
 
 from safeops._backend import without_autocast
 from safeops.linear.walks import Packed, Rows
-from safeops_kernels.linear.problem import L2NORM_EPS, Gradients, Outputs, Problem, state_dtype
+from safeops_kernels.args import (
+    L2NORM_EPS,
+    LinearGradients,
+    LinearInputs,
+    LinearOutputs,
+    state_dtype,
+)
 
 
 def _exp(x: Tensor) -> Tensor:
@@ -44,7 +50,7 @@ def _solve(matrix: Tensor, right: Tensor, *, upper: bool) -> Tensor:
 class _Chunk:
     """One step's tokens, as [B, HV, C, ·] in the state's dtype. Its methods leave scale out."""
 
-    def __init__(self, problem: Problem, walk: Rows, step: int) -> None:
+    def __init__(self, problem: LinearInputs, walk: Rows, step: int) -> None:
         dtype = state_dtype(problem.v)
         q, k, v = (walk.read(x, step).to(dtype).contiguous() for x in problem[:3])
         self.given_q, self.given_k, self.l2norm = q, k, problem.qk_l2norm
@@ -111,7 +117,7 @@ class _Chunk:
         return gradient
 
 
-def _start(problem: Problem, *results: Tensor | None) -> tuple[Rows, Tensor]:
+def _start(problem: LinearInputs, *results: Tensor | None) -> tuple[Rows, Tensor]:
     """The walk, with token results ready for it to write, and a state of zeros."""
     (batch, length, heads, _), (key_dim, _, columns) = problem.v.shape, problem.state_shape
     walk = Rows(length) if problem.cu_seqlens is None else Packed(length, problem.cu_seqlens)
@@ -122,7 +128,7 @@ def _start(problem: Problem, *results: Tensor | None) -> tuple[Rows, Tensor]:
 
 
 def _states(
-    problem: Problem, walk: Rows, state: Tensor, steps: range, final: Tensor | None = None
+    problem: LinearInputs, walk: Rows, state: Tensor, steps: range, final: Tensor | None = None
 ) -> Iterator[tuple[int, _Chunk, Tensor]]:
     """Each step, with its chunk and the state before it."""
     for step in steps:
@@ -134,7 +140,7 @@ def _states(
         walk.leave(state, final, step, reverse=False)
 
 
-def forward(problem: Problem, outputs: Outputs) -> None:
+def forward(problem: LinearInputs, outputs: LinearOutputs) -> None:
     out, final_state, denominator = outputs
     denominator = None if denominator is None else denominator.mT[..., None]
     walk, zeros = _start(problem, out, denominator)
@@ -153,7 +159,7 @@ class _Seeds:
     """The gradient of `_Chunk.read`'s result, from that of out."""
 
     def __init__(
-        self, problem: Problem, outputs: Outputs | None, d_out: Tensor, walk: Rows
+        self, problem: LinearInputs, outputs: LinearOutputs | None, d_out: Tensor, walk: Rows
     ) -> None:
         self.scale, self.d_out, self.walk = problem.scale, d_out, walk
         self.denominator = None
@@ -198,11 +204,11 @@ def _d_log_decay(chunk: _Chunk, reads: list[_Read], state: Tensor, d_state: Tens
 
 
 def backward(
-    problem: Problem,
-    outputs: Outputs | None,
+    problem: LinearInputs,
+    outputs: LinearOutputs | None,
     d_out: Tensor,
     d_final: Tensor | None,
-    gradients: Gradients,
+    gradients: LinearGradients,
 ) -> None:
     """`outputs` are the forward pass's, and are needed only with normalize.
 

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from safeops_kernels import hardware
+from safeops_kernels.args import MOST_PACKED_STATES, MarkerMachine, TableMachine, TokenBatch
+from safeops_kernels.common import hardware
 from safeops_kernels.fsm import packed, walks
-from safeops_kernels.fsm.problem import MOST_PACKED_STATES, Markers, Rows, Tables
 
 
-def run(machine: Tables | Markers, rows: Rows, outputs: list[Tensor]) -> None:
+def run(machine: TableMachine | MarkerMachine, rows: TokenBatch, outputs: list[Tensor]) -> None:
     """Fill the outputs, which are contiguous and not empty."""
     with hardware.device_of(rows.tokens):
-        if isinstance(machine, Tables) and machine.states > MOST_PACKED_STATES:
+        if isinstance(machine, TableMachine) and machine.states > MOST_PACKED_STATES:
             walks.run(machine, rows, outputs[0])
         else:
             packed.run(machine, rows, outputs)

@@ -1,6 +1,6 @@
 """The delta rule's forward and backward passes. Their kernels run in this order:
 
-    segments.cut, rows     as for the additive variants: offsets, and l2norm
+    varlen.cut, rows     as for the additive variants: offsets, and l2norm
     solve                  each chunk's triangular system, all at once, unless it was kept
     sweep_forward          the pass itself; or in the backward pass, each chunk's state
     sweep_backward         each chunk's state's gradient, and dv
@@ -15,29 +15,29 @@ import torch
 import triton
 from torch import Tensor
 
-from safeops_kernels import hardware
+from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs
+from safeops_kernels.common import hardware, varlen
+from safeops_kernels.common.hardware import cdiv
+from safeops_kernels.common.primitives import LAUNCH_OPTIONS, launching_on, or_absent
 from safeops_kernels.delta import sweeps, systems, tiles
 from safeops_kernels.delta.chunks import Numbering
 from safeops_kernels.delta.gradients import SHARES, differentiate, sum_shares
 from safeops_kernels.delta.solve import solve
-from safeops_kernels.hardware import cdiv
-from safeops_kernels.linear import recurrent, rows, segments, tokens
-from safeops_kernels.linear.problem import Gradients, Outputs, Problem
+from safeops_kernels.linear import recurrent, rows, tokens
 from safeops_kernels.linear.tokens import Tokens
-from safeops_kernels.primitives import LAUNCH_OPTIONS, launching_on, or_absent
 
 
 class _Solved:
     """A problem whose chunks are ready to be swept."""
 
-    def __init__(self, problem: Problem, *, backward: bool = False) -> None:
+    def __init__(self, problem: LinearInputs, *, backward: bool = False) -> None:
         (batch, length, heads, value_dim), key_dim = problem.v.shape, problem.q.shape[3]
         self.problem, self.gpu = problem, hardware.describe(problem.v.device)
         count, dtype = problem.packed or batch, problem.v.dtype
         self.tiles = tiles.choose(self.gpu, dtype, key_dim, value_dim, count * heads)
         self.block_k, chunk = tiles.block_k_for(key_dim), self.tiles.chunk
         self.blocks = cdiv(value_dim, self.tiles.sweep.block_v)
-        self.cuts = segments.cut(problem.v, problem.cu_seqlens, length)
+        self.cuts = varlen.cut(problem.v, problem.cu_seqlens, length)
         chunks = systems.count_chunks(batch, length, problem.packed, chunk)
         group, self.slots = heads // problem.q.shape[2], heads * chunks
         self.numbering = Numbering(self.cuts.plan, length, count, heads, chunks, group)
@@ -98,16 +98,16 @@ class _Solved:
         """For packed sequences, write what no chunk does."""
         if self.problem.packed:
             for x in token_results:
-                segments.fill_tokens(self.cuts, x)
+                varlen.fill_tokens(self.cuts, x)
             if states is not None:
-                segments.fill_if_bad(self.cuts, states.flatten(2))
+                varlen.fill_if_bad(self.cuts, states.flatten(2))
 
 
-def forward(problem: Problem, outputs: Outputs) -> None:
+def forward(problem: LinearInputs, outputs: LinearOutputs) -> None:
     launching_on(problem.v, _forward, problem, outputs)
 
 
-def _forward(problem: Problem, outputs: Outputs) -> None:
+def _forward(problem: LinearInputs, outputs: LinearOutputs) -> None:
     if recurrent.suits(problem):
         recurrent.forward(problem, outputs)
         if problem.systems is not None:
@@ -116,18 +116,22 @@ def _forward(problem: Problem, outputs: Outputs) -> None:
     solved, out = _Solved(problem), tokens.writable(outputs.out)
     states = problem.initial_state, outputs.final_state
     solved.sweep(sweeps.sweep_forward, solved.v, out, states, None)
-    solved.fill([out.data[0]], outputs.final_state if problem.homes is None else None)
+    solved.fill([out.data[0]], outputs.final_state if problem.state_rows is None else None)
     tokens.deliver(out, outputs.out)
 
 
 def backward(
-    problem: Problem, _: None, d_out: Tensor, d_final: Tensor | None, gradients: Gradients
+    problem: LinearInputs,
+    _: None,
+    d_out: Tensor,
+    d_final: Tensor | None,
+    gradients: LinearGradients,
 ) -> None:
     launching_on(problem.v, _backward, problem, d_out, d_final, gradients)
 
 
 def _backward(
-    problem: Problem, d_out: Tensor, d_final: Tensor | None, gradients: Gradients
+    problem: LinearInputs, d_out: Tensor, d_final: Tensor | None, gradients: LinearGradients
 ) -> None:
     solved, do = _Solved(problem, backward=True), tokens.readable(d_out)
     batch, length, heads, _ = d_out.shape

@@ -8,12 +8,14 @@ import torch
 import triton
 import triton.language as tl
 
-from safeops_kernels.hardware import device_of
+from safeops_kernels import args
+from safeops_kernels.common.hardware import device_of
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Triton 3.9 warns unless this is stated, because 3.10 stops fusing multiply-adds by default.
 LAUNCH_OPTIONS = {"enable_fp_fusion": True}
 LOG2_E = tl.constexpr(math.log2(math.e))
+PADDING, VALID, REFUSED = map(tl.constexpr, (args.PADDING, args.VALID, args.REFUSED))
 SMALLEST_DOT = tl.constexpr(16)  # no side of a matrix product may be shorter
 
 
@@ -82,6 +84,12 @@ def times(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
     else:
         x *= factor
     return x
+
+
+@triton.jit
+def masked_by_status(result: tl.tensor, status: tl.tensor) -> tl.tensor:
+    """Zeros for padding, and NaN for a token whose cache index was refused."""
+    return tl.where(status == VALID, result, tl.where(status == REFUSED, float("nan"), 0.0))
 
 
 @triton.jit

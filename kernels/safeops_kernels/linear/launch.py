@@ -1,6 +1,6 @@
 """The forward and backward passes. Their kernels run in this order:
 
-    segments.cut         for packed sequences, finds each segment's pieces
+    varlen.cut         for packed sequences, finds each segment's pieces
     rows                 l2norm; in the backward pass, undoes normalize's division
     refine               in bfloat16, corrects the denominators' gradient
     decay.sum_decays     with log_decay
@@ -17,24 +17,25 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
-from safeops_kernels import hardware
-from safeops_kernels.hardware import cdiv
-from safeops_kernels.linear import recurrent, rows, segments, sweep, tiles, tokens
+from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs
+from safeops_kernels.common import hardware, varlen
+from safeops_kernels.common.hardware import cdiv
+from safeops_kernels.common.padding import gather_states
+from safeops_kernels.common.primitives import ABSENT, launching_on, or_absent
+from safeops_kernels.linear import recurrent, rows, sweep, tiles, tokens
 from safeops_kernels.linear.carry import Source, carry
 from safeops_kernels.linear.decay import sum_decays
 from safeops_kernels.linear.gradients import differentiate
-from safeops_kernels.linear.problem import Gradients, Outputs, Problem, gather_states
-from safeops_kernels.primitives import ABSENT, launching_on, or_absent
 
 SMALLEST_DIVISOR = 2.0**-40
 
 
-def forward(problem: Problem, outputs: Outputs) -> None:
+def forward(problem: LinearInputs, outputs: LinearOutputs) -> None:
     launch = recurrent.forward if recurrent.suits(problem) else _sweep_forward
     launching_on(problem.v, launch, problem, outputs)
 
 
-def _sweep_forward(problem: Problem, outputs: Outputs) -> None:
+def _sweep_forward(problem: LinearInputs, outputs: LinearOutputs) -> None:
     batch, length, heads, _ = problem.v.shape
     key_dim, value_dim, _ = shape = problem.state_shape
     gpu, dtype = hardware.describe(problem.v.device), problem.v.dtype
@@ -43,7 +44,7 @@ def _sweep_forward(problem: Problem, outputs: Outputs) -> None:
         choices, dtype, decays=problem.log_decay is not None, laden=problem.normalize
     )
     chosen, step = tiles.schedule(gpu, widest, batch * heads, length, value_dim, problem.packed)
-    cuts = segments.cut(problem.v, problem.cu_seqlens, step)
+    cuts = varlen.cut(problem.v, problem.cu_seqlens, step)
 
     q, k, v = map(tokens.readable, problem[:3])
     if problem.qk_l2norm:
@@ -68,20 +69,20 @@ def _sweep_forward(problem: Problem, outputs: Outputs) -> None:
     )
 
     if problem.cu_seqlens is not None:
-        segments.fill_tokens(cuts, out.data[0])
+        varlen.fill_tokens(cuts, out.data[0])
         if outputs.denominator is not None:
-            segments.fill_tokens(cuts, outputs.denominator.permute(2, 1, 0))
+            varlen.fill_tokens(cuts, outputs.denominator.permute(2, 1, 0))
         if outputs.final_state is not None and targets is None:
-            segments.fill_if_bad(cuts, outputs.final_state.flatten(2))
+            varlen.fill_if_bad(cuts, outputs.final_state.flatten(2))
     tokens.deliver(out, outputs.out)
 
 
 def backward(
-    problem: Problem,
-    outputs: Outputs | None,
+    problem: LinearInputs,
+    outputs: LinearOutputs | None,
     d_out: Tensor,
     d_final: Tensor | None,
-    gradients: Gradients,
+    gradients: LinearGradients,
 ) -> None:
     """`outputs` are the forward pass's, and are needed only with normalize."""
     if outputs is not None and problem.v.dtype == torch.float16:
@@ -110,13 +111,13 @@ def _is_per_head(gradient: Tensor | None) -> TypeGuard[Tensor]:
 
 
 def _backward_in_float32(
-    problem: Problem, d_out: Tensor, d_final: Tensor | None, gradients: Gradients
+    problem: LinearInputs, d_out: Tensor, d_final: Tensor | None, gradients: LinearGradients
 ) -> None:
     """For normalize: d_out over a long sequence's denominators is far below float16's range."""
     q, k, v = (x.float() for x in problem[:3])
     dq, dk, dv, out = map(torch.empty_like, (q, k, v, v))
     problem = problem._replace(q=q, k=k, v=v)
-    outputs = Outputs(out, None, v.new_empty(v.shape[0], v.shape[2], v.shape[1]))
+    outputs = LinearOutputs(out, None, v.new_empty(v.shape[0], v.shape[2], v.shape[1]))
     forward(problem, outputs)
     backward(problem, outputs, d_out.float(), d_final, gradients._replace(q=dq, k=dk, v=dv))
     for target, source in zip(gradients[:3], (dq, dk, dv), strict=True):

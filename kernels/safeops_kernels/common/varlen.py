@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.hardware import cdiv
-from safeops_kernels.primitives import ABSENT, LAUNCH_OPTIONS, given, offsets, only_if
+from safeops_kernels.common.hardware import cdiv
+from safeops_kernels.common.primitives import ABSENT, LAUNCH_OPTIONS, given, offsets, only_if
 
 # A plan is int32: these three, then each segment's range of sequences, then the offsets.
 _COVERED = tl.constexpr(0)  # the last offset
@@ -69,6 +69,12 @@ class Piece(NamedTuple):
     closes: tl.tensor
     scalars: tl.tensor  # its first token's place in a contiguous [B, H, T] tensor
     blocks: tl.tensor  # the same, where each piece is padded to whole blocks
+
+
+@triton.jit
+def is_bad_span(n: tl.tensor, begin: tl.tensor, end: tl.tensor, T: tl.tensor) -> tl.tensor:
+    """Whether entries n and n + 1 of cu_seqlens, `begin` and `end`, are invalid for T tokens."""
+    return (end < begin) | (end > T) | (n == 0) & (begin != 0)
 
 
 @triton.jit
@@ -132,7 +138,7 @@ def _plan(
         end = tl.load(cu_seqlens + (n + 1).to(tl.int64) * stride, real, 0)
         before += tl.sum((real & (begin < start) & (end <= start)).to(tl.int32))
         begun += tl.sum((real & (begin < stop)).to(tl.int32))
-        faults += tl.sum(((end < begin) | (end > T) | (n == 0) & (begin != 0)).to(tl.int32))
+        faults += tl.sum(is_bad_span(n, begin, end, T).to(tl.int32))
         tl.store(
             plan + _RANGES + 2 * per_row + n + 1, end.to(tl.int32), only_if(segment == 0, real)
         )

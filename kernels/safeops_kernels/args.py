@@ -1,0 +1,200 @@
+"""The named records that cross from safeops into a back end, whether Triton's or PyTorch's.
+
+Shapes use B for the batch, T for time, N for sequences, H for query and key heads, HV for value
+heads, K and V for head sizes, and D for a KV cache's head size. Token tensors may have any strides.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Linear attention
+
+L2NORM_EPS = 1e-6
+PADDING, VALID, REFUSED = range(3)  # a token's status; it is refused if its index is bad
+
+
+def state_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+class StateRows(NamedTuple):
+    """For a StateCache, whose initial and final states are rows of one buffer."""
+
+    sources: Tensor  # [N], the row that each sequence starts from, or −1 for zeros
+    targets: Tensor  # [N], the row that gets its final state, or −1 for none
+    status: Tensor  # [B, T], contiguous: PADDING, VALID or REFUSED
+
+
+class LinearInputs(NamedTuple):
+    q: Tensor  # [B, T, H, K], like k
+    k: Tensor
+    v: Tensor  # [B, T, HV, V]
+    initial_state: Tensor | None  # [N, HV, K, V + normalize], contiguous like every state
+    log_decay: Tensor | None  # [B, T, HV]
+    cu_seqlens: Tensor | None  # [N + 1], not yet validated unless it is on the CPU
+    scale: float
+    normalize: bool
+    eps: float
+    qk_l2norm: bool
+    beta: Tensor | None = None  # [B, T, HV], for the delta rule
+    state_rows: StateRows | None = None
+    systems: Tensor | None = None  # see `delta.systems`: a forward pass fills it for the backward
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        """K, V, and the columns of a state."""
+        value_dim = self.v.shape[3]
+        return self.q.shape[3], value_dim, value_dim + self.normalize
+
+    @property
+    def rows(self) -> tuple[Tensor | None, Tensor | None]:
+        """The sources and targets, as the kernels take them."""
+        return (None, None) if self.state_rows is None else self.state_rows[:2]
+
+    @property
+    def packed(self) -> int:
+        """The number of packed sequences, or 0."""
+        return 0 if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+
+class LinearOutputs(NamedTuple):
+    out: Tensor  # like v
+    final_state: Tensor | None
+    denominator: Tensor | None  # [B, HV, T] and contiguous, with normalize
+
+
+class LinearGradients(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    initial_state: Tensor | None
+    log_decay: Tensor | None  # [B, T, HV], or [HV] for the sum over all tokens
+    beta: Tensor | None = None
+
+
+# Caches
+
+
+class Index(NamedTuple):
+    """A `CacheIndex` whose shapes have been checked."""
+
+    positions: Tensor  # [B, T]
+    rows: Tensor | None = None  # [N]; None for a paged cache
+    page_table: Tensor | None = None  # [N, pages a sequence]; None for an unpaged cache
+    cu_seqlens: Tensor | None = None  # [N + 1]
+    # [N, 2]: the stamp of the token before each sequence's first, and the number that gives this
+    # call's tokens their stamps, when added to their positions.
+    stamps: Tensor | None = None
+
+    @property
+    def sequences(self) -> int:
+        return self.positions.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+
+class Pool(NamedTuple):
+    """All that validating an index needs to know of a cache.
+
+    A row of an unpaged cache counts as one page, which holds a whole sequence.
+    """
+
+    num_pages: int
+    page_size: int
+    fault: Tensor  # [1]: the last bad index met on the GPU
+    window: int | None = None
+    held: Tensor | None = None  # [rows, slots], for a ring: 1 + each slot's position, or 0
+    ledger: Tensor | None = None  # see `cache.formats`
+
+    def capacity(self, index: Index) -> int:
+        """The slots that one sequence has."""
+        return self.page_size * (1 if index.page_table is None else index.page_table.shape[1])
+
+    @property
+    def ring_slack(self) -> int:
+        """The most tokens that a ring takes in a call, without overwriting what they see."""
+        return self.page_size - (self.window or 0) + 1
+
+
+class KVBuffers(NamedTuple):
+    keys: Tensor  # [rows or pages, slots, H, D], like values
+    values: Tensor
+    fault: Tensor  # this and the last three fields are as in `Pool`
+    key_scales: Tensor | None = None  # [rows or pages, slots, H], for fp8, like value_scales
+    value_scales: Tensor | None = None
+    held: Tensor | None = None
+    window: int | None = None
+    ledger: Tensor | None = None
+
+    @property
+    def pool(self) -> Pool:
+        shape = self.keys.shape
+        return Pool(shape[0], shape[1], self.fault, self.window, self.held, self.ledger)
+
+
+class NewKV(NamedTuple):
+    k: Tensor  # [B, T, H, D], like v
+    v: Tensor
+
+
+class Query(NamedTuple):
+    q: Tensor  # [B, T, query heads, D]
+    scale: float | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [query heads]
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
+
+
+class Progress(NamedTuple):
+    """How far each row of a recurrent state, or of a convolution's history, has come."""
+
+    next_positions: Tensor  # [rows]
+    last_stamps: Tensor | None = None  # [rows], of the token before that position
+
+
+# Token state machines. A step maps every state to the next. For a few states it fits in a word of
+# FIELD bits per state, where both a field's place and its content are `state * FIELD`. Applying it
+# is then one shift and one mask.
+
+FIELD = 5
+FIELD_MASK = 2**FIELD - 1
+MOST_PACKED_STATES = 31 // FIELD
+
+
+def pack_step(step: Iterable[int]) -> int:
+    return sum(following * FIELD << state * FIELD for state, following in enumerate(step))
+
+
+class TableMachine(NamedTuple):
+    transitions: Tensor  # [states, classes], uint8
+    token_classes: Tensor  # [vocabulary], int32
+    start: int
+
+    @property
+    def states(self) -> int:
+        return self.transitions.shape[0]
+
+
+class MarkerMachine(NamedTuple):
+    """A machine that needs no tensors, and so no copy to the GPU, which a graph couldn't capture.
+
+    Besides states, it gives the count of start tokens, `state >= first_inside` and the end tokens.
+    """
+
+    ids: tuple[tuple[int, ...], ...]  # of start, end and newline tokens
+    steps: tuple[int, ...]  # as words: for those three, and for other tokens
+    states: int
+    first_inside: int
+    start: int = 0
+
+
+class TokenBatch(NamedTuple):
+    tokens: Tensor  # [B, T]
+    state: Tensor | None = None  # [B]. A row whose state is no state gets −1 throughout
+    mask: Tensor | None = None  # [B, T], bool, like reset
+    reset: Tensor | None = None
+    starts: Tensor | None = None  # [B]: the count of start tokens so far

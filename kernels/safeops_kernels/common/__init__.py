@@ -1,0 +1,1 @@
+"""What the kernel packages share. It imports none of them."""

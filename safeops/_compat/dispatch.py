@@ -1,0 +1,63 @@
+"""What our ops need to know of torch's dispatcher, and of the modes that a call runs under."""
+
+from collections.abc import Callable, Sequence
+from types import NoneType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = {*_PLAIN_TENSORS, NoneType, bool, int, float, str}
+
+
+def parse_schema(schema: str) -> Any:
+    return torch._C.parse_schema(schema)
+
+
+def needs_gradient(values: Sequence[object]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*values)
+
+
+def dispatcher_is_idle(values: Sequence[Any]) -> bool:
+    """Whether the dispatcher would do nothing with these arguments but call the op's function."""
+    if (
+        not _PLAIN_TYPES.issuperset(map(type, values))
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    ):
+        return False
+    tensors = [x for x in values if type(x) in _PLAIN_TENSORS]
+    return bool(tensors) and not tensors[0].is_meta and not any(map(Tensor.is_neg, tensors))
+
+
+def below_autograd(op: Any, run: Callable[..., Any], keys: Any, values: Sequence[object]) -> Any:
+    """Go on from an op's autograd kernel, to `run` itself if no mode or subclass is listening."""
+    keys &= torch._C._after_autograd_keyset
+    with torch._C._AutoDispatchBelowAutograd():
+        if keys.highestPriorityTypeId() in _DEVICE_KEYS:
+            return run(*values)
+        return op.redispatch(keys, *values)
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_dtensor(x: object) -> bool:
+    """Without importing DTensor, which is slow. Dynamo gets hasattr wrong on one."""
+    return type(x).__name__ == "DTensor" and isinstance(x, Tensor)
+
+
+def is_exporting() -> bool:
+    """On torch 2.11, the public function is also true under torch.compile. 2.16 has no flag."""
+    return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))

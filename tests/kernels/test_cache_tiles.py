@@ -1,0 +1,53 @@
+"""Every tile configuration of the KV cache's kernels."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from safeops_kernels.limits import fp8_obstacle
+from tests.cache.mirror import Mirror, span
+from tests.helpers import (
+    DEVICE,
+    KERNEL_DTYPES,
+    needs_triton,
+    randn,
+    short_id,
+)
+
+pytestmark = needs_triton
+every_size = pytest.mark.parametrize("size", [64, 128, 256])
+every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
+
+
+CACHE_KINDS = {
+    "plain": {},
+    "paged": {"page_size": 16},
+    "fp8": {"fp8": True},
+    "ring": {"window": 520, "ring": 550},
+    "everything": {"page_size": 16, "window": 520, "fp8": True},
+}
+
+
+@every_size
+@every_dtype
+@pytest.mark.parametrize("splits", [1, 4], ids=["whole", "split"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=[pytest.mark.cuda] * (k != "plain")) for k in CACHE_KINDS]
+)
+def test_cache(play_gpu, size, dtype, splits, kind, monkeypatch):
+    from safeops_kernels.cache import attend
+
+    if "fp8" in CACHE_KINDS[kind] and (obstacle := fp8_obstacle(torch.device(DEVICE))):
+        pytest.skip(obstacle)
+    play_gpu(16)
+    monkeypatch.setattr(attend.tiling, "MAX_SPLITS", splits)
+    merge = mock.MagicMock(**{"__getitem__.side_effect": attend._merge.__getitem__})
+    monkeypatch.setattr(attend, "_merge", merge)
+    options = {"group": 4, "dtype": dtype, "device": DEVICE, "backend": "triton"}
+    start = 600 if DEVICE == "cuda" else 130
+    mirror = Mirror(1, 640, 2, size, **options, **CACHE_KINDS[kind]).fill(start)
+    scoring = {"softcap": 2.0, "sinks": randn(8)} if kind == "everything" else {}
+    mirror.step([span(start, 9, left=1)], **scoring)
+    mirror.step([[start + 9]], **scoring)
+    assert merge.__getitem__.call_count == (0 if splits == 1 else 2)
