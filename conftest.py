@@ -72,7 +72,7 @@ def _quicker_interpreter():
 @pytest.fixture
 def like_cuda(monkeypatch):
     """Take the GPU's paths on any device: no index is read on the host."""
-    monkeypatch.setattr("safeops.cache.ops.raises_at_once", lambda device: False)
+    monkeypatch.setattr("safeops.cache.backends.raises_at_once", lambda device: False)
 
 
 @pytest.fixture

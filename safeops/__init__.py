@@ -1,6 +1,6 @@
 """Building blocks that stay right and fast under torch.compile."""
 
-from safeops import fla, hf
+from safeops import _migration, fla, hf
 from safeops import nn as nn  # not in __all__, where it would hide torch's
 from safeops.cache import (
     CacheFullError,
@@ -44,3 +44,5 @@ __all__ = [
     "watch",
     "while_loop",
 ]
+
+_migration.alias_moved_modules()

@@ -9,7 +9,7 @@ function takes named records instead, whose fields are matched to the schema by 
     @define_op("attend(Tensor q, str backend, float? scale=None) -> Tensor", fake=...)
     def attend(query: Query, backend: str) -> Tensor: ...
 
-A field that the schema lacks must be left at its default.
+The function must not read a field that the schema lacks.
 """
 
 import inspect

@@ -101,10 +101,10 @@ class ModuleWithPrivateState(ModuleWithState):
         if not is_ddp_listing_buffers():
             yield from nn.Module.named_modules(self, *args, **kwargs)
 
-    def _state_buffers(self, *names: str) -> list[Any]:
-        """For an op. It is quicker than reading attributes, which counts in a decode step."""
-        buffers = [self._buffers[name] for name in names]
-        if is_exporting() and self._is_constant_in_export(buffers[0]):
+    def _state_buffers(self) -> dict[str, Any]:
+        """The buffers by name, for an op. It is quicker than reading them as attributes."""
+        buffers = self._buffers
+        if is_exporting() and self._is_constant_in_export(buffers["_fault"]):
             raise ValueError(
                 f"A {type(self).__name__} must be part of the module that is exported, or the "
                 "program would hold its contents. Keep caches in a torch.nn.ModuleList attribute."

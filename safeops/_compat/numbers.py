@@ -17,8 +17,10 @@ def constant(number: Number) -> Number:
     it is also used in tensor arithmetic, torch fixes it too late for its caches' keys to show:
     they then serve the graph of an earlier value.
     """
-    if number is None or not torch.compiler.is_compiling():
+    if number is None:
         return number
+    if not torch.compiler.is_compiling():
+        return number if isinstance(number, torch.SymFloat) else float(number)
     shapes: Any = torch.fx.experimental.symbolic_shapes  # which is imported by now
     fixed: Number = shapes.guard_scalar(float(number))
     return fixed

@@ -10,9 +10,9 @@ from torch import Tensor
 from safeops._checks import INDEX_DTYPES, check_device, check_tensor
 from safeops._compat import register_dataclass
 from safeops._varlen import check_cu_seqlens
-from safeops_kernels.cache.problem import Index
+from safeops_kernels.args import Index
 
-Rows = Tensor | Sequence[int] | int
+RowIds = Tensor | Sequence[int] | int
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def check_indices(name: str, x: Tensor, device: torch.device) -> None:
 def unpack_index(
     index: CacheIndex | Tensor, batch: int, length: int, device: torch.device
 ) -> Index:
-    """With positions [batch, length], after the checks that need neither values nor a cache."""
+    """The index as the ops take it, after the checks that need neither its values nor a cache."""
     if isinstance(index, Tensor):
         positions, rows, page_table, cu_seqlens, stamps = index, None, None, None, None
     elif isinstance(index, CacheIndex):
@@ -96,19 +96,20 @@ def unpack_index(
 
 
 def pack_index(index: Index) -> CacheIndex:
-    positions, rows, page_table, cu_seqlens, stamps = index
-    return CacheIndex(positions, rows, page_table=page_table, cu_seqlens=cu_seqlens, stamps=stamps)
+    return CacheIndex(**index._asdict())
 
 
-def check_fits(index: Index, rows: int) -> None:
+def by_rows(index: Index, rows: int) -> Index:
+    """The index as a cache with this many rows, and no pages, takes it."""
     if index.rows is None and index.sequences > rows:
         raise ValueError(
             f"The cache has {rows} rows, got a batch of {index.sequences}. "
             "Make it with a larger batch_size."
         )
+    return index if index.page_table is None else index._replace(page_table=None)
 
 
-def as_row_pairs(source: Rows, target: Rows, device: torch.device) -> tuple[Tensor, Tensor]:
+def as_row_pairs(source: RowIds, target: RowIds, device: torch.device) -> tuple[Tensor, Tensor]:
     """The arguments of a `copy_rows`, as tensors."""
     source, target = _as_rows("source", source, device), _as_rows("target", target, device)
     if source.ndim != 1 or source.shape != target.shape:
@@ -119,7 +120,7 @@ def as_row_pairs(source: Rows, target: Rows, device: torch.device) -> tuple[Tens
     return source, target
 
 
-def _as_rows(name: str, rows: Rows, device: torch.device) -> Tensor:
+def _as_rows(name: str, rows: RowIds, device: torch.device) -> Tensor:
     if not isinstance(rows, Tensor):
         numbers = list(rows) if isinstance(rows, (list, tuple, range)) else [rows]
         if any(isinstance(n, bool) or not isinstance(n, Integral) for n in numbers):

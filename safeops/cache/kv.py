@@ -19,11 +19,11 @@ from safeops._checks import (
 )
 from safeops._compat import ModuleWithPrivateState, constant
 from safeops.cache import ops
-from safeops.cache.faults import raise_recorded
-from safeops.cache.gradients import refuse_gradients
-from safeops.cache.index import CacheIndex, Rows, as_row_pairs, check_fits, unpack_index
-from safeops.cache.ledger import full_ledger
-from safeops_kernels.cache.problem import FP8, STAMPS, Index, Store, ring_slack
+from safeops.cache.errors import raise_recorded
+from safeops.cache.index import CacheIndex, RowIds, as_row_pairs, by_rows, unpack_index
+from safeops.cache.no_backward import detached, refuse_gradients
+from safeops_kernels.args import Index, KVBuffers, NewKV, Pool, Query
+from safeops_kernels.cache.formats import FILLED, FP8, RING_POSITIONS, STAMPS
 from safeops_kernels.limits import MAX_TOKENS
 
 
@@ -156,30 +156,21 @@ class KVCache(ModuleWithPrivateState):
         sinks: Tensor | None = None,
     ) -> Tensor:
         """`write`, then `attend`."""
-        store = self._store()
-        query, plain_sinks = _prepare_query(store, q, scale, softcap, sinks)
-        entries = _prepare_entries(store, k, v)
+        buffers = self._kv_buffers()
+        query, new = _prepare_query(buffers, q, scale, softcap, sinks), _prepare_new(buffers, k, v)
         if q.shape[:2] != k.shape[:2]:
             raise ValueError(
                 f"q must start with [batch, time] = {list(k.shape[:2])} like k, "
                 f"got {list(q.shape)}."
             )
-        found = self._resolve(store, index, *k.shape[:2])
-        out = ops.write_attend(
-            *(*store[:3], query, *entries, *found[:2], constant(scale), self.backend),
-            *(*found[2:4], *store[3:7], constant(softcap), plain_sinks, store.ledger, found.stamps),
-        )
-        return _finish(out, q, k, v, sinks)
+        out = ops.kv_write_attend(buffers, self._index(buffers, index, k), new, query, self.backend)
+        return refuse_gradients(_as_dtype(out, q.dtype), q, k, v, sinks)
 
     def write(self, k: Tensor, v: Tensor, index: CacheIndex | Tensor) -> None:
         """Store k and v, both `[batch, time, num_kv_heads, head_dim]`. Padding is skipped."""
-        store = self._store()
-        entries = _prepare_entries(store, k, v)
-        found = self._resolve(store, index, *k.shape[:2])
-        ops.write(
-            *(*store[:3], *entries, *found[:2], self.backend),
-            *(*found[2:4], *store[3:], found.stamps),
-        )
+        buffers = self._kv_buffers()
+        new = _prepare_new(buffers, k, v)
+        ops.kv_write(buffers, self._index(buffers, index, k), new, self.backend)
 
     def attend(
         self,
@@ -201,31 +192,27 @@ class KVCache(ModuleWithPrivateState):
         Returns:
             A tensor like q, with zeros for padding.
         """
-        store = self._store()
-        query, plain_sinks = _prepare_query(store, q, scale, softcap, sinks)
-        found = self._resolve(store, index, *q.shape[:2])
-        out = ops.attend(
-            *(*store[:3], query, *found[:2], constant(scale), self.backend),
-            *(*found[2:4], *store[3:7], constant(softcap), plain_sinks, store.ledger, found.stamps),
-        )
-        return _finish(out, q, sinks)
+        buffers = self._kv_buffers()
+        query = _prepare_query(buffers, q, scale, softcap, sinks)
+        out = ops.kv_attend(buffers, self._index(buffers, index, q), query, self.backend)
+        return refuse_gradients(_as_dtype(out, q.dtype), q, sinks)
 
-    def copy_rows(self, source: Rows, target: Rows, *, length: int | None = None) -> None:
+    def copy_rows(self, source: RowIds, target: RowIds, *, length: int | None = None) -> None:
         """Copy rows, or a paged cache's pages. All are read before any is written.
 
         Args:
             source, target: One int each, or as many in a list or tensor. Targets are distinct.
             length: Copy only each one's first `length` slots, after which its history then ends.
         """
-        store = self._store()
-        source, target = as_row_pairs(source, target, store.keys.device)
+        buffers = self._kv_buffers()
+        source, target = as_row_pairs(source, target, buffers.keys.device)
         if length is not None:
             check_size("length", length, least=0)
-        ops.copy_rows(*store[:3], source, target, length, *store[3:6], store.ledger)
+        ops.kv_copy_rows(buffers, source, target, length)
 
     def check(self) -> None:
         """Raise IndexError if the GPU has met a bad index since the last check. Syncs."""
-        raise_recorded(self._store(), self.is_paged)
+        raise_recorded(self._kv_buffers().pool, self.is_paged)
 
     def extra_repr(self) -> str:
         options = [f"window={self.window}"] * (self.window is not None)
@@ -237,67 +224,99 @@ class KVCache(ModuleWithPrivateState):
         if not hasattr(self, "_ledger"):  # format 1
             self._add_exact_buffer("_ledger", lambda: full_ledger(self.keys, ring=self.ring))
 
-    def _store(self) -> Store:
-        keys, values, fault, key_scales, value_scales, held, ledger = self._state_buffers(
-            "keys", "values", "_fault", "key_scales", "value_scales", "_held", "_ledger"
+    def _kv_buffers(self) -> KVBuffers:
+        found = self._state_buffers()
+        buffers = KVBuffers(
+            keys=found["keys"],
+            values=found["values"],
+            fault=found["_fault"],
+            key_scales=found["key_scales"],
+            value_scales=found["value_scales"],
+            held=found["_held"],
+            window=self.window,
+            ledger=found["_ledger"],
         )
-        store = Store(keys, values, fault, key_scales, value_scales, held, self.window, ledger)
-        if store.key_scales is None and store.keys.dtype not in FLOAT_DTYPES:
+        if buffers.key_scales is None and buffers.keys.dtype not in FLOAT_DTYPES:
             raise TypeError(
-                f"The cache was cast to {store.keys.dtype}, which it can't use. For float8, make "
+                f"The cache was cast to {buffers.keys.dtype}, which it can't use. For float8, make "
                 f"it with dtype={FP8}."
             )
-        return store
+        return buffers
 
-    def _resolve(self, store: Store, index: CacheIndex | Tensor, batch: int, length: int) -> Index:
-        """The parts of an index that this cache uses."""
-        homes, slots = store.keys.shape[:2]
-        found = unpack_index(index, batch, length, store.keys.device)
-        positions, rows, page_table, cu_seqlens, stamps = found
+    def _index(self, buffers: KVBuffers, index: CacheIndex | Tensor, x: Tensor) -> Index:
+        """The index for tokens x, checked as far as shapes allow."""
+        batch, length, _, _ = x.shape
+        return self._select(buffers.pool, unpack_index(index, batch, length, buffers.keys.device))
+
+    def _select(self, pool: Pool, index: Index) -> Index:
+        """The index with either its rows or its page table, whichever this cache uses."""
         if self.is_paged:
-            if page_table is None:
+            if index.page_table is None:
                 raise ValueError(
                     "A paged cache needs an index with a page_table. Get one from "
                     "PageAllocator.reserve."
                 )
-            if page_table.shape[1] * slots > MAX_TOKENS:
+            if pool.capacity(index) > MAX_TOKENS:
                 raise ValueError(
-                    f"page_table must span at most {MAX_TOKENS} slots, got {page_table.shape[1]} "
-                    f"pages of {slots}."
+                    f"page_table must span at most {MAX_TOKENS} slots, got "
+                    f"{index.page_table.shape[1]} pages of {pool.page_size}."
                 )
-            return Index(positions, None, page_table, cu_seqlens, stamps)
-        if rows is None and page_table is not None:
+            return index if index.rows is None else index._replace(rows=None)
+        if index.rows is None and index.page_table is not None:
             raise ValueError(
                 "The index has a page_table and no rows, but the cache isn't paged. Make it with "
                 "KVCache.paged."
             )
-        check_fits(found, homes)
-        if store.held is not None and cu_seqlens is None and length > ring_slack(store):
+        index = by_rows(index, pool.num_pages)
+        fixed_length = index.cu_seqlens is None
+        if pool.held is not None and fixed_length and index.positions.shape[1] > pool.ring_slack:
             raise ValueError(
-                f"This ring takes max_length - window + 1 = {ring_slack(store)} tokens a call, got "
-                f"{length}. Feed them in pieces, or make a longer ring."
+                f"This ring takes max_length - window + 1 = {pool.ring_slack} tokens a call, got "
+                f"{index.positions.shape[1]}. Feed them in pieces, or make a longer ring."
             )
-        return Index(positions, rows, None, cu_seqlens, stamps)
+        return index
+
+    def _kind(self, unique: int) -> tuple[Any, ...]:
+        """`screen_index` checks caches of one kind together. A ring is always checked alone."""
+        found = self._state_buffers()
+        own = None if found["_held"] is None else unique
+        return *found["_ledger"].shape, self.is_paged, self.window, own
+
+    def _refusals(self, alike: list[Self], index: Index) -> Tensor:
+        """`[sequences, caches]` for `screen_index`. This cache gets the fault."""
+        pool, ledgers = self._kv_buffers().pool, [x._state_buffers()["_ledger"] for x in alike]
+        index = self._select(pool, index)
+        return ops.kv_refusals(pool.fault, index, ledgers, pool.held, pool.window, self.backend)
 
 
-def _prepare(name: str, x: Tensor, store: Store) -> Tensor:
-    """x as the ops take it."""
-    dtype, device = store.keys.dtype, store.keys.device
+def full_ledger(keys: Tensor, *, ring: bool) -> Tensor:
+    """For a cache that was stored without one: until its next write, every slot counts."""
+    num_pages, page_size = keys.shape[:2]
+    ledger = keys.new_zeros(num_pages, STAMPS + page_size, dtype=torch.int64)
+    ledger[:, FILLED] = RING_POSITIONS if ring else page_size
+    return ledger
+
+
+def _as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _prepare(name: str, x: Tensor, keys: Tensor) -> Tensor:
+    """q, k or v as the ops take it."""
+    dtype, device = keys.dtype, keys.device
     check_tensor(name, x, FLOAT_DTYPES)
     check_local(name, x)
     check_device(name, x, "the cache", device)
-    if x.requires_grad or torch.compiler.is_compiling():  # an export may get other inputs later
-        x = x.detach()
     if x.dtype == dtype or dtype == FP8:
-        return x
+        return detached(x)
     if autocast_dtype(device) is None:  # under autocast the caller doesn't choose the dtypes
         check_tensor(name, x, [dtype])
-    return x.to(dtype)
+    return detached(x).to(dtype)
 
 
-def _prepare_entries(store: Store, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    k, v = _prepare("k", k, store), _prepare("v", v, store)
-    _, _, kv_heads, head_dim = store.keys.shape
+def _prepare_new(buffers: KVBuffers, k: Tensor, v: Tensor) -> NewKV:
+    k, v = _prepare("k", k, buffers.keys), _prepare("v", v, buffers.keys)
+    _, _, kv_heads, head_dim = buffers.keys.shape
     if k.ndim != 4 or k.shape[2:] != (kv_heads, head_dim):
         raise ValueError(
             f"k must be [batch, time, num_kv_heads={kv_heads}, head_dim={head_dim}], got "
@@ -305,32 +324,27 @@ def _prepare_entries(store: Store, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor
         )
     if v.shape != k.shape:
         raise ValueError(f"v must be {list(k.shape)} like k, got {list(v.shape)}.")
-    return k, v
+    return NewKV(k, v)
 
 
 def _prepare_query(
-    store: Store, q: Tensor, scale: float | None, softcap: float | None, sinks: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
+    buffers: KVBuffers, q: Tensor, scale: float | None, softcap: float | None, sinks: Tensor | None
+) -> Query:
     check_scale(scale)
     check_softcap(softcap)
     refuse_forward_mode("KVCache")
-    q = _prepare("q", q, store)
-    _, _, kv_heads, head_dim = store.keys.shape
-    if q.ndim != 4 or q.shape[3] != head_dim or q.shape[2] % kv_heads != 0 or q.shape[2] == 0:
+    q = _prepare("q", q, buffers.keys)
+    shape, (_, _, kv_heads, head_dim) = q.shape, buffers.keys.shape
+    if len(shape) != 4 or shape[3] != head_dim or shape[2] % kv_heads != 0 or shape[2] == 0:
         raise ValueError(
             f"q must be [batch, time, heads, head_dim={head_dim}], with heads a multiple of "
-            f"num_kv_heads={kv_heads}, got {list(q.shape)}. "
+            f"num_kv_heads={kv_heads}, got {list(shape)}. "
             "For [batch, heads, time, dim] pass q.transpose(1, 2)."
         )
-    if sinks is None:
-        return q, None
-    check_tensor("sinks", sinks, FLOAT_DTYPES)
-    check_device("sinks", sinks, "the cache", store.keys.device)
-    if sinks.shape != (q.shape[2],):
-        raise ValueError(f"sinks must be [heads] = {[q.shape[2]]}, got {list(sinks.shape)}.")
-    return q, sinks.detach()
-
-
-def _finish(out: Tensor, q: Tensor, *others: Tensor | None) -> Tensor:
-    out = out if out.dtype == q.dtype else out.to(q.dtype)
-    return refuse_gradients(out, q, *others)
+    if sinks is not None:
+        check_tensor("sinks", sinks, FLOAT_DTYPES)
+        check_device("sinks", sinks, "the cache", buffers.keys.device)
+        if sinks.shape != (shape[2],):
+            raise ValueError(f"sinks must be [heads] = {[shape[2]]}, got {list(sinks.shape)}.")
+        sinks = detached(sinks)
+    return Query(q, constant(scale), constant(softcap), sinks)

@@ -1,215 +1,315 @@
-"""The registered ops. Each takes the whole buffers and indexes inside, so nothing is copied."""
+"""The caches' ops. Each takes the whole buffers and indexes them inside, so nothing is copied."""
 
-from importlib import import_module
-from types import ModuleType
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from safeops._backend import use_triton, without_autocast
-from safeops._compat import define_mutating_op
-from safeops.cache import masked, sliced
-from safeops.cache.entries import raw
-from safeops.cache.faults import bad_index
-from safeops.cache.ledger import copy_entries
-from safeops_kernels.cache.formats import Fault
-from safeops_kernels.cache.problem import STAMPS, Index, Scoring, Store, capacity
-from safeops_kernels.limits import attention_obstacle, fp8_obstacle, group_obstacle
+from safeops._ops import define_op
+from safeops.cache import backends, fp8, torch_host, validate_host
+from safeops.cache.backends import CacheBackend, is_triton, select_backend
+from safeops.cache.errors import bad_index
+from safeops.linear import torch_chunk
+from safeops.linear.ops import _kernels as triton_backend
+from safeops_kernels.args import (
+    Index,
+    KVBuffers,
+    LinearInputs,
+    LinearOutputs,
+    NewKV,
+    Pool,
+    Progress,
+    Query,
+)
+from safeops_kernels.cache.formats import FILLED, STAMPS, WRITES, Fault
+from safeops_kernels.limits import MAX_TOKENS, attention_obstacle, fp8_obstacle, group_obstacle
 
-BUFFERS = ("keys", "values", "fault", "key_scales", "value_scales", "held", "ledger")
-
-
-def raises_at_once(device: torch.device) -> bool:
-    """Whether an index can be read on the host. On CUDA that would be a sync."""
-    return device.type != "cuda"
-
-
-def _choose_path(store: Store, index: Index, x: Tensor, backend: str) -> ModuleType:
-    obstacle = attention_obstacle(x.dtype, capacity(store, index), x.shape[3])
-    obstacle = obstacle or group_obstacle(x.shape[1], x.shape[2] // store.keys.shape[2])
-    if store.key_scales is not None:
-        obstacle = obstacle or fp8_obstacle(x.device)
-    if use_triton(backend, x.device, obstacle):
-        return import_module("safeops_kernels.cache.passes")
-    return sliced if raises_at_once(x.device) else masked
+# KVCache
 
 
-def _run(
-    store: Store,
+def _kv_backend(
+    buffers: KVBuffers, index: Index, x: Tensor, backend: str, *, read_only: bool = False
+) -> CacheBackend:
+    """For a call whose queries, or else keys, are x."""
+    (_, length, heads, head_dim), device, pool = x.shape, x.device, buffers.pool
+    obstacle = attention_obstacle(x.dtype, pool.capacity(index), head_dim)
+    obstacle = obstacle or group_obstacle(length, heads // buffers.keys.shape[2])
+    if buffers.key_scales is not None:
+        obstacle = obstacle or fp8_obstacle(device)
+    chosen = select_backend(backend, device, obstacle)
+    if chosen is not torch_host and backends.raises_at_once(device):  # in Triton's interpreter
+        validate_host.validate(pool, index, read_only=read_only)
+    return chosen
+
+
+def _unaliased(buffers: KVBuffers, new: NewKV) -> NewKV:
+    """A view of the cache, as when rows are reordered, must be read before any is written."""
+    own = buffers.keys.untyped_storage().data_ptr(), buffers.values.untyped_storage().data_ptr()
+    if new.k.untyped_storage().data_ptr() in own or new.v.untyped_storage().data_ptr() in own:
+        return NewKV(new.k.clone(), new.v.clone())
+    return new
+
+
+@define_op(
+    "kv_write(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor k, Tensor v, "
+    "Tensor positions, Tensor? rows, str backend, Tensor? page_table=None, "
+    "Tensor? cu_seqlens=None, Tensor(a10!)? key_scales=None, Tensor(a11!)? value_scales=None, "
+    "Tensor(a12!)? held=None, SymInt? window=None, Tensor(a14!)? ledger=None, "
+    "Tensor? stamps=None) -> ()",
+    fake=lambda *_: None,
+)
+def kv_write(buffers: KVBuffers, index: Index, new: NewKV, backend: str) -> None:
+    chosen = _kv_backend(buffers, index, new.k, backend)
+    if new.k.numel() > 0:
+        chosen.append(buffers, index, _unaliased(buffers, new))
+
+
+@define_op(
+    "kv_attend(Tensor keys, Tensor values, Tensor(a2!) fault, Tensor q, Tensor positions, "
+    "Tensor? rows, float? scale, str backend, Tensor? page_table=None, Tensor? cu_seqlens=None, "
+    "Tensor? key_scales=None, Tensor? value_scales=None, Tensor? held=None, SymInt? window=None, "
+    "float? softcap=None, Tensor? sinks=None, Tensor? ledger=None, Tensor? stamps=None) -> Tensor",
+    fake=lambda buffers, index, query, backend: query.q.new_empty(query.q.shape),
+)
+def kv_attend(buffers: KVBuffers, index: Index, query: Query, backend: str) -> Tensor:
+    chosen = _kv_backend(buffers, index, query.q, backend, read_only=True)
+    if query.q.numel() == 0:
+        return query.q.new_empty(query.q.shape)
+    return chosen.attend(buffers, index, None, query)
+
+
+@define_op(
+    "kv_write_attend(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor q, Tensor k, "
+    "Tensor v, Tensor positions, Tensor? rows, float? scale, str backend, Tensor? page_table=None, "
+    "Tensor? cu_seqlens=None, Tensor(a12!)? key_scales=None, Tensor(a13!)? value_scales=None, "
+    "Tensor(a14!)? held=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, "
+    "Tensor(a18!)? ledger=None, Tensor? stamps=None) -> Tensor",
+    fake=lambda buffers, index, new, query, backend: query.q.new_empty(query.q.shape),
+)
+def kv_write_attend(
+    buffers: KVBuffers, index: Index, new: NewKV, query: Query, backend: str
+) -> Tensor:
+    chosen = _kv_backend(buffers, index, query.q, backend)
+    if query.q.numel() == 0:
+        return query.q.new_empty(query.q.shape)
+    return chosen.attend(buffers, index, _unaliased(buffers, new), query)
+
+
+# StateCache
+
+
+class Recurrence(NamedTuple):
+    """The arguments of `linear_attention` that a StateCache takes."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    log_decay: Tensor | None
+    beta: Tensor | None
+    scale: float | None
+    eps: float
+    qk_l2norm: bool
+
+
+def state_pool(rows: int, fault: Tensor) -> Pool:
+    """To the validation of an index, a state is a row with a slot for every position."""
+    return Pool(rows, MAX_TOKENS, fault)
+
+
+def _is_empty(index: Index) -> bool:
+    return index.positions.numel() == 0 or index.sequences == 0
+
+
+def _state_backend(
+    pool: Pool, index: Index, progress: Progress, backend: str, obstacle: str | None
+) -> CacheBackend:
+    device = pool.fault.device
+    chosen = select_backend(backend, device, obstacle)
+    if chosen is not torch_host and backends.raises_at_once(device):  # in Triton's interpreter
+        validate_host.check_progress(pool, progress, validate_host.validate(pool, index))
+    return chosen
+
+
+@define_op(
+    "state_recur(Tensor(a0!) states, Tensor(a1!) next_positions, Tensor(a2!) fault, Tensor q, "
+    "Tensor k, Tensor v, Tensor positions, Tensor? rows, Tensor? cu_seqlens, float? scale, "
+    "Tensor? log_decay, Tensor? beta, float eps, bool qk_l2norm, str backend, "
+    "Tensor(a15!)? last_stamps=None, Tensor? stamps=None) -> Tensor",
+    fake=lambda states, progress, fault, index, call, backend: call.v.new_empty(call.v.shape),
+)
+def state_recur(
+    states: Tensor, progress: Progress, fault: Tensor, index: Index, call: Recurrence, backend: str
+) -> Tensor:
+    (batch, length, heads, value_dim), (rows, _, key_dim, columns) = call.v.shape, states.shape
+    obstacle = attention_obstacle(call.q.dtype, length, key_dim, value_dim)
+    pool = state_pool(rows, fault)
+    chosen = _state_backend(pool, index, progress, backend, obstacle)
+    if _is_empty(index):
+        return call.v.new_zeros(call.v.shape)
+
+    buffer, log_decay, normalize = states, call.log_decay, columns > value_dim
+    if not states.is_contiguous() or states.data_ptr() % 16:  # unlike any that StateCache makes
+        states = states.clone(memory_format=torch.contiguous_format)
+    if log_decay is not None and log_decay.ndim == 1:
+        log_decay = log_decay.expand(batch, length, heads)
+    inputs = LinearInputs(
+        q=call.q,
+        k=call.k,
+        v=call.v,
+        initial_state=states,
+        log_decay=log_decay,
+        cu_seqlens=index.cu_seqlens,
+        scale=key_dim**-0.5 if call.scale is None else call.scale,
+        normalize=normalize,
+        eps=call.eps,
+        qk_l2norm=call.qk_l2norm,
+        beta=call.beta,
+    )
+    out = torch.empty_like(call.v, memory_format=torch.contiguous_format)
+    denominator = states.new_empty(batch, heads, length) if normalize else None
+    linear = triton_backend(call.beta is not None) if is_triton(chosen) else torch_chunk
+    outputs = LinearOutputs(out, states, denominator)
+    chosen.recur(pool, index, progress, linear.forward, inputs, outputs)
+    if states is not buffer:
+        buffer.copy_(states)
+    return out
+
+
+@define_op(
+    "state_convolve(Tensor(a0!) history, Tensor(a1!) next_positions, Tensor(a2!) fault, Tensor x, "
+    "Tensor weight, Tensor positions, Tensor? rows, Tensor? cu_seqlens, str backend, "
+    "Tensor(a9!)? last_stamps=None, Tensor? stamps=None) -> Tensor",
+    fake=lambda history, progress, fault, index, x, weight, backend: x.new_empty(x.shape),
+)
+def state_convolve(
+    history: Tensor,
+    progress: Progress,
+    fault: Tensor,
     index: Index,
+    x: Tensor,
+    weight: Tensor,
     backend: str,
-    entries: tuple[Tensor, ...] = (),
-    query: tuple[Tensor, float | None, float | None, Tensor | None] | None = None,
-) -> Any:
-    """Write the entries and attend with the query, after reading the index once."""
-    x = entries[0] if query is None else query[0]
-    path = _choose_path(store, index, x, backend)
-    if path is not sliced and raises_at_once(x.device):  # the kernels, in Triton's interpreter
-        sliced.locate(store, index, not entries)
-    if x.numel() == 0:
-        return x.new_empty(x.shape)
-    located = path.locate(store, index, not entries)
-    if entries:
-        # A view of the cache, as when rows are reordered, must be read before any is written.
-        own = store.keys.untyped_storage().data_ptr(), store.values.untyped_storage().data_ptr()
-        k, v = (new.clone() if new.untyped_storage().data_ptr() in own else new for new in entries)
-        located = path.write(store, located, k, v)
-    if query is None:
-        return None
-    q, scale, softcap, sinks = query
-    scoring = Scoring(q.shape[3] ** -0.5 if scale is None else scale, softcap, sinks)
-    with without_autocast(q.device):
-        return path.attend(store, located, q, scoring)
-
-
-def _write(
-    keys: Tensor,
-    values: Tensor,
-    fault: Tensor,
-    k: Tensor,
-    v: Tensor,
-    positions: Tensor,
-    rows: Tensor | None,
-    backend: str,
-    page_table: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-    key_scales: Tensor | None = None,
-    value_scales: Tensor | None = None,
-    held: Tensor | None = None,
-    window: int | None = None,
-    ledger: Tensor | None = None,
-    stamps: Tensor | None = None,
-) -> None:
-    store = Store(keys, values, fault, key_scales, value_scales, held, window, ledger)
-    _run(store, Index(positions, rows, page_table, cu_seqlens, stamps), backend, (k, v))
-
-
-def _attend(
-    keys: Tensor,
-    values: Tensor,
-    fault: Tensor,
-    q: Tensor,
-    positions: Tensor,
-    rows: Tensor | None,
-    scale: float | None,
-    backend: str,
-    page_table: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-    key_scales: Tensor | None = None,
-    value_scales: Tensor | None = None,
-    held: Tensor | None = None,
-    window: int | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    ledger: Tensor | None = None,
-    stamps: Tensor | None = None,
 ) -> Tensor:
-    store = Store(keys, values, fault, key_scales, value_scales, held, window, ledger)
-    index = Index(positions, rows, page_table, cu_seqlens, stamps)
-    out: Tensor = _run(store, index, backend, (), (q, scale, softcap, sinks))
-    return out
+    obstacle = attention_obstacle(history.dtype, x.shape[1], 1)
+    pool = state_pool(history.shape[0], fault)
+    chosen = _state_backend(pool, index, progress, backend, obstacle)
+    if _is_empty(index):
+        return x.new_zeros(x.shape)
+    y = torch.empty_like(x, memory_format=torch.contiguous_format)
+    chosen.convolve(pool, index, progress, history, x, weight, y)
+    return y
 
 
-def _write_attend(
-    keys: Tensor,
-    values: Tensor,
-    fault: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    positions: Tensor,
-    rows: Tensor | None,
-    scale: float | None,
-    backend: str,
-    page_table: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-    key_scales: Tensor | None = None,
-    value_scales: Tensor | None = None,
-    held: Tensor | None = None,
-    window: int | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    ledger: Tensor | None = None,
-    stamps: Tensor | None = None,
-) -> Tensor:
-    store = Store(keys, values, fault, key_scales, value_scales, held, window, ledger)
-    index = Index(positions, rows, page_table, cu_seqlens, stamps)
-    out: Tensor = _run(store, index, backend, (k, v), (q, scale, softcap, sinks))
-    return out
+# copy_rows
 
 
-def screen_copy(store: Store, source: Tensor, target: Tensor) -> Tensor:
-    """Both, as [2, count]. Bad ones raise, or are recorded and copy row 0 onto itself."""
+class StateBuffers(NamedTuple):
+    states: Tensor
+    next_positions: Tensor
+    last_stamps: Tensor | None
+    history: Tensor | None
+    history_positions: Tensor | None
+    history_stamps: Tensor | None
+
+
+def _validate_copy(pool: Pool, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Bad rows raise on the host. On CUDA they are reported, and copy row 0 onto itself."""
     both, ordered = torch.stack([source.long(), target.long()]), target.sort().values
-    bad = ((both < 0) | (both >= len(store.keys))).any() | (ordered[1:] == ordered[:-1]).any()
-    if not raises_at_once(both.device):
-        store.fault.clamp_(min=bad * Fault.COPY.value)
-        return both * ~bad
-    if bad:
+    bad = ((both < 0) | (both >= pool.num_pages)).any() | (ordered[1:] == ordered[:-1]).any()
+    if not backends.raises_at_once(both.device):
+        pool.fault.clamp_(min=bad * Fault.COPY.value)
+        both = both * ~bad
+    elif bad:
         found = f"{source[:8].tolist()} to {target[:8].tolist()}" + " and more" * (len(source) > 8)
-        raise bad_index(Fault.COPY, 0, store, found, paged=False)
-    return both
+        raise bad_index(Fault.COPY, 0, pool, found, paged=False)
+    return both[0], both[1]
 
 
-def _copy_rows(
-    keys: Tensor,
-    values: Tensor,
-    fault: Tensor,
-    source: Tensor,
-    target: Tensor,
-    length: int | None = None,
-    key_scales: Tensor | None = None,
-    value_scales: Tensor | None = None,
-    held: Tensor | None = None,
-    ledger: Tensor | None = None,
-) -> None:
-    both = screen_copy(Store(keys, values, fault), source, target)
-    for buffer in (keys, values, key_scales, value_scales, held):
+@define_op(
+    "kv_copy_rows(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor source, "
+    "Tensor target, SymInt? length=None, Tensor(a6!)? key_scales=None, "
+    "Tensor(a7!)? value_scales=None, Tensor(a8!)? held=None, Tensor(a9!)? ledger=None) -> ()",
+    fake=lambda *_: None,
+)
+def kv_copy_rows(buffers: KVBuffers, source: Tensor, target: Tensor, length: int | None) -> None:
+    source, target = _validate_copy(buffers.pool, source, target)
+    for x in (buffers.keys, buffers.values, buffers.key_scales, buffers.value_scales, buffers.held):
+        if x is not None:
+            slots = fp8.raw(x)[:, :length]
+            slots[target] = slots[source]
+    if (ledger := buffers.ledger) is not None:
+        columns = ledger if length is None else ledger[:, : STAMPS + length]
+        entries = columns[source]
+        entries[:, WRITES] = ledger[target, WRITES]
+        if columns.shape != ledger.shape:  # a copy's history ends after `length` slots
+            filled = entries[:, FILLED]
+            entries[:, FILLED] = filled.where(source == target, filled.clamp(max=length))
+        columns[target] = entries
+
+
+@define_op(
+    "state_copy_rows(Tensor(a0!) states, Tensor(a1!) next_positions, Tensor(a2!) fault, "
+    "Tensor source, Tensor target, Tensor(a5!)? history, Tensor(a6!)? history_positions, "
+    "Tensor(a7!)? last_stamps=None, Tensor(a8!)? history_stamps=None) -> ()",
+    fake=lambda *_: None,
+)
+def state_copy_rows(buffers: StateBuffers, fault: Tensor, source: Tensor, target: Tensor) -> None:
+    source, target = _validate_copy(state_pool(len(buffers.states), fault), source, target)
+    for buffer in buffers:
         if buffer is not None:
-            slots = raw(buffer)[:, :length]
-            slots[both[1]] = slots[both[0]]
-    if ledger is not None:
-        copy_entries(ledger, both[0], both[1], length)
+            buffer[target] = buffer[source]
 
 
-def _refusals(
+# screen_index. Both ops return whether each sequence would be refused by each layer.
+
+
+def _new_refusals(fault: Tensor, index: Index, layers: list[Tensor], *_: object) -> Tensor:
+    return fault.new_empty(index.sequences, len(layers), dtype=torch.bool)
+
+
+def _screening_backend(device: torch.device, index: Index, backend: str) -> CacheBackend | None:
+    if backends.raises_at_once(device):
+        return torch_host
+    return None if _is_empty(index) else select_backend(backend, device, None)
+
+
+@define_op(
+    "kv_refusals(Tensor(a0!) fault, Tensor[] ledgers, Tensor positions, Tensor? rows, "
+    "Tensor? page_table, Tensor? cu_seqlens, Tensor? stamps, Tensor? held, SymInt? window, "
+    "str backend) -> Tensor",
+    fake=_new_refusals,
+)
+def kv_refusals(
     fault: Tensor,
+    index: Index,
     ledgers: list[Tensor],
-    positions: Tensor,
-    rows: Tensor | None,
-    page_table: Tensor | None,
-    cu_seqlens: Tensor | None,
-    stamps: Tensor | None,
     held: Tensor | None,
     window: int | None,
     backend: str,
 ) -> Tensor:
-    """`[sequences, layers]`: which writes each layer would refuse. The layers are all alike."""
-    slots = ledgers[0][:, STAMPS:]  # the checks of an index take only the sizes from keys
-    store = Store(slots, slots, fault, held=held, window=window)
-    index = Index(positions, rows, page_table, cu_seqlens, stamps)
-    path: ModuleType = masked
-    if raises_at_once(fault.device):
-        path = sliced
-    elif positions.numel() == 0 or index.sequences == 0:
-        return positions.new_zeros(index.sequences, len(ledgers), dtype=torch.bool)
-    elif use_triton(backend, fault.device, None):
-        path = import_module("safeops_kernels.cache.passes")
-    refused: Tensor = path.refusals(store, index, ledgers)
+    refused, (num_pages, columns) = _new_refusals(fault, index, ledgers), ledgers[0].shape
+    if (chosen := _screening_backend(fault.device, index, backend)) is None:
+        return refused.zero_()
+    pool = Pool(num_pages, columns - STAMPS, fault, window, held)
+    chosen.screen_kv(pool, index, tuple(ledgers), refused)
     return refused
 
 
-def _like_refusals(fault: Tensor, layers: list[Tensor], *index: Tensor) -> Tensor:
-    return fault.new_empty(Index(*index[:4]).sequences, len(layers), dtype=torch.bool)
-
-
-def _like_q(keys: Tensor, values: Tensor, fault: Tensor, q: Tensor, *_: object) -> Tensor:
-    return q.new_empty(q.shape)
-
-
-write = define_mutating_op("kv_write", _write, lambda *_: None, BUFFERS)
-attend = define_mutating_op("kv_attend", _attend, _like_q, ["fault"])
-write_attend = define_mutating_op("kv_write_attend", _write_attend, _like_q, BUFFERS)
-copy_rows = define_mutating_op("kv_copy_rows", _copy_rows, lambda *_: None, BUFFERS)
-refusals = define_mutating_op("kv_refusals", _refusals, _like_refusals, ["fault"])
+@define_op(
+    "state_refusals(Tensor(a0!) fault, Tensor[] next_positions, Tensor[] last_stamps, "
+    "Tensor positions, Tensor? rows, Tensor? cu_seqlens, Tensor? stamps, str backend) -> Tensor",
+    fake=_new_refusals,
+)
+def state_refusals(
+    fault: Tensor,
+    index: Index,
+    next_positions: list[Tensor],
+    last_stamps: list[Tensor],
+    backend: str,
+) -> Tensor:
+    refused = _new_refusals(fault, index, next_positions)
+    if (chosen := _screening_backend(fault.device, index, backend)) is None:
+        return refused.zero_()
+    layers = tuple(map(Progress, next_positions, last_stamps))
+    chosen.screen_states(state_pool(len(next_positions[0]), fault), index, layers, refused)
+    return refused

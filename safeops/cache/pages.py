@@ -314,16 +314,16 @@ class PageAllocator:
                 raise TypeError(
                     f"caches must hold KVCaches or StateCaches, got {type(cache).__name__}."
                 )
-            homes, slots = (cache.keys if isinstance(cache, KVCache) else cache.states).shape[:2]
-            if cache.is_paged and (homes, slots) != (self.num_pages, self.page_size):
+            count, slots = (cache.keys if isinstance(cache, KVCache) else cache.states).shape[:2]
+            if cache.is_paged and (count, slots) != (self.num_pages, self.page_size):
                 raise ValueError(
                     f"A paged cache must have {self.num_pages} pages of {self.page_size} like the "
-                    f"allocator, got {homes} of {slots}."
+                    f"allocator, got {count} of {slots}."
                 )
-            if not cache.is_paged and homes < self.max_sequences:
+            if not cache.is_paged and count < self.max_sequences:
                 raise ValueError(
                     f"An unpaged cache must have max_sequences={self.max_sequences} rows, "
-                    f"got {homes}."
+                    f"got {count}."
                 )
         if not caches:
             raise ValueError("caches is empty. Pass every layer's cache, so that each is copied.")

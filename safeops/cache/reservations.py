@@ -10,7 +10,7 @@ from torch import Tensor
 
 from safeops._checks import check_size, check_tensor
 from safeops.cache.index import CacheIndex, check_indices
-from safeops_kernels.cache.problem import ALLOCATOR_STAMPS
+from safeops_kernels.cache.formats import ALLOCATOR_STAMPS
 from safeops_kernels.limits import MAX_TOKENS
 
 Arrays = dict[str, NDArray[np.integer]]  # by the name of an index's field

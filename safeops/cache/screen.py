@@ -1,112 +1,66 @@
-"""Checks an index with tensor operations alone, so without a host sync."""
+"""Validates an index for all of a model's caches at once, so that a refusal changes none."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from safeops._varlen import are_bad_offsets
-from safeops.cache.ledger_device import lacks_history
-from safeops_kernels.cache.formats import FAULT_SPAN, Fault
-from safeops_kernels.cache.problem import Index, Store, position_limit, ring_slack
-
-
-class Screened(NamedTuple):
-    given: Index
-    sequence: Tensor  # [B, T], each token's; N past the last offset
-    live: Tensor  # [B, T], not padding
-    kept: Tensor  # [B, T], live and in a good sequence
-    homes: Tensor  # [N + 1, P] pages or [N + 1, 1] rows, forced into range
-    start: Tensor  # [N + 1], each sequence's first position
-    size: Tensor  # [N + 1], how many of its tokens are kept
-
-    @property
-    def refused(self) -> Tensor:
-        """[N + 1], whether each sequence has a bad index."""
-        dropped = (self.live & ~self.kept).flatten().long()
-        return torch.zeros_like(self.size).index_add_(0, self.sequence.flatten(), dropped) > 0
+from safeops._varlen import are_bad_offsets, sequence_ids
+from safeops.cache.index import CacheIndex, pack_index, unpack_index
+from safeops.cache.kv import KVCache
+from safeops.cache.state import StateCache
 
 
-def _sequence_of_each_token(index: Index) -> tuple[Tensor, Tensor | None]:
-    """Also whether the offsets are bad, in which case sequence 0 gets every token."""
-    (batch, length), device = index.positions.shape, index.positions.device
-    if index.cu_seqlens is None:
-        return torch.arange(batch, device=device)[:, None].expand(batch, length), None
-    offsets = index.cu_seqlens.long().contiguous()
-    bad = are_bad_offsets(offsets, length)
-    sequence = torch.bucketize(torch.arange(length, device=device), offsets[1:], right=True)
-    return (sequence * ~bad)[None], bad
+def screen_index(
+    index: CacheIndex | Tensor, caches: Iterable[KVCache | StateCache]
+) -> tuple[CacheIndex, Tensor]:
+    """Refuse, before any layer runs, what any of them would refuse.
+
+    On the CPU a bad index raises IndexError. On CUDA it is recorded for a cache's `check`, and
+    that sequence becomes padding for every layer.
+
+    Args:
+        index: With positions of `[batch, time]`.
+        caches: Every layer's. A `StateCache` with a convolution is taken to run it at each step.
+
+    Returns:
+        The index to give the layers, and `[batch, time]` flags for the tokens that were refused.
+        Their results are padding's, so overwrite them with NaN.
+
+    >>> caches = [StateCache(1, 1, 8, 8), KVCache(1, 2, 1, 8)]
+    >>> screen_index(torch.arange(3)[None], caches)  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    IndexError: Bad cache index: sequence 0 needed positions below max_length=2, got 2. ...
+    """
+    groups = _group(caches)
+    positions = index.positions if isinstance(index, CacheIndex) else index
+    if not isinstance(positions, Tensor) or positions.ndim != 2:
+        raise ValueError(
+            "index must have a tensor of positions that is [batch, time]. For [time] pass "
+            "positions.expand(batch, -1)."
+        )
+    batch, length = positions.shape
+    found = unpack_index(index, batch, length, groups[0][0]._fault.device)
+    parts = [group[0]._refusals(group, found) for group in groups]
+    refused = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).any(1, keepdim=True)
+    if found.cu_seqlens is not None:
+        refused = torch.cat([refused[:, 0], refused.new_zeros(1)])  # the last is for padding
+        refused = refused[sequence_ids(found.cu_seqlens, length)]
+        refused = refused | are_bad_offsets(found.cu_seqlens, length)
+    refused = refused & (positions >= 0)
+    return pack_index(found._replace(positions=positions.masked_fill(refused, -1))), refused
 
 
-def _has_lost(held: Tensor, rows: Tensor, begin: Tensor, end: Tensor, most: int) -> Tensor:
-    """Whether each ring lacks any of the positions begin..end − 1, which are at most `most`."""
-    slots = held.shape[1]
-    p = begin[:, None] + torch.arange(min(slots, most), device=held.device)
-    return ((held[rows, p % slots] != p + 1) & (p < end[:, None])).any(1)
-
-
-def oldest_seen(store: Store, start: Tensor) -> Tensor:
-    return (start - store.window + 1).clamp(min=0) if store.window else torch.zeros_like(start)
-
-
-def record_faults(store: Store, faults: Tensor) -> None:
-    """Of each sequence's fault, or 0, keep the last."""
-    numbers = torch.arange(len(faults), device=faults.device)
-    store.fault.clamp_(min=((numbers * FAULT_SPAN + faults) * (faults > 0)).max())
-
-
-def screen(store: Store, index: Index, written: bool) -> Screened:
-    """Records a fault, if there is one."""
-    home_count, slots = store.keys.shape[:2]
-    numbers = torch.arange(index.sequences + 1, device=store.keys.device)
-    sequence, bad_offsets = _sequence_of_each_token(index)
-    live = (index.positions >= 0) & (sequence < index.sequences)
-    p, owner, alive = index.positions.long().flatten(), sequence.flatten(), live.flatten()
-
-    def total(x: Tensor) -> Tensor:
-        return torch.zeros_like(numbers).index_add_(0, owner[: len(x)], x.long())
-
-    limit, count = position_limit(store, index), total(alive)
-    steps = total(alive[:-1] & (owner[1:] == owner[:-1]) & (p[1:] == p[:-1] + 1))
-    start = torch.full_like(numbers, limit)
-    start.scatter_reduce_(0, owner, torch.where(alive, p, limit), "amin")
-    oldest = oldest_seen(store, start)
-    found = {
-        Fault.POSITION_RANGE: total(alive & (p >= limit)) > 0,
-        Fault.NOT_CONSECUTIVE: steps != count - 1,
-    }
-
-    if index.page_table is None:
-        homes = (numbers if index.rows is None else pad(index.rows.long(), (0, 1)))[:, None]
-        reads = writes = (count > 0)[:, None]
-    else:
-        homes = pad(index.page_table.long(), (0, 0, 0, 1))
-        columns = torch.arange(homes.shape[1], device=homes.device)
-        placed = ~(found[Fault.POSITION_RANGE] | found[Fault.NOT_CONSECUTIVE])
-        reached = placed[:, None] & (columns * slots < (start + count)[:, None])
-        reads, writes = (reached & (columns >= x[:, None] // slots) for x in (oldest, start))
-    safe = homes.clamp(0, home_count - 1)
-    found[Fault.PAGE_RANGE] = (reads & (homes != safe)).any(1)
-    if store.held is not None and store.window is not None:
-        found[Fault.RING_SPAN] = count > ring_slack(store)
-        end, most = start + written * count, store.window + index.positions.shape[1] - 1
-        found[Fault.OVERWRITTEN] = _has_lost(store.held, safe, oldest, end, most)
-    writes = writes & (homes == safe)
-    users = safe.new_zeros(home_count).index_add_(0, safe.flatten(), writes.flatten().long())
-    shared = writes & (users[safe] > 1)
-    if not written:
-        shared |= reads & ~writes & (users[safe] > 0)
-    found[Fault.SHARED_PAGE] = shared.any(1)
-    if store.ledger is not None:
-        end = start + written * count
-        found[Fault.UNWRITTEN] = lacks_history(store.ledger, index, safe, oldest, end)
-
-    faults = torch.zeros_like(numbers)
-    for fault, applies in reversed(found.items()):
-        faults.masked_fill_(applies & (count > 0), fault.value)
-    if bad_offsets is not None:
-        faults[:1].masked_fill_(bad_offsets, Fault.OFFSETS.value)
-    record_faults(store, faults)
-    kept = live & (faults[sequence] == 0)
-    return Screened(index, sequence, live, kept, safe, start, count * (faults == 0))
+def _group(caches: Iterable[KVCache | StateCache]) -> list[list[Any]]:
+    """Caches that are alike, which one launch can check."""
+    groups: dict[tuple[Any, ...], list[Any]] = {}
+    for cache in caches:
+        if not isinstance(cache, (KVCache, StateCache)):
+            raise TypeError(
+                f"caches must hold KVCaches or StateCaches, got {type(cache).__name__}."
+            )
+        groups.setdefault(cache._kind(len(groups)), []).append(cache)
+    if not groups:
+        raise ValueError("caches is empty. Pass every layer's cache.")
+    return list(groups.values())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from safeops._compat import constant, plain_tensors
-from safeops.cache.runs import wrap
+from safeops.cache.validate_host import wrap
 
 
 def _frequencies(half: int, base: float, device: torch.device) -> Tensor:

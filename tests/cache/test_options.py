@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from safeops import CacheIndex, KVCache
-from safeops.cache import reference, sliced
+from safeops.cache import reference, torch_host
 from tests.cache.mirror import FP8, Mirror, contents, span
 from tests.helpers import KERNEL_DTYPES, assert_near, randn, short_id
 
@@ -73,7 +73,7 @@ def test_a_window_ends_exactly_at_its_edge(path, kind):
 
 @pytest.mark.parametrize("window", [1, 63, 64, 65, 200, 2**30])
 def test_a_long_prefill_with_a_window(path, window, monkeypatch):
-    monkeypatch.setattr(sliced, "QUERY_BLOCK", 70)
+    monkeypatch.setattr(torch_host, "QUERY_BLOCK", 70)
     mirror = Mirror(1, 500, 1, 16, group=1, window=window, dtype=torch.float16, **path)
     mirror.step([span(0, 260, left=3)])
     mirror.step([span(260, 140, left=130)], softcap=3.0)

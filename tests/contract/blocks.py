@@ -21,7 +21,7 @@ from safeops import (
     segment_fsm,
     while_loop,
 )
-from safeops.cache.ledger import full_ledger
+from safeops.cache.kv import full_ledger
 from safeops.hf import Decoder
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Scalar
 from tests.helpers import DEVICE, needs_triton, randn, tiny_model, tiny_variant

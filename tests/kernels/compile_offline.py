@@ -58,7 +58,7 @@ def main(capability, block, folder=None):
         "prefetching": [
             "cp.async.cg" in kernel.asm["ptx"]
             for kernel in kernels
-            if kernel.name == "_attend" and kernel.metadata.num_stages > 1
+            if kernel.name == "kv_attention" and kernel.metadata.num_stages > 1
         ],
     }
     print(json.dumps(report))

@@ -5,7 +5,7 @@ import torch
 
 from safeops import CacheIndex, KVCache, segment_fsm
 from safeops.cache import reference
-from safeops_kernels.cache.problem import FILLED
+from safeops_kernels.cache.formats import FILLED
 from tests.helpers import KERNEL_DTYPES, assert_near, randn, require_memory, short_id
 
 pytestmark = pytest.mark.cuda

@@ -36,14 +36,16 @@ CACHE_KINDS = {
     "kind", [pytest.param(k, marks=[pytest.mark.cuda] * (k != "plain")) for k in CACHE_KINDS]
 )
 def test_cache(play_gpu, size, dtype, splits, kind, monkeypatch):
-    from safeops_kernels.cache import attend
+    from safeops_kernels.cache import attention, configs
 
     if "fp8" in CACHE_KINDS[kind] and (obstacle := fp8_obstacle(torch.device(DEVICE))):
         pytest.skip(obstacle)
     play_gpu(16)
-    monkeypatch.setattr(attend.tiling, "MAX_SPLITS", splits)
-    merge = mock.MagicMock(**{"__getitem__.side_effect": attend._merge.__getitem__})
-    monkeypatch.setattr(attend, "_merge", merge)
+    monkeypatch.setattr(configs, "MAX_SPLITS", splits)
+    merge = mock.MagicMock(
+        **{"__getitem__.side_effect": attention.kv_attention_combine.__getitem__}
+    )
+    monkeypatch.setattr(attention, "kv_attention_combine", merge)
     options = {"group": 4, "dtype": dtype, "device": DEVICE, "backend": "triton"}
     start = 600 if DEVICE == "cuda" else 130
     mirror = Mirror(1, 640, 2, size, **options, **CACHE_KINDS[kind]).fill(start)

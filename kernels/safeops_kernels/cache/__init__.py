@@ -1,1 +1,1 @@
-"""The KV cache's kernels. A call runs `locate`, and then `write`, `attend` or both."""
+"""The kernels of KVCache and StateCache. Start at `launch.py`."""

@@ -1,36 +1,37 @@
-"""A buffer of keys or values. In fp8, each token's vector of each head has a scale of its own."""
+"""A buffer of keys or values: addressing it, and converting to and from fp8."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from safeops_kernels.cache import problem
+from safeops_kernels.cache import formats
 from safeops_kernels.common.primitives import INTERPRETED, offsets
 
-FP8_MAX = tl.constexpr(problem.FP8_MAX)
-SMALLEST_SCALE = tl.constexpr(problem.SMALLEST_SCALE)
+FP8_MAX = tl.constexpr(formats.FP8_MAX)
+SMALLEST_SCALE = tl.constexpr(formats.SMALLEST_SCALE)
 
 
 class Buffer(NamedTuple):
     """A kernel argument. It is flat, because Triton loses constants in nested tuples."""
 
-    data: Any  # [R, slots, H, D]
+    data: Any  # [rows or pages, slots, H, D]
     row_stride: int
     slot_stride: int
     head_stride: int
     dim_stride: int
-    scales: Any = None  # [R, slots, H], in fp8
+    scales: Any = None  # [rows or pages, slots, H], in fp8
     scale_row_stride: Any = None
     scale_slot_stride: Any = None
     scale_head_stride: Any = None
 
 
-def buffers(store: problem.Store) -> list[Buffer]:
-    return [
-        Buffer(data, *data.stride(), *(() if scales is None else (scales, *scales.stride())))
-        for data, scales in ((store.keys, store.key_scales), (store.values, store.value_scales))
-    ]
+def as_buffer(data: Tensor, scales: Tensor | None) -> Buffer:
+    row, slot, head, dim = data.stride()
+    if scales is None:
+        return Buffer(data, row, slot, head, dim)
+    return Buffer(data, row, slot, head, dim, scales, *scales.stride())
 
 
 @triton.jit
@@ -69,11 +70,24 @@ def _round_to_fp8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def quantise(x: tl.tensor) -> tl.tuple:
+def _quantise(x: tl.tensor) -> tl.tuple:
     """Vectors as (fp8, scales). The division is exact, so PyTorch's path stores the same bits."""
     x = x.to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(x), 1) * (1 / FP8_MAX), SMALLEST_SCALE)
     return _round_to_fp8(tl.div_rn(x, tl.broadcast_to(scale[:, None], x.shape))), scale
+
+
+# fmt: off
+@triton.jit
+def store_vectors(
+    buffer: Buffer, x: tl.tensor, row: tl.tensor, slot: tl.tensor, h: tl.tensor,
+    live: tl.tensor, mask: tl.tensor,  # of the vectors, and of their entries
+) -> None:
+    # fmt: on
+    if buffer.scales is not None:
+        x, scale = _quantise(x)
+        tl.store(scales_at(buffer, row, slot, h), scale, live)
+    tl.store(vectors_at(buffer, row, slot, h, tl.arange(0, x.shape[1])), x, mask)
 
 
 @triton.jit
@@ -85,3 +99,24 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         exact = bits.to(tl.float32, bitcast=True) * 2.0**120
         x = tl.where(code & 0x7F == 0x7F, float("nan"), exact)
     return x.to(dtype)
+
+
+@triton.jit
+def unit_for(largest: tl.tensor) -> tl.tensor:
+    """The power of two in which `largest` is from 2¹⁴ to 2¹⁵, near the top of float16's range."""
+    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 1)
+    return (exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def reciprocal(unit: tl.tensor) -> tl.tensor:
+    """Of a power of two."""
+    return ((254 << 23) - unit.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def in_float16(q: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """bfloat16 queries in float16, to which fp8 converts far faster, and a scale for each."""
+    q = q.to(tl.float32)
+    unit = unit_for(tl.max(tl.abs(q), 1))[:, None]
+    return (q * reciprocal(unit)).to(tl.float16), scale * unit

@@ -16,7 +16,7 @@ from tests.helpers import DEVICE, assert_near, needs_triton, randn, short_id, sp
 def backend(request, monkeypatch):
     """Puts a cache on each of the three paths."""
     on_host = request.param == "sliced"
-    monkeypatch.setattr("safeops.cache.ops.raises_at_once", lambda device: on_host)
+    monkeypatch.setattr("safeops.cache.backends.raises_at_once", lambda device: on_host)
     return "triton" if request.param == "kernels" else "torch"
 
 

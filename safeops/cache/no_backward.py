@@ -10,18 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-@torch.library.custom_op("safeops::inference_only", mutates_args=())
-def _inference_only(out: Tensor, source: Tensor) -> Tensor:
-    return out.clone()
+from safeops._ops import define_op
 
 
-@_inference_only.register_fake
-def _(out: Tensor, source: Tensor) -> Tensor:
-    return out.clone()
-
-
-@torch.library.custom_op("safeops::refuse_backward", mutates_args=())
+@define_op(
+    "refuse_backward(Tensor d_out, SymInt[] shape, ScalarType dtype) -> Tensor",
+    fake=lambda d_out, shape, dtype: d_out.new_empty(shape, dtype=dtype),
+)
 def _refuse_backward(d_out: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     raise RuntimeError(
         "A cache is for inference: it keeps no autograd history, so there is no backward through "
@@ -30,20 +25,27 @@ def _refuse_backward(d_out: Tensor, shape: list[int], dtype: torch.dtype) -> Ten
     )
 
 
-@_refuse_backward.register_fake
-def _(d_out: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    return d_out.new_empty(shape, dtype=dtype)
+def _save(ctx: Any, result: Tensor, out: Tensor, source: Tensor) -> None:
+    ctx.shape, ctx.dtype = list(source.shape), source.dtype
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.source = list(inputs[1].shape), inputs[1].dtype
+def _differentiate(ctx: Any, d_out: Tensor) -> dict[str, Tensor]:
+    return {"out": d_out, "source": _refuse_backward(d_out.detach(), ctx.shape, ctx.dtype)}
 
 
-def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
-    return d_out, _refuse_backward(d_out, *ctx.source)
+@define_op(
+    "inference_only(Tensor out, Tensor source) -> Tensor",
+    fake=lambda out, source: out.clone(),
+    setup_context=_save,
+    backward=_differentiate,
+)
+def _inference_only(out: Tensor, source: Tensor) -> Tensor:
+    return out.clone()
 
 
-_inference_only.register_autograd(_differentiate, setup_context=_save)
+def detached(x: Tensor) -> Tensor:
+    """x as the caches' ops take it. An exported program may get inputs with gradients later."""
+    return x.detach() if x.requires_grad or torch.compiler.is_compiling() else x
 
 
 def refuse_gradients(out: Tensor, *sources: Tensor | None) -> Tensor:

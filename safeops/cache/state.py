@@ -1,7 +1,7 @@
 """The recurrent cache's module: its buffers, checks and defaults."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,13 +17,12 @@ from safeops._checks import (
     refuse_forward_mode,
 )
 from safeops._compat import ModuleWithPrivateState, constant
-from safeops.cache.faults import raise_recorded
-from safeops.cache.gradients import refuse_gradients
-from safeops.cache.index import CacheIndex, Rows, as_row_pairs, check_fits, unpack_index
-from safeops.cache.state import ops
+from safeops.cache import ops
+from safeops.cache.errors import raise_recorded
+from safeops.cache.index import CacheIndex, RowIds, as_row_pairs, by_rows, unpack_index
+from safeops.cache.no_backward import detached, refuse_gradients
 from safeops.linear.api import prepare_tokens
-from safeops_kernels.args import state_dtype
-from safeops_kernels.cache.problem import Index, Progress
+from safeops_kernels.args import Index, Progress, state_dtype
 from safeops_kernels.limits import MAX_CONV_SIZE
 
 
@@ -129,24 +128,28 @@ class StateCache(ModuleWithPrivateState):
         """`linear_attention` from each row's state, which it updates. Padding gives zeros."""
         refuse_forward_mode("StateCache")
         q, k, v = prepare_tokens(q, k, v, scale, log_decay, beta, self.normalize, eps, None)
-        self._check_source("q", q)
-        _, heads, key_dim, columns = self.states.shape
+        buffers = self._state_buffers()
+        _check_source("q", q, states := buffers["states"])
+        rows, heads, key_dim, columns = states.shape
         if q.shape[3] != key_dim or v.shape[2:] != (heads, columns - self.normalize):
             raise ValueError(
                 f"q must end in key_dim={key_dim}, and v in [num_value_heads={heads}, value_dim="
                 f"{columns - self.normalize}], got {list(q.shape)} and {list(v.shape)}."
             )
-        given = q, k, v, log_decay, beta
-        positions, rows, _, cu_seqlens, stamps = self._resolve(index, *q.shape[:2])
-        *buffers, last_stamps = self._state_buffers(
-            "states", "next_positions", "_fault", "_last_stamps"
+        found = self._select(rows, unpack_index(index, q.shape[0], q.shape[1], states.device))
+        call = ops.Recurrence(
+            q=detached(q),
+            k=detached(k),
+            v=detached(v),
+            log_decay=None if log_decay is None else detached(log_decay),
+            beta=None if beta is None else detached(beta),
+            scale=constant(scale),
+            eps=constant(eps),
+            qk_l2norm=qk_l2norm,
         )
-        out = ops.recur(
-            *(*buffers, *map(_detached, given[:3])),
-            *(positions, rows, cu_seqlens, constant(scale), *map(_detached, given[3:])),
-            *(constant(eps), qk_l2norm, self.backend, last_stamps, stamps),
-        )
-        return refuse_gradients(out, *given)
+        progress = Progress(buffers["next_positions"], buffers["_last_stamps"])
+        out = ops.state_recur(states, progress, buffers["_fault"], found, call, self.backend)
+        return refuse_gradients(out, q, k, v, log_decay, beta)
 
     def convolve(self, x: Tensor, weight: Tensor, index: CacheIndex | Tensor) -> Tensor:
         """Each channel's causal convolution, with zeros before position 0.
@@ -155,14 +158,15 @@ class StateCache(ModuleWithPrivateState):
             x: `[batch, time, conv_dim]`. The result is like it, with zeros for padding.
             weight: `[conv_dim, conv_size]`, whose last column multiplies the token itself.
         """
-        if self.history is None:
+        buffers = self._state_buffers()
+        if (history := buffers["history"]) is None:
             raise ValueError("This cache has no convolution. Make it with conv_dim and conv_size.")
         refuse_forward_mode("StateCache")
         check_tensor("x", x, FLOAT_DTYPES)
-        self._check_source("x", x)
+        _check_source("x", x, buffers["states"])
         check_tensor("weight", weight, FLOAT_DTYPES)
         check_device("weight", weight, "the cache", x.device)
-        _, held, channels = self.history.shape
+        rows, held, channels = history.shape
         if x.ndim != 3 or x.shape[2] != channels:
             raise ValueError(f"x must be [batch, time, conv_dim={channels}], got {list(x.shape)}.")
         if weight.shape != (channels, held + 1):
@@ -170,31 +174,34 @@ class StateCache(ModuleWithPrivateState):
                 f"weight must be [conv_dim, conv_size] = {[channels, held + 1]}, got "
                 f"{list(weight.shape)}. For a Conv1d's weight pass weight.squeeze(1)."
             )
-        positions, rows, _, cu_seqlens, stamps = self._resolve(index, *x.shape[:2])
-        *buffers, last_stamps = self._state_buffers(
-            "history", "_history_positions", "_fault", "_history_stamps"
-        )
-        y = ops.convolve(
-            *(*buffers, x.detach(), weight.detach()),
-            *(positions, rows, cu_seqlens, self.backend, last_stamps, stamps),
+        found = self._select(rows, unpack_index(index, x.shape[0], x.shape[1], x.device))
+        progress = Progress(buffers["_history_positions"], buffers["_history_stamps"])
+        y = ops.state_convolve(
+            history, progress, buffers["_fault"], found, detached(x), detached(weight), self.backend
         )
         return refuse_gradients(y, x, weight)
 
-    def copy_rows(self, source: Rows, target: Rows) -> None:
+    def copy_rows(self, source: RowIds, target: RowIds) -> None:
         """Copy rows, with their history and positions. All are read before any is written.
 
         Args:
             source, target: One int each, or as many in a list or tensor. Targets are distinct.
         """
-        ops.copy_rows(
-            *self._state_buffers("states", "next_positions", "_fault"),
-            *as_row_pairs(source, target, self.states.device),
-            *(self.history, self._history_positions, self._last_stamps, self._history_stamps),
+        found = self._state_buffers()
+        buffers = ops.StateBuffers(
+            states=found["states"],
+            next_positions=found["next_positions"],
+            last_stamps=found["_last_stamps"],
+            history=found["history"],
+            history_positions=found["_history_positions"],
+            history_stamps=found["_history_stamps"],
         )
+        source, target = as_row_pairs(source, target, buffers.states.device)
+        ops.state_copy_rows(buffers, found["_fault"], source, target)
 
     def check(self) -> None:
         """Raise IndexError if the GPU has met a bad index since the last check. Syncs."""
-        raise_recorded(ops.as_store(len(self.states), self._fault), paged=False)
+        raise_recorded(ops.state_pool(len(self.states), self._fault), paged=False)
 
     def extra_repr(self) -> str:
         *sizes, columns = self.states.shape
@@ -212,32 +219,37 @@ class StateCache(ModuleWithPrivateState):
                 "_history_stamps", lambda: None if self.history is None else zeros()
             )
 
-    def _progress(self) -> list[Progress]:
-        """Of the recurrence, and of any convolution."""
-        found = [Progress(self.next_positions, self._last_stamps)]
-        if self._history_positions is not None:
-            found.append(Progress(self._history_positions, self._history_stamps))
-        return found
-
-    def _check_source(self, name: str, x: Tensor) -> None:
-        check_local(name, x)
-        check_device(name, x, "the cache", self.states.device)
-        if state_dtype(x) != self.states.dtype:
-            raise TypeError(
-                f"{name} is {x.dtype}, which needs a cache made with dtype={state_dtype(x)}, got "
-                f"one of {self.states.dtype}."
-            )
-
-    def _resolve(self, index: CacheIndex | Tensor, batch: int, length: int) -> Index:
-        found = unpack_index(index, batch, length, self.states.device)
-        if found.rows is None and found.page_table is not None:
+    def _select(self, rows: int, index: Index) -> Index:
+        """The index without its page table, which a state has no use for."""
+        if index.rows is None and index.page_table is not None:
             raise ValueError(
                 "The index has a page_table and no rows, but a StateCache keeps each sequence in "
                 "a row. Give it rows too, as PageAllocator.reserve does."
             )
-        check_fits(found, self.states.shape[0])
-        return Index(found.positions, found.rows, None, found.cu_seqlens, found.stamps)
+        return by_rows(index, rows)
+
+    def _kind(self, unique: int) -> tuple[Any, ...]:
+        """`screen_index` checks caches of one kind together."""
+        return (self._state_buffers()["states"].shape[0],)
+
+    def _refusals(self, alike: list[Self], index: Index) -> Tensor:
+        """`[sequences, states and histories]` for `screen_index`. This cache gets the fault."""
+        positions, stamps = [], []
+        for found in [cache._state_buffers() for cache in alike]:
+            positions.append(found["next_positions"])
+            stamps.append(found["_last_stamps"])
+            if found["history"] is not None:
+                positions.append(found["_history_positions"])
+                stamps.append(found["_history_stamps"])
+        index = self._select(positions[0].shape[0], index)
+        return ops.state_refusals(self._fault, index, positions, stamps, self.backend)
 
 
-def _detached(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.detach()
+def _check_source(name: str, x: Tensor, states: Tensor) -> None:
+    check_local(name, x)
+    check_device(name, x, "the cache", states.device)
+    if state_dtype(x) != states.dtype:
+        raise TypeError(
+            f"{name} is {x.dtype}, which needs a cache made with dtype={state_dtype(x)}, got "
+            f"one of {states.dtype}."
+        )

@@ -1,19 +1,19 @@
-"""A bad index, in words."""
+"""Turns a fault code into an IndexError that says what was expected, and what to do."""
 
+from safeops_kernels.args import Pool
 from safeops_kernels.cache.formats import FAULT_SPAN, Fault
-from safeops_kernels.cache.problem import Store, ring_slack
 
 
-def _explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str = "") -> str:
+def _explain(fault: Fault, sequence: int, pool: Pool, paged: bool, found: str = "") -> str:
     """What was expected, what came (if known), and what to do."""
-    homes, slots = store.keys.shape[:2]
+    last, slots = pool.num_pages - 1, pool.page_size
     remedies = {
         Fault.OFFSETS: (
             "offsets that start at 0, never fall, and end within the tokens",
             "Pass the running sum of the sequences' lengths, with a 0 in front.",
         ),
         Fault.POSITION_RANGE: (
-            f"positions below {'2**62' if store.held is not None else f'max_length={slots}'}",
+            f"positions below {'2**62' if pool.held is not None else f'max_length={slots}'}",
             "Stop the sequence earlier, or make a longer cache.",
         ),
         Fault.NOT_CONSECUTIVE: (
@@ -21,11 +21,11 @@ def _explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str 
             "Put padding (negative positions) only before or after them.",
         ),
         Fault.PAGE_RANGE: (
-            f"a row from 0 to {homes - 1}",
+            f"a row from 0 to {last}",
             "Pick such a row, or make the cache with a larger batch_size.",
         ),
         Fault.RING_SPAN: (
-            f"at most max_length - window + 1 = {ring_slack(store)} tokens a call",
+            f"at most max_length - window + 1 = {pool.ring_slack} tokens a call",
             "Feed it in pieces, or make a longer ring.",
         ),
         Fault.OVERWRITTEN: (
@@ -43,7 +43,7 @@ def _explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str 
             "the length that it had. Fork it after its step has run, with every cache.",
         ),
         Fault.COPY: (
-            f"sources and distinct targets from 0 to {homes - 1}",
+            f"sources and distinct targets from 0 to {last}",
             "To leave one as it is, leave it out or copy it onto itself.",
         ),
     }
@@ -54,7 +54,7 @@ def _explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str 
                 "Stop the sequence earlier, or use a larger max_length.",
             ),
             Fault.PAGE_RANGE: (
-                f"a page from 0 to {homes - 1} for each position that it sees",
+                f"a page from 0 to {last} for each position that it sees",
                 "Reserve its pages first, from an allocator with the cache's sizes.",
             ),
             Fault.SHARED_PAGE: (
@@ -67,18 +67,18 @@ def _explain(fault: Fault, sequence: int, store: Store, paged: bool, found: str 
     return f"{who} needed {expected}{found and f', got {found}'}. {remedy}"
 
 
-def bad_index(fault: Fault, sequence: int, store: Store, found: str, *, paged: bool) -> IndexError:
+def bad_index(fault: Fault, sequence: int, pool: Pool, found: str, *, paged: bool) -> IndexError:
     """The error for a fault that was found on the host."""
-    return IndexError(f"Bad cache index: {_explain(fault, sequence, store, paged, found)}")
+    return IndexError(f"Bad cache index: {_explain(fault, sequence, pool, paged, found)}")
 
 
-def raise_recorded(store: Store, paged: bool) -> None:
+def raise_recorded(pool: Pool, paged: bool) -> None:
     """Raise for the fault that the GPU last recorded, if any, and forget it."""
-    sequence, code = divmod(int(store.fault.item()), FAULT_SPAN)
+    sequence, code = divmod(int(pool.fault.item()), FAULT_SPAN)
     if (fault := Fault(code)) != Fault.NONE:
-        store.fault.zero_()
+        pool.fault.zero_()
         outcome = {
             Fault.COPY: "Nothing was copied.",
             Fault.OFFSETS: "That call wrote nothing, and its queries returned NaN.",
         }.get(fault, "That sequence wrote nothing, and its queries returned NaN.")
-        raise IndexError(f"In an earlier call, {_explain(fault, sequence, store, paged)} {outcome}")
+        raise IndexError(f"In an earlier call, {_explain(fault, sequence, pool, paged)} {outcome}")

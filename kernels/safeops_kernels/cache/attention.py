@@ -1,0 +1,330 @@
+"""Causal softmax attention over a cache's live slots, for prefill and decode alike.
+
+    s_n = softcap · tanh(scale · q·k_n / softcap)       or just scale · q·k_n
+    o = Σ_n exp(s_n) v_n / (exp(sink) + Σ_n exp(s_n))   for p − window < n ≤ p, at position p
+
+It uses FlashAttention's online softmax, with scores in base 2.
+
+GQA: a tile's rows are (token, query head) pairs that share one KV head, so a group of query heads
+reads its keys once.
+
+Split-KV (flash-decoding): when tiles are too few to fill the GPU, several programs each take a part
+of a tile's keys, and `kv_attention_combine` weighs their results by their log-sum-exp. The number
+of splits follows from shapes alone. Where each begins and ends is worked out on the device, so a
+captured CUDA graph serves any positions.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra import libdevice
+
+from safeops_kernels.args import KVBuffers, Query
+from safeops_kernels.cache import configs
+from safeops_kernels.cache.buffers import (
+    Buffer,
+    as_buffer,
+    in_float16,
+    reciprocal,
+    scales_at,
+    unit_for,
+    vectors_at,
+    widen,
+)
+from safeops_kernels.cache.ledger import Ledger, lacks_positions
+from safeops_kernels.cache.paging import IndexArgs, Sequence, Sizes, oldest_seen, slot_of
+from safeops_kernels.cache.plan import (
+    KernelIndex,
+    count_varlen_tiles,
+    find_sequence,
+    find_varlen_tile,
+)
+from safeops_kernels.cache.validate import FAULT_SPAN, UNWRITTEN
+from safeops_kernels.common import hardware
+from safeops_kernels.common.hardware import cdiv, next_power_of_2
+from safeops_kernels.common.launch import entry_point
+from safeops_kernels.common.primitives import INTERPRETED, LOG2_E, dot, narrow, offsets
+
+# Stands for the maximum of no scores. −inf would give NaN when subtracted from itself.
+LOWEST = tl.constexpr(-3e38)
+
+
+class Softmax(NamedTuple):
+    """The online softmax's running values, for each row of a tile."""
+
+    o: Any
+    # In fp8, a weight times its value's scale may be of any size, yet must fit in float16. So this
+    # follows the largest such product, and o is counted in `unit_for(peak)`.
+    peak: Any
+    maximum: Any
+    total: Any
+
+
+class Tile(NamedTuple):
+    """A tile of queries, and what it attends to."""
+
+    q: Any
+    positions: Any
+    scale: Any
+    cap: Any
+    k_cache: Buffer
+    v_cache: Buffer
+    head: Any
+    sizes: Sizes
+    seq: Sequence
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # which has no libdevice
+        shrunk = tl.exp(-2 * tl.abs(x).to(tl.float64))
+        y = ((1 - shrunk) / (1 + shrunk)).to(tl.float32) * tl.where(x < 0, -1, 1)
+    else:
+        y = libdevice.tanh(x)
+    return y
+
+
+# fmt: off
+@triton.jit
+def _pointers(
+    buffer: Buffer, tile: Tile, index: IndexArgs,
+    page: tl.tensor, slot: tl.tensor, first: tl.tensor, d: tl.tensor,
+) -> tl.tensor:
+    # fmt: on
+    """To one head's keys or values at these slots, which hold the positions from `first` on."""
+    if index.table is None and index.held is None:
+        # The slots are consecutive, so only one number differs from step to step.
+        start = buffer.data + (page * buffer.row_stride + tile.head * buffer.head_stride)
+        n = tl.arange(0, slot.shape[0])
+        pointers = start + offsets(n, buffer.slot_stride, d, buffer.dim_stride)
+        pointers += tl.cast(first, tl.int64) * buffer.slot_stride
+    else:
+        pointers = vectors_at(buffer, page, slot, tile.head, d)
+    return pointers
+
+
+# fmt: off
+@triton.jit
+def _accumulate(
+    softmax: Softmax, tile: Tile, index: IndexArgs, begin: tl.tensor, end: tl.tensor,
+    D: tl.constexpr, BLOCK_N: tl.constexpr, MASKED: tl.constexpr,
+) -> Softmax:
+    # fmt: on
+    """Take in positions begin..end − 1. Unless MASKED, they are whole steps that every row sees."""
+    o, peak, maximum, total = softmax.o, softmax.peak, softmax.maximum, softmax.total
+    q, d = tile.q, tl.arange(0, tile.q.shape[1])
+    in_head = (d < D)[None, :]
+    # Counted from 0: with `begin` as its bound, Triton 3.9 neither vectorises nor prefetches here.
+    for step in range(tl.cdiv(end - begin, BLOCK_N)):
+        first = begin + step * BLOCK_N
+        if index.table is not None and index.window is None:
+            # It is aligned already. Knowing so, the compiler finds slots in pages only once.
+            first &= -BLOCK_N
+        n = first + tl.arange(0, BLOCK_N)
+        page, slot = slot_of(index, tile.sizes, tile.seq, n, n < end)
+        # Mask the loads too: a zero weight doesn't cancel a NaN in an unused slot.
+        live = (n < end)[:, None] & in_head if MASKED else in_head
+        k = tl.load(_pointers(tile.k_cache, tile, index, page, slot, first, d), live, 0.0)
+        v = tl.load(_pointers(tile.v_cache, tile, index, page, slot, first, d), live, 0.0)
+        if tile.k_cache.scales is None:
+            scores = dot(q, tl.trans(k)) * tile.scale
+        else:
+            key_scales = tl.load(scales_at(tile.k_cache, page, slot, tile.head), n < end, 0.0)
+            value_scales = tl.load(scales_at(tile.v_cache, page, slot, tile.head), n < end, 0.0)
+            scores = dot(q, tl.trans(widen(k, q.dtype))) * (key_scales[None, :] * tile.scale)
+        if tile.cap is not None:
+            scores = tile.cap * _tanh(scores)
+        if MASKED:
+            seen = n[None, :] <= tile.positions[:, None]
+            if index.window is not None:
+                seen &= n[None, :] > (tile.positions - index.window)[:, None]
+            scores = tl.where(seen, scores, float("-inf"))
+        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_maximum[:, None])
+        shrink = tl.exp2(maximum - new_maximum)
+        if tile.v_cache.scales is None:
+            o = dot(narrow(weights, v.dtype), v, o * shrink[:, None])
+        else:
+            scaled, old_unit = weights * value_scales[None, :], unit_for(peak) * shrink
+            peak = tl.maximum(peak * shrink, tl.max(scaled, 1))
+            per_unit = reciprocal(unit_for(peak))
+            o *= (old_unit * per_unit)[:, None]
+            o = dot((scaled * per_unit[:, None]).to(q.dtype), widen(v, q.dtype), o)
+        total = total * shrink + tl.sum(weights, 1)
+        maximum = new_maximum
+    return Softmax(o, peak, maximum, total)
+
+
+# fmt: off
+@entry_point
+@triton.jit(do_not_specialize=[*Sizes._fields, "splits"])
+def kv_attention(
+    q_ptr: tl.tensor, q_strides: tl.tuple,  # [B, T, H * G, D]
+    keys: Buffer, values: Buffer,
+    o_ptr: tl.tensor,  # [B, T, H * G, splits, D], contiguous
+    lse_ptr: tl.tensor,  # [B, T, H * G, splits], contiguous; None if not split
+    sinks_ptr: tl.tensor,  # [H * G], contiguous, or None
+    scale: tl.float32,  # times log2(e), or over softcap
+    cap: tl.tensor,  # softcap times log2(e), or None
+    splits: tl.tensor,
+    index: IndexArgs, ledger: Ledger, sequence_stride: tl.tensor, token_stride: tl.tensor,
+    row_stride: tl.tensor, N: tl.tensor, T: tl.tensor, num_pages: tl.tensor, capacity: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr,  # KV heads, GQA's group size, head size
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:
+    # fmt: on
+    sizes = Sizes(sequence_stride, token_stride, row_stride, N, T, num_pages, capacity)
+    program = tl.program_id(0)
+    tiles = tl.num_programs(0) // H // splits if index.VARLEN else tl.cdiv(T * G, BLOCK_M)
+    h = (program % H).to(tl.int64)
+    split = program // H % splits
+    number = tiles - 1 - program // H // splits % tiles  # late tokens take longest, so start first
+    b = (program // H // splits // tiles).to(tl.int64)
+    n, offset, tokens, readable = b, 0, T, T
+    if index.VARLEN:
+        n, number, offset, tokens = find_varlen_tile(index.plan, N, number, G, BLOCK_M)
+        readable = tl.where(n < N, tokens, 0)  # past the last offset, all is padding
+
+    m = number * BLOCK_M + tl.arange(0, BLOCK_M)
+    t, head = (m // G).to(tl.int64), h * G + m % G
+    d = tl.arange(0, BLOCK_D)
+    inside = (t < tokens)[:, None] & (d < D)[None, :]
+    batch_stride, time_stride, head_stride, dim_stride = q_strides
+    q_rows = b * batch_stride + (offset + t) * time_stride + head * head_stride
+    q = tl.load(q_ptr + offsets(q_rows, 1, d, dim_stride), inside, 0.0)
+    position_ptrs = index.positions + b * sequence_stride + (offset + t) * token_stride
+    given = tl.load(position_ptrs, t < readable, -1)
+
+    # With no plan, each split checks the ledger for its own pages, and only after its loop.
+    CHECKS_LATER: tl.constexpr = index.plan is None and index.PAGE > 0 and ledger is not None
+    seq = find_sequence(index, sizes, None if CHECKS_LATER else ledger, n)
+    bad = seq.fault != 0
+    positions = tl.where(bad | (given < 0), -1, given - seq.base).to(tl.int32)
+
+    # The tile's live tokens, counted from the sequence's first, see positions oldest..length − 1.
+    earliest = tl.maximum(number * BLOCK_M // G - seq.first, 0)
+    latest = tl.minimum((number * BLOCK_M + BLOCK_M - 1) // G - seq.first, seq.count - 1)
+    length = tl.where(earliest <= latest, seq.start + latest + 1, 0)
+    oldest = tl.where(length > 0, oldest_seen(index, seq.start + earliest), 0)
+    share = tl.cdiv(tl.cdiv(length - oldest, BLOCK_N), splits) * BLOCK_N
+    begin = oldest + split * share
+    end = tl.minimum(begin + share, length)
+    # A split's check starts one position early, to cover the link to the page before its first.
+    check_from, check_to = tl.maximum(begin - 1, oldest), tl.where(begin < end, end, 0)
+
+    if keys.scales is not None and q.dtype == tl.bfloat16:
+        q, scale = in_float16(q, scale)
+    maximum, total = tl.full([BLOCK_M], LOWEST, tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    softmax = Softmax(tl.zeros([BLOCK_M, BLOCK_D], tl.float32), total, maximum, total)
+    tile = Tile(q, positions, scale, cap, keys, values, h, sizes, seq)
+    if BLOCK_M >= 64:
+        # Large tiles are bound by arithmetic, so they skip the masks between the two edges.
+        if index.window is not None:
+            steps = tl.cdiv(tl.maximum(length - index.window - begin, 0), BLOCK_N)
+            edge = tl.maximum(tl.minimum(begin + steps * BLOCK_N, end), begin)
+            softmax = _accumulate(softmax, tile, index, begin, edge, D, BLOCK_N, MASKED=True)
+            begin = edge
+        below = tl.maximum(tl.minimum(seq.start + earliest + 1, end) - begin, 0)
+        diagonal = begin + tl.where(length > 0, below, 0) // BLOCK_N * BLOCK_N
+        softmax = _accumulate(softmax, tile, index, begin, diagonal, D, BLOCK_N, MASKED=False)
+        begin = diagonal
+    if begin < end:  # or an empty split would still fill the loop's pipeline
+        softmax = _accumulate(softmax, tile, index, begin, end, D, BLOCK_N, MASKED=True)
+    if CHECKS_LATER:
+        is_last = end == length
+        lacks = lacks_positions(ledger, index, sizes, n, seq, check_from, check_to, is_last, 128)
+        tl.store(index.fault, n * FAULT_SPAN + UNWRITTEN, lacks)
+        bad |= lacks  # one split's NaN reaches the result
+
+    maximum, total, shrink = softmax.maximum, softmax.total, 1.0
+    if sinks_ptr is not None:
+        sinks = tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E
+        sinks = tl.where(split == 0, sinks, float("-inf"))
+        new_maximum = tl.maximum(maximum, sinks)
+        shrink = tl.exp2(maximum - new_maximum)
+        maximum, total = new_maximum, total * shrink + tl.exp2(sinks - new_maximum)
+    total = tl.where(total == 0, 1.0, total)
+    o = softmax.o * (shrink / total)[:, None]
+    if values.scales is not None:
+        o *= unit_for(softmax.peak)[:, None]
+    o = tl.where((given < 0)[:, None], 0.0, tl.where(bad, float("nan"), o))
+    o_rows = ((b * T + offset + t) * (H * G) + head) * splits + split
+    tl.store(o_ptr + offsets(o_rows, D, d, 1), narrow(o, o_ptr.dtype.element_ty), inside)
+    if lse_ptr is not None:
+        tl.store(lse_ptr + o_rows, tl.where(given < 0, 0.0, maximum + tl.log2(total)), t < tokens)
+
+
+@entry_point
+@triton.jit
+def kv_attention_combine(
+    parts_ptr: tl.tensor,  # [queries, SPLITS, D]
+    lse_ptr: tl.tensor,  # [queries, SPLITS]
+    o_ptr: tl.tensor,  # [queries, D]
+    SPLITS: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """The second half of split-KV."""
+    query = tl.program_id(0).to(tl.int64)
+    s = query * SPLITS + tl.arange(0, SPLITS)
+    d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    lse = tl.load(lse_ptr + s)
+    parts = tl.load(parts_ptr + offsets(s, D, d, 1), (d < D)[None, :], 0.0)
+    weights = tl.exp2(lse - tl.max(lse))
+    o = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
+    tl.store(o_ptr + query * D + d, narrow(o, o_ptr.dtype.element_ty), d < D)
+
+
+def launch_attention(buffers: KVBuffers, index: KernelIndex, query: Query, out: Tensor) -> None:
+    q, scale, softcap = query.q, query.softmax_scale, query.softcap
+    batch, length, heads, head_dim = q.shape
+    kv_heads, sequences, capacity = buffers.keys.shape[2], index.sizes.N, index.sizes.capacity
+    rows = length * (heads // kv_heads)
+    gpu, block_d = hardware.describe(q.device), max(64, next_power_of_2(head_dim))
+    config = configs.choose_attention(
+        gpu,
+        q.element_size(),
+        block_d,
+        rows=batch * rows // max(sequences, 1),
+        paged=index.args.table is not None,
+        fp8=buffers.key_scales is not None,
+    )
+    if index.args.VARLEN:
+        programs = kv_heads * count_varlen_tiles(sequences, rows, config.block_m)
+    else:
+        programs = kv_heads * batch * cdiv(rows, config.block_m)
+    splits = configs.count_splits(gpu, config, programs, min(capacity, buffers.window or capacity))
+
+    parts, lse = out, None
+    if splits > 1:
+        parts = q.new_empty(batch, length, heads, splits, head_dim, dtype=torch.float32)
+        lse = q.new_empty(batch, length, heads, splits, dtype=torch.float32)
+    kv_attention[(programs * splits,)](
+        q_ptr=q,
+        q_strides=q.stride(),
+        keys=as_buffer(buffers.keys, buffers.key_scales),
+        values=as_buffer(buffers.values, buffers.value_scales),
+        o_ptr=parts,
+        lse_ptr=lse,
+        sinks_ptr=None if query.sinks is None else query.sinks.contiguous(),
+        scale=scale * LOG2_E.value if softcap is None else scale / softcap,
+        cap=None if softcap is None else softcap * LOG2_E.value,
+        splits=splits,
+        H=kv_heads,
+        G=heads // kv_heads,
+        D=head_dim,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_D=block_d,
+        num_warps=config.warps,
+        num_stages=config.stages,
+        **index.keywords,
+    )
+    if splits > 1:
+        columns = min(block_d, configs.COMBINE_TILE // splits)
+        kv_attention_combine[batch * length * heads, cdiv(head_dim, columns)](
+            parts, lse, out, SPLITS=splits, D=head_dim, BLOCK_D=columns, num_warps=1
+        )

@@ -1,0 +1,73 @@
+"""The cache kernels' tile sizes, and the number of splits for split-KV."""
+
+from typing import NamedTuple
+
+from safeops_kernels.common.hardware import Hardware, next_power_of_2
+
+MAX_SPLITS = 64
+COMBINE_TILE = 512  # numbers that a program of one warp combines
+WARPS_PER_MULTIPROCESSOR = 8
+APPEND_TILE = 4096  # numbers
+APPEND_PROGRAMS_PER_MULTIPROCESSOR = 8
+CONV_DECODE_TILE = 1, 512  # tokens, channels
+CONV_PREFILL_TILE = 32, 64
+LEAST_PAGES, MOST_PAGES, PAGES_PER_WARP = 512, 2048, 128  # that a program validates at a time
+
+
+class Config(NamedTuple):
+    """Of the attention kernel: queries and keys in a tile, warps, and pipeline stages."""
+
+    block_m: int
+    block_n: int
+    warps: int
+    stages: int
+
+
+# By (bytes per element of q, BLOCK_D): one for decode, one for prefill.
+LARGE_TILES = {
+    (2, 64): (Config(16, 64, 4, 3), Config(128, 64, 4, 3)),
+    (2, 128): (Config(16, 64, 4, 3), Config(128, 64, 8, 3)),
+    (2, 256): (Config(16, 32, 4, 3), Config(64, 32, 4, 2)),
+    (4, 64): (Config(16, 32, 4, 2), Config(32, 32, 4, 2)),
+    (4, 128): (Config(16, 32, 4, 2), Config(32, 32, 4, 2)),
+    (4, 256): (Config(16, 16, 4, 2), Config(16, 16, 4, 2)),
+}
+SMALL_TILES = LARGE_TILES | {
+    (2, 128): (Config(16, 64, 4, 2), Config(64, 32, 4, 3)),
+    (2, 256): (Config(16, 32, 4, 2), Config(32, 32, 4, 2)),
+    (4, 256): (Config(16, 16, 4, 1), Config(16, 16, 4, 1)),
+}
+# Decoding from fp8 is bound by instructions. Programs of one warp have no barriers to wait at.
+FP8_DECODE_TILES = {
+    (2, 64): Config(16, 32, 1, 3),
+    (2, 128): Config(16, 32, 1, 3),
+    (2, 256): Config(16, 16, 1, 3),
+}
+
+
+def choose_attention(
+    gpu: Hardware, element_size: int, block_d: int, *, rows: int, paged: bool, fp8: bool
+) -> Config:
+    """For sequences that have, on average, this many (token, query head) pairs a KV head."""
+    decode, prefill = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[element_size, block_d]
+    if fp8:
+        decode = FP8_DECODE_TILES.get((element_size, block_d), decode)
+    config = decode if rows <= 2 * decode.block_m else prefill
+    # Triton divides the stages between the loads of pages and the loads that depend on them.
+    return config._replace(stages=2 * config.stages - 1) if paged else config
+
+
+def count_splits(gpu: Hardware, config: Config, programs: int, slots: int) -> int:
+    """The largest power of two that neither overfills the GPU nor leaves a split too little."""
+    room = max(WARPS_PER_MULTIPROCESSOR // config.warps, 2) * gpu.multiprocessors
+    most = min(room // programs, slots // (2 * config.block_n), MAX_SPLITS)
+    return 1 << (max(most, 1).bit_length() - 1)
+
+
+def validation_options(pages: int) -> dict[str, int]:
+    """For a kernel whose programs each validate this many entries of a page table.
+
+    Each round of that waits for two loads in turn, so a long table gets more warps.
+    """
+    block = min(max(next_power_of_2(pages), LEAST_PAGES), MOST_PAGES)
+    return {"BLOCK_P": block, "num_warps": max(block // PAGES_PER_WARP, 4)}

@@ -1,0 +1,101 @@
+"""The caches' Triton back end. Its kernels run in this order:
+
+    KVCache       [cache_plan, cache_plan_readers]  kv_append  kv_attention  [kv_attention_combine]
+    StateCache    [cache_plan]  state_advance  then linear attention's own, or causal_conv_update
+    screen_index  [cache_plan, cache_plan_readers]  kv_screen or state_screen
+
+None syncs with the host. A bad sequence writes nothing, gets NaN, and leaves its fault in a buffer.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from safeops_kernels.args import (
+    Index,
+    KVBuffers,
+    LinearInputs,
+    LinearOutputs,
+    NewKV,
+    Pool,
+    Progress,
+    Query,
+)
+from safeops_kernels.cache import configs
+from safeops_kernels.cache.append import launch_append
+from safeops_kernels.cache.attention import launch_attention
+from safeops_kernels.cache.conv import launch_conv
+from safeops_kernels.cache.plan import prepare_index
+from safeops_kernels.cache.screen import kv_screen, state_screen
+from safeops_kernels.cache.state_update import launch_advance
+from safeops_kernels.common.launch import launcher
+
+
+@launcher
+def append(buffers: KVBuffers, index: Index, new: NewKV) -> None:
+    launch_append(buffers, prepare_index(buffers.pool, index), new)
+
+
+def attend(buffers: KVBuffers, index: Index, new: NewKV | None, query: Query) -> Tensor:
+    out = torch.empty_like(query.q, memory_format=torch.contiguous_format)
+    _attend(buffers, index, new, query, out)
+    return out
+
+
+@launcher
+def _attend(buffers: KVBuffers, index: Index, new: NewKV | None, query: Query, out: Tensor) -> None:
+    prepared = prepare_index(buffers.pool, index, read_only=new is None)
+    if new is not None:
+        prepared = launch_append(buffers, prepared, new)
+    launch_attention(buffers, prepared, query, out)
+
+
+@launcher
+def recur(
+    pool: Pool,
+    index: Index,
+    progress: Progress,
+    forward: Callable[[LinearInputs, LinearOutputs], None],
+    inputs: LinearInputs,
+    outputs: LinearOutputs,
+) -> None:
+    forward(inputs._replace(state_rows=launch_advance(pool, index, progress).rows), outputs)
+
+
+@launcher
+def convolve(
+    pool: Pool,
+    index: Index,
+    progress: Progress,
+    history: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    y: Tensor,
+) -> None:
+    if varlen := index.cu_seqlens is not None:
+        y.zero_()  # no program visits the tokens past the last offset
+    launch_conv(launch_advance(pool, index, progress), history, x, weight, y, varlen=varlen)
+
+
+@launcher
+def screen_kv(pool: Pool, index: Index, ledgers: Sequence[Tensor], refused: Tensor) -> None:
+    prepared = prepare_index(pool, index)
+    kv_screen[refused.shape](
+        ledgers=tuple(ledger.contiguous() for ledger in ledgers),
+        ledger_stride=ledgers[0].shape[1],
+        refused=refused,
+        **prepared.keywords,
+        **configs.validation_options(prepared.pages_to_validate),
+    )
+
+
+@launcher
+def screen_states(pool: Pool, index: Index, layers: Sequence[Progress], refused: Tensor) -> None:
+    stamps = [layer.last_stamps for layer in layers]
+    state_screen[refused.shape](
+        next_positions=tuple(layer.next_positions.contiguous() for layer in layers),
+        last_stamps=tuple(x.contiguous() for x in stamps if x is not None),
+        refused=refused,
+        **prepare_index(pool, index).keywords,
+    )

@@ -1,3 +1,0 @@
-from safeops.cache.state.module import StateCache
-
-__all__ = ["StateCache"]
