@@ -5,13 +5,13 @@ from safeops_kernels.common import hardware
 from tests.helpers import DEVICE, needs_triton
 
 
-@pytest.fixture(params=["sliced", "masked", pytest.param("kernels", marks=needs_triton)])
+@pytest.fixture(params=["torch_host", "torch_device", pytest.param("kernels", marks=needs_triton)])
 def path(request):
-    """The arguments that put a cache on each of the three paths."""
-    if request.param == "sliced":
+    """The arguments that put a cache on each of the three back ends."""
+    if request.param == "torch_host":
         return {"device": "cpu", "backend": "auto"}
     request.getfixturevalue("like_cuda")
-    return {"device": DEVICE, "backend": "torch" if request.param == "masked" else "triton"}
+    return {"device": DEVICE, "backend": "torch" if request.param == "torch_device" else "triton"}
 
 
 @pytest.fixture(params=["large", "small"])

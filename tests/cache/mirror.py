@@ -4,10 +4,12 @@ from itertools import accumulate
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from safeops import CacheIndex, KVCache
 from safeops.cache import reference
-from tests.helpers import assert_near, randn
+from tests.helpers import DEVICE, assert_near, randn
 
 FP8 = torch.float8_e4m3fn
 
@@ -125,3 +127,10 @@ class Mirror:
         assert_near(out, expected)
         assert not out[(expected == 0).flatten(2).all(2)].any()
         return out
+
+
+def for_random_sessions(backend):
+    """Runs a function of a random generator. Hypothesis always tries the simplest session first."""
+    interpreted = backend == "triton" and DEVICE == "cpu"
+    options = settings(max_examples=2 if interpreted else 6)
+    return lambda session: options(given(st.randoms())(session))

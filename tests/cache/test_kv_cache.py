@@ -1,6 +1,5 @@
 import copy
 import pickle
-import random
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ import torch
 
 from safeops import CacheIndex, KVCache
 from safeops.cache import reference
-from tests.cache.mirror import poisoned, span
+from tests.cache.mirror import for_random_sessions, poisoned, span
 from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, assert_near, randn, short_id
 
 
@@ -70,18 +69,22 @@ def test_prefill_then_decode(make_cache, dtype, kv_heads, group, head_dim):
 
 def test_random_sessions(make_cache):
     """Rows come and go, roll back, idle, and mix long calls with single tokens."""
-    rng = random.Random(0)
-    cache, lengths = make_cache(4, 96, 2, 16), [0] * 4
-    for _ in range(12):
-        length = rng.choice([1, 1, 3, 40])
-        rows, positions = rng.sample(range(4), rng.randint(1, 3)), []
-        for row in rows:
-            start = rng.choice([lengths[row], rng.randint(0, lengths[row])])
-            count = min(rng.choice([length, rng.randint(0, length)]), 96 - start)
-            left = rng.randint(0, length - count)
-            positions.append(span(start, count, left, length - count - left))
-            lengths[row] = start + count
-        assert_step(cache, positions, rows, dtype=rng.choice([torch.int32, torch.int64]))
+
+    @for_random_sessions(make_cache(1, 1, 1, 1).backend)
+    def session(rng):
+        cache, lengths = make_cache(4, 96, 2, 16), [0] * 4
+        for _ in range(12):
+            length = rng.choice([1, 1, 3, 40])
+            rows, positions = rng.sample(range(4), rng.randint(1, 3)), []
+            for row in rows:
+                start = rng.choice([lengths[row], rng.randint(0, lengths[row])])
+                count = min(rng.choice([length, rng.randint(0, length)]), 96 - start)
+                left = rng.randint(0, length - count)
+                positions.append(span(start, count, left, length - count - left))
+                lengths[row] = start + count
+            assert_step(cache, positions, rows, dtype=rng.choice([torch.int32, torch.int64]))
+
+    session()
 
 
 def test_long_sequences_up_to_the_last_slot(make_cache):

@@ -239,9 +239,6 @@ def test_each_call_is_right_or_refused(machine, outcomes, effort, path):
     options = settings(
         max_examples=effort * (3 if interpreted else 40),
         stateful_step_count=12 if interpreted else 30,
-        derandomize=True,
-        deadline=None,
-        database=None,
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(machine, settings=options)

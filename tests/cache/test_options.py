@@ -1,13 +1,11 @@
 """Pages, windows, rings, packing, fp8, softcap and sinks, alone and together."""
 
-import random
-
 import pytest
 import torch
 
 from safeops import CacheIndex, KVCache
 from safeops.cache import reference, torch_host
-from tests.cache.mirror import FP8, Mirror, contents, span
+from tests.cache.mirror import FP8, Mirror, contents, for_random_sessions, span
 from tests.helpers import KERNEL_DTYPES, assert_near, randn, short_id
 
 KINDS = [
@@ -25,28 +23,39 @@ every_kind = pytest.mark.parametrize("kind", KINDS, ids=short_id)
 @every_kind
 def test_random_sessions(path, kind):
     """Rows come and go, roll back and idle, in padded and packed calls with any scoring."""
-    rng = random.Random(str(kind))
-    mirror = Mirror(4, 120, **kind, **path).fill(60)
-    lengths, furthest = [60] * 4, [60] * 4
-    for _ in range(10):
-        packed, length = rng.random() < 0.5, rng.choice([1, 1, 3, 30])
-        rows, sequences = rng.sample(range(4), rng.randint(1, 3)), []
-        for row in rows:
-            back = rng.randint(min(max(furthest[row] - 39, 0), lengths[row]), lengths[row])
-            start = rng.choice([lengths[row]] * 3 + [back, 0])
-            count = min(rng.choice([length, rng.randint(0, length)]), 120 - start)
-            left = rng.randint(0, length - count)
-            right = rng.randint(0, 1) if packed else length - count - left
-            sequences.append(span(start, count, left, right))
-            if count:
-                lengths[row] = start + count
-                furthest[row] = max(furthest[row] * (start > 0), lengths[row])
-        scoring = {
-            "softcap": rng.choice([None, 0.7]),
-            "sinks": rng.choice([None, 2 * randn(4, device=mirror.device)]),
-        }
-        tail = packed * rng.randint(0, 9)
-        mirror.step(sequences, rows, packed=packed, tail=tail, apart=rng.random() < 0.3, **scoring)
+
+    @for_random_sessions(path["backend"])
+    def session(rng):
+        mirror = Mirror(4, 120, **kind, **path).fill(60)
+        lengths, furthest = [60] * 4, [60] * 4
+        for _ in range(10):
+            packed, length = rng.choice([False, True]), rng.choice([1, 1, 3, 30])
+            rows, sequences = rng.sample(range(4), rng.randint(1, 3)), []
+            for row in rows:
+                back = rng.randint(min(max(furthest[row] - 39, 0), lengths[row]), lengths[row])
+                start = rng.choice([lengths[row]] * 3 + [back, 0])
+                count = min(rng.choice([length, rng.randint(0, length)]), 120 - start)
+                left = rng.randint(0, length - count)
+                right = rng.randint(0, 1) if packed else length - count - left
+                sequences.append(span(start, count, left, right))
+                if count:
+                    lengths[row] = start + count
+                    furthest[row] = max(furthest[row] * (start > 0), lengths[row])
+            scoring = {
+                "softcap": rng.choice([None, 0.7]),
+                "sinks": rng.choice([None, 2 * randn(4, device=mirror.device)]),
+            }
+            tail = packed * rng.randint(0, 9)
+            mirror.step(
+                sequences,
+                rows,
+                packed=packed,
+                tail=tail,
+                apart=rng.choice([False, False, True]),
+                **scoring,
+            )
+
+    session()
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)

@@ -1,11 +1,21 @@
 import copy
 import pickle
-import random
 from collections import Counter
+from typing import ClassVar
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from safeops import CacheFullError, CacheIndex, KVCache, PageAllocator
 from tests.helpers import DEVICE
@@ -104,32 +114,64 @@ class Model:
                 assert found.flatten()[: len(tokens)].tolist() == tokens
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_operations_against_lists(seed):
-    rng = random.Random(seed)
-    model, seen = Model(12 + 2 * seed, (4, 3, 1)[seed % 3], 18, max_sequences=5), set()
-    for _ in range(300):
-        action = rng.choice(["reserve"] * 3 + ["fork", "fork", "truncate", "truncate", "free"])
-        id = rng.choice(list(model.lists) or [None])
-        if action == "reserve" or id is None:
-            ids = rng.sample(range(7), rng.randint(1, 3))
-            counts = [rng.choice([0, 1, 1, 2, 9]) for _ in ids]
-            action = model.reserve(ids, counts, packed=rng.random() < 0.5)
-        elif action == "fork":
-            action = model.fork(id, rng.choice([n for n in range(7) if n not in model.lists]))
-        elif action == "truncate":
-            length = rng.randint(0, len(model.lists[id]))
-            model.pages.truncate(id, length)
-            del model.lists[id][length:]
-        else:
-            model.pages.free(id)
-            del model.lists[id], model.rows[id]
-        model.check()
-        seen.add(action)
-    assert seen >= {"reserve", "fork", "truncate", "free", CacheFullError}
-    for id in model.pages.ids:
-        model.pages.free(id)
-    assert model.pages.free_pages == model.pages.num_pages
+class Operations(RuleBasedStateMachine):
+    outcomes: ClassVar[set] = set()
+
+    @initialize(num_pages=st.integers(12, 22), page_size=st.sampled_from([4, 3, 1]))
+    def start(self, num_pages, page_size):
+        self.model = Model(num_pages, page_size, 18, max_sequences=5)
+
+    def pick(self, data):
+        return data.draw(st.sampled_from(list(self.model.lists)))
+
+    @rule(
+        counts=st.dictionaries(
+            st.integers(0, 6), st.sampled_from([1, 0, 2, 9]), min_size=1, max_size=3
+        ),
+        packed=st.booleans(),
+    )
+    def reserve(self, counts, packed):
+        self.outcomes.add(self.model.reserve(list(counts), list(counts.values()), packed))
+
+    @precondition(lambda self: self.model.lists)
+    @rule(data=st.data())
+    def fork(self, data):
+        child = data.draw(st.sampled_from([n for n in range(7) if n not in self.model.lists]))
+        self.outcomes.add(self.model.fork(self.pick(data), child))
+
+    @precondition(lambda self: self.model.lists)
+    @rule(data=st.data())
+    def truncate(self, data):
+        id = self.pick(data)
+        length = data.draw(st.integers(0, len(self.model.lists[id])))
+        self.model.pages.truncate(id, length)
+        del self.model.lists[id][length:]
+        self.outcomes.add("truncate")
+
+    @precondition(lambda self: self.model.lists)
+    @rule(data=st.data())
+    def free(self, data):
+        id = self.pick(data)
+        self.model.pages.free(id)
+        del self.model.lists[id], self.model.rows[id]
+        self.outcomes.add("free")
+
+    @invariant()
+    def matches_the_lists(self):
+        self.model.check()
+
+    def teardown(self):
+        if model := getattr(self, "model", None):
+            for id in model.pages.ids:
+                model.pages.free(id)
+            assert model.pages.free_pages == model.pages.num_pages
+
+
+def test_random_operations_against_lists():
+    run_state_machine_as_test(
+        Operations, settings=settings(max_examples=25, stateful_step_count=80)
+    )
+    assert Operations.outcomes >= {"reserve", "fork", "truncate", "free", CacheFullError}
 
 
 def test_the_last_holder_of_a_page_keeps_it():

@@ -1,6 +1,5 @@
 import copy
 import pickle
-import random
 import re
 from itertools import accumulate
 
@@ -8,14 +7,15 @@ import pytest
 import torch
 
 from safeops import CacheIndex, KVCache, PageAllocator, StateCache
+from tests.cache.mirror import for_random_sessions
 from tests.cache.state.streams import VARIANTS, Model, integers, joined, piece, stacked
 from tests.helpers import DEVICE, assert_near, needs_triton, randn, short_id, spy
 
 
-@pytest.fixture(params=["sliced", "gathered", pytest.param("kernels", marks=needs_triton)])
+@pytest.fixture(params=["torch_host", "torch_device", pytest.param("kernels", marks=needs_triton)])
 def backend(request, monkeypatch):
-    """Puts a cache on each of the three paths."""
-    on_host = request.param == "sliced"
+    """Puts a cache on each of the three back ends."""
+    on_host = request.param == "torch_host"
     monkeypatch.setattr("safeops.cache.backends.raises_at_once", lambda device: on_host)
     return "triton" if request.param == "kernels" else "torch"
 
@@ -32,24 +32,29 @@ def check(model, cache, batch, rows=None, cu_seqlens=None):
 @pytest.mark.parametrize("packed", [False, True])
 def test_random_calls_equal_whole_sequences(backend, variant, packed):
     """Padding on both sides, idle sequences, rows in any order, and rows that start again."""
-    model, choose = Model(variant), random.Random(1)
-    cache = model.make_cache(4, backend)
-    streams, done = [model.stream(100) for _ in range(4)], [0] * 4
-    for length in (20, 1, 1, 3, 9, 1, 8, 2):
-        rows, pieces = choose.sample(range(4), 3), []
-        for row in rows:
-            count = choose.choice([length, choose.randint(0, length)])
-            if choose.random() < 0.15:
-                streams[row], done[row] = model.stream(100), 0
-            left = choose.randint(0, length - count)
-            right = choose.randint(0, 1) if packed else length - count - left
-            pieces.append(piece(streams[row], done[row], done[row] + count, left, right))
-            done[row] += count
-        if packed:
-            offsets = list(accumulate((len(x["q"]) for x in pieces), initial=0))
-            check(model, cache, joined(*pieces, piece(streams[0], 0, 0, 2)), rows, offsets)
-        else:
-            check(model, cache, stacked(*pieces), rows)
+
+    @for_random_sessions(backend)
+    def session(rng):
+        model = Model(variant)
+        cache = model.make_cache(4, backend)
+        streams, done = [model.stream(100) for _ in range(4)], [0] * 4
+        for length in (20, 1, 1, 3, 9, 1, 8, 2):
+            rows, pieces = rng.sample(range(4), 3), []
+            for row in rows:
+                count = rng.choice([length, rng.randint(0, length)])
+                if rng.randrange(7) == 6:
+                    streams[row], done[row] = model.stream(100), 0
+                left = rng.randint(0, length - count)
+                right = rng.randint(0, 1) if packed else length - count - left
+                pieces.append(piece(streams[row], done[row], done[row] + count, left, right))
+                done[row] += count
+            if packed:
+                offsets = list(accumulate((len(x["q"]) for x in pieces), initial=0))
+                check(model, cache, joined(*pieces, piece(streams[0], 0, 0, 2)), rows, offsets)
+            else:
+                check(model, cache, stacked(*pieces), rows)
+
+    session()
 
 
 @pytest.mark.parametrize(
