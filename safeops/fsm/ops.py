@@ -1,57 +1,117 @@
-"""The registered op: a whole scan is one node of the graph, whatever the length."""
+"""The op behind `TokenFSM` and `segment_fsm`. A whole scan is one graph node, at any length.
+
+It runs a table machine, whose transition table is a tensor, or the marker machine of `segment_fsm`,
+whose table is the constant below and whose token classes are lists of ids.
+"""
+
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from safeops._backend import use_triton
-from safeops._compat import define_mutating_op
-from safeops.fsm import blocked
-from safeops.fsm import machine as segment_machine
-from safeops.fsm.states import check_states
-from safeops_kernels.args import MarkerMachine, TableMachine, TokenBatch
+from safeops._ops import define_op
+from safeops.fsm import torch_scan
+from safeops_kernels.args import MarkerMachine, TableMachine, TokenBatch, pack_step
 from safeops_kernels.limits import marker_obstacle
 
-OUTPUT_DTYPES = (torch.int32, torch.int32, torch.bool, torch.bool)
+OUTSIDE, HEADER, HEADER_NEWLINE, BODY, CLOSED = range(5)
+# Each state has a row. The columns are for start, end, newline and other tokens.
+SEGMENT_TABLE = (
+    (HEADER, OUTSIDE, OUTSIDE, OUTSIDE),
+    (HEADER, HEADER, HEADER_NEWLINE, HEADER),
+    (BODY, BODY, BODY, BODY),
+    (BODY, CLOSED, BODY, BODY),
+    (CLOSED, CLOSED, OUTSIDE, CLOSED),
+)
+_PACKED_COLUMNS = tuple(map(pack_step, zip(*SEGMENT_TABLE, strict=True)))
 
 
-def _new_outputs(tokens: Tensor, transitions: Tensor | None, *_: object) -> list[Tensor]:
-    dtypes = OUTPUT_DTYPES if transitions is None else OUTPUT_DTYPES[:1]
-    return [tokens.new_empty(tokens.shape, dtype=dtype) for dtype in dtypes]
+class FSMBackend(Protocol):
+    """A back end gets at least one token, and returns contiguous tensors shaped like the tokens."""
+
+    def run_table_machine(self, machine: TableMachine, batch: TokenBatch) -> Tensor:
+        """Return the int32 state after each token."""
+
+    def run_marker_machine(self, machine: MarkerMachine, batch: TokenBatch) -> list[Tensor]:
+        """Return the fields of `Segments`."""
 
 
-def _token_fsm(
-    tokens: Tensor,
-    transitions: Tensor | None,
-    token_classes: Tensor | None,
-    start: int,
-    state: Tensor | None,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    start_ids: list[int],
-    end_ids: list[int],
-    newline_ids: list[int],
-    count: Tensor | None,
-    include_prefix: bool,
-    backend: str,
+class Tables(NamedTuple):
+    """The fields of a `TableMachine`, which the marker machine leaves at their defaults."""
+
+    transitions: Tensor | None = None
+    token_classes: Tensor | None = None
+    start: int = 0
+
+
+class Markers(NamedTuple):
+    start_ids: list[int]
+    end_ids: list[int]
+    newline_ids: list[int]
+    include_prefix: bool
+
+
+NO_MARKERS = Markers([], [], [], include_prefix=False)
+
+
+def marker_machine(markers: Markers) -> MarkerMachine:
+    return MarkerMachine(
+        ids=(tuple(markers.start_ids), tuple(markers.end_ids), tuple(markers.newline_ids)),
+        steps=_PACKED_COLUMNS,
+        states=len(SEGMENT_TABLE),
+        first_inside=HEADER if markers.include_prefix else BODY,
+    )
+
+
+def check_states(machine: TableMachine | MarkerMachine, state: Tensor | None) -> None:
+    """Validate the initial states, if their values can be read without a sync."""
+    if state is None or not state.is_cpu or torch.compiler.is_compiling():
+        return
+    if (wrong := state[(state < 0) | (state >= machine.states)]).numel() > 0:
+        raise ValueError(
+            f"The states to continue from must be from 0 to {machine.states - 1}, got "
+            f"{wrong.unique()[:8].tolist()}. Pass what this machine returned for the tokens before."
+        )
+
+
+def _select_backend(backend: str, device: torch.device, markers: Markers) -> FSMBackend:
+    ids = len(markers.start_ids) + len(markers.end_ids) + len(markers.newline_ids)
+    if not use_triton(backend, device, marker_obstacle(ids)):
+        return torch_scan
+    from safeops_kernels.fsm import launch
+
+    return launch
+
+
+def _new_outputs(batch: TokenBatch, tables: Tables, *_: object) -> list[Tensor]:
+    segments = [torch.int32, torch.int32, torch.bool, torch.bool]
+    dtypes = segments if tables.transitions is None else [torch.int32]
+    return [batch.tokens.new_empty(batch.tokens.shape, dtype=dtype) for dtype in dtypes]
+
+
+@define_op(
+    "token_fsm(Tensor tokens, Tensor? transitions, Tensor? token_classes, SymInt start, "
+    "Tensor? state, Tensor? mask, Tensor? reset, SymInt[] start_ids, SymInt[] end_ids, "
+    "SymInt[] newline_ids, Tensor? count, bool include_prefix, str backend) -> Tensor[]",
+    fake=_new_outputs,
+)
+def token_fsm(
+    batch: TokenBatch, tables: Tables, markers: Markers, count: Tensor | None, backend: str
 ) -> list[Tensor]:
-    """With tables, their machine's states. Without, the fields of `Segments` for the ids."""
-    ids = start_ids, end_ids, newline_ids
+    """With tables, return a list of just the states. Without, return the fields of `Segments`.
+
+    The schema's name for `batch.starts` is `count`, so it is passed apart.
+    """
+    selected = _select_backend(backend, batch.tokens.device, markers)
     machine: TableMachine | MarkerMachine
-    if transitions is None or token_classes is None:
-        machine = segment_machine.describe(ids, include_prefix)
+    if tables.transitions is None or tables.token_classes is None:
+        machine = marker_machine(markers)
     else:
-        machine = TableMachine(transitions, token_classes, start)
-    on_triton = use_triton(backend, tokens.device, marker_obstacle(sum(map(len, ids))))
-    check_states(machine, state)
-    rows = TokenBatch(tokens, state, mask, reset, count)
-    if tokens.numel() > 0 and not on_triton:
-        return blocked.run(machine, rows)
-    outputs = _new_outputs(tokens, transitions)
-    if tokens.numel() > 0:
-        from safeops_kernels.fsm import launch
-
-        launch.run(machine, rows, outputs)
-    return outputs
-
-
-token_fsm = define_mutating_op("token_fsm", _token_fsm, _new_outputs, [])
+        machine = TableMachine(tables.transitions, tables.token_classes, tables.start)
+    check_states(machine, batch.state)
+    if batch.tokens.numel() == 0:
+        return _new_outputs(batch, tables)
+    if isinstance(machine, TableMachine):
+        return [selected.run_table_machine(machine, batch)]
+    return selected.run_marker_machine(machine, batch._replace(starts=count))

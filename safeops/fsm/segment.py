@@ -1,4 +1,4 @@
-"""The public function: checks and defaults."""
+"""`segment_fsm`, the five-state machine that finds messages between marker tokens."""
 
 import operator
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ from torch import Tensor
 from safeops._backend import BACKENDS, Backend, check_backend
 from safeops._checks import check_device, check_tensor
 from safeops._compat import register_namedtuple
-from safeops.fsm import looped, machine, ops
-from safeops.fsm.states import check_states
-from safeops.fsm.tokens import check_tokens
+from safeops.fsm import ops, torch_scan
+from safeops.fsm.loop_backends import LOOP_BACKENDS
+from safeops.fsm.token_fsm import check_tokens
 from safeops_kernels.args import TokenBatch
 
 
@@ -56,27 +56,28 @@ def segment_fsm(
     >>> segment_fsm(torch.tensor([1, 7, 3, 8, 9, 2, 3]), 1, 2, 3).states.tolist()
     [1, 1, 2, 3, 3, 4, 0]
     """
-    check_backend(backend, (*BACKENDS, *looped.BACKENDS))
+    check_backend(backend, (*BACKENDS, *LOOP_BACKENDS))
     check_tokens(tokens)
-    ids = _marker_ids(tokens.dtype, start_id=start_id, end_id=end_id, newline_id=newline_id)
+    start_ids, end_ids, newline_ids = _marker_ids(
+        tokens.dtype, start_id=start_id, end_id=end_id, newline_id=newline_id
+    )
+    markers = ops.Markers(start_ids, end_ids, newline_ids, include_prefix)
     state, count = (None, None) if previous is None else _last_column(previous, tokens)
     batched = tokens if tokens.ndim == 2 else tokens[None]
 
-    if backend in looped.BACKENDS and tokens.numel() > 0:
-        described = machine.describe(ids, include_prefix)
-        check_states(described, state)
-        rows = TokenBatch(batched, state, starts=count)
-        fields = machine.label(described, rows, looped.BACKENDS[backend])
+    if backend in LOOP_BACKENDS and tokens.numel() > 0:
+        machine = ops.marker_machine(markers)
+        ops.check_states(machine, state)
+        batch = TokenBatch(batched, state, starts=count)
+        fields = torch_scan.label_segments(machine, batch, LOOP_BACKENDS[backend])
     else:
-        backend = "torch" if backend in looped.BACKENDS else backend
-        fields = ops.token_fsm(
-            batched, None, None, 0, state, None, None, *ids, count, include_prefix, backend
-        )
-    return Segments(*(field if tokens.ndim == 2 else field[0] for field in fields))
+        backend = "torch" if backend in LOOP_BACKENDS else backend
+        fields = ops.token_fsm(TokenBatch(batched, state), ops.Tables(), markers, count, backend)
+    return Segments._make(fields if tokens.ndim == 2 else [field[0] for field in fields])
 
 
 def _marker_ids(dtype: torch.dtype, **arguments: int | Sequence[int]) -> list[list[int]]:
-    """Each argument as a list, less the ids that no token of this dtype can equal."""
+    """Check each argument, and list those of its ids that a token of this dtype can equal."""
     meanings: dict[int, str] = {}
     for name, argument in arguments.items():
         group = argument if isinstance(argument, (tuple, list)) else [argument]
@@ -101,7 +102,7 @@ def _marker_ids(dtype: torch.dtype, **arguments: int | Sequence[int]) -> list[li
 
 
 def _last_column(previous: Segments, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """The state and the count of start tokens that each row continues from."""
+    """Return the state and the count of start tokens that each row continues from."""
     if not isinstance(previous, Segments):
         raise TypeError(
             f"previous must be the Segments of the tokens before, got {type(previous).__name__}."

@@ -1,4 +1,4 @@
-"""A user's own state machine, as a module."""
+"""`TokenFSM`, a user's own state machine, and the checks on tokens that all machines share."""
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -13,9 +13,11 @@ from safeops._checks import check_device, check_size, check_tensor
 from safeops._compat import ModuleWithTables
 from safeops.fsm import ops
 from safeops.fsm.tabulate import MAX_STATES, tabulate
-from safeops.fsm.tokens import TOKEN_DTYPES, as_flags, as_mask, check_tokens
+from safeops_kernels.args import TokenBatch
 
-MAX_LISTED_ID = 2**24 - 1  # from_step makes a table as long as the largest
+MAX_LISTED_ID = 2**24 - 1  # from_step makes a table with an entry for every id up to the largest
+_SIGNED_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8)
+TOKEN_DTYPES = (*_SIGNED_DTYPES, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
 
 
 class TokenFSM(ModuleWithTables):
@@ -26,10 +28,11 @@ class TokenFSM(ModuleWithTables):
     [1, 1, 0, 1, 1]
 
     Args:
-        transitions: `[states, classes]`, the state that follows. Up to 256 states.
+        transitions: The transition table, `[states, classes]`, for up to 256 states. An entry is
+            the state that follows a token of that class.
         token_classes: `[vocabulary]`, each id's class. Ids outside it are class 0.
         start: The state before the first token, and after a reset.
-        device: By default that of `transitions`.
+        device: By default, that of `transitions`.
 
     Attributes:
         transitions, token_classes: Copies of the tables. They are no part of a `state_dict`.
@@ -66,7 +69,7 @@ class TokenFSM(ModuleWithTables):
             device = transitions.device
         device = table_device(device)
         with torch.inference_mode(False):
-            # Each class's step lies in one piece, as the kernels read it.
+            # Transposed, each class's transition is contiguous, which is how the kernels read it.
             self._steps = table.T.to(device, torch.uint8).contiguous()
             self.token_classes = classes.to(device, torch.int32).contiguous()
 
@@ -141,20 +144,22 @@ class TokenFSM(ModuleWithTables):
             reset: Like tokens. Where True, the state returns to `start` before that token.
         """
         check_tokens(tokens)
-        if tokens.device != self.transitions.device:
+        transitions = self.transitions
+        if tokens.device != transitions.device:
             raise ValueError(
-                f"tokens must be on {self.transitions.device} like the machine, got "
+                f"tokens must be on {transitions.device} like the machine, got "
                 f"{tokens.device}. Move either with .to()."
             )
         state = self._as_states(initial_state, tokens)
-        flags = as_mask("mask", mask, tokens), as_flags("reset", reset, tokens)
-        batched, mask, reset = (
-            x if x is None or x.ndim == 2 else x[None] for x in (tokens, *flags)
+        mask, reset = as_mask("mask", mask, tokens), as_flags("reset", reset, tokens)
+        batch = TokenBatch(
+            tokens if tokens.ndim == 2 else tokens[None],
+            state,
+            mask=mask if mask is None or mask.ndim == 2 else mask[None],
+            reset=reset if reset is None or reset.ndim == 2 else reset[None],
         )
-        tables = self.transitions, self.token_classes, self.start
-        states: Tensor = ops.token_fsm(
-            batched, *tables, state, mask, reset, [], [], [], None, False, self.backend
-        )[0]
+        tables = ops.Tables(transitions, self.token_classes, self.start)
+        (states,) = ops.token_fsm(batch, tables, ops.NO_MARKERS, count=None, backend=self.backend)
         return states if tokens.ndim == 2 else states[0]
 
     def extra_repr(self) -> str:
@@ -177,6 +182,32 @@ class TokenFSM(ModuleWithTables):
         return (state if state.dtype == torch.int32 else state.long()).reshape(-1)
 
 
+def check_tokens(tokens: Tensor) -> None:
+    check_tensor("tokens", tokens, TOKEN_DTYPES)
+    if tokens.ndim not in (1, 2):
+        raise ValueError(f"tokens must be [batch, time] or [time], got {list(tokens.shape)}.")
+
+
+def as_flags(
+    name: str, flags: Tensor | None, tokens: Tensor, dtypes: Sequence[torch.dtype] = (torch.bool,)
+) -> Tensor | None:
+    """Check for one bool a token. Integers are refused, since they might be ids of documents."""
+    if flags is None:
+        return None
+    check_tensor(name, flags, dtypes)
+    check_device(name, flags, "tokens", tokens.device)
+    if flags.shape != tokens.shape:
+        raise ValueError(
+            f"{name} must be {list(tokens.shape)} like tokens, got {list(flags.shape)}."
+        )
+    return flags.bool()
+
+
+def as_mask(name: str, mask: Tensor | None, tokens: Tensor) -> Tensor | None:
+    """A mask may also hold integers, because tokenizers give it so."""
+    return as_flags(name, mask, tokens, (torch.bool, *TOKEN_DTYPES))
+
+
 def table_device(device: Device) -> torch.device:
     """The CPU stands in for the meta device, as no checkpoint would bring the tables back."""
     found = torch.empty(0, device=device).device
@@ -184,7 +215,7 @@ def table_device(device: Device) -> torch.device:
 
 
 def _as_table(name: str, table: Any, *axes: str) -> Tensor:
-    """As int64, on the CPU."""
+    """Convert a table to int64 on the CPU, and check that it has these axes."""
     try:
         found = torch.as_tensor(table, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -198,10 +229,10 @@ def _as_table(name: str, table: Any, *axes: str) -> Tensor:
 def _check_entries(name: str, table: Tensor, kind: str, count: int) -> None:
     wrong = (table < 0) | (table >= count)
     if wrong.any():
-        place = wrong.nonzero()[0].tolist()
+        index = wrong.nonzero()[0].tolist()
         raise ValueError(
-            f"{name} must hold {kind} from 0 to {count - 1}, got {table[tuple(place)].item()} at "
-            f"{place}."
+            f"{name} must hold {kind} from 0 to {count - 1}, got {table[tuple(index)].item()} at "
+            f"{index}."
         )
 
 
@@ -211,7 +242,7 @@ def _listed_ids(tokens: Iterable[int]) -> list[int]:
             f"tokens must list ids, got {type(tokens).__name__}. For a whole vocabulary, pass "
             "range(size)."
         )
-    if isinstance(tokens, range) and tokens:  # refused without going through it
+    if isinstance(tokens, range) and tokens:  # a huge range is refused without iterating over it
         check_size("An id in tokens", tokens[-1], least=0, most=MAX_LISTED_ID)
     ids: dict[int, None] = {}
     for token in tokens.tolist() if isinstance(tokens, Tensor) else tokens:

@@ -3,12 +3,13 @@
 import copy
 import io
 import pickle
-import random
 from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -70,28 +71,53 @@ def test_labels_match_character_offsets(name, chat):
     assert torch.equal(segmenter(name).loss_mask(tokens), (role == 2) & (part >= ChatPart.BODY))
 
 
-def pack(name, rng, length):
+class Document(NamedTuple):
+    chat: str
+    cut: int = 90  # the most tokens that are kept
+    padding: int = 0  # before it
+    holes: frozenset[int] = frozenset()  # a pad follows the tokens at these positions
+
+
+documents = st.builds(
+    Document,
+    st.sampled_from(list(CHATS)),
+    st.integers(1, 90),
+    st.sampled_from([0, 3]),
+    st.frozensets(st.integers(0, 89), max_size=3),
+)
+layouts = st.lists(st.lists(documents, min_size=1, max_size=4), min_size=1, max_size=6)
+LAYOUT = [
+    [Document(chat, holes=frozenset({2, 17})) for chat in CHATS],  # more than a row holds
+    [Document("indented", padding=3), Document("simple", cut=1), Document("tool between", cut=31)],
+    [Document("simple", cut=22), Document("many bytes", padding=3), Document("empty answer")],
+    [Document("unknown roles", cut=4), Document("roles as words", holes=frozenset({0}))],
+]
+
+
+def pack(name, documents, length):
     """A row of chats, some cut off, with padding anywhere, and its fields token by token."""
     pad, row = (load_tokenizer(name).pad_token_id, 0, 0, -1, 0, -1, -1, -1), []
-    for document in range(rng.randint(1, 4)):
-        labels = label_by_offsets(name, rng.choice(list(CHATS.values())))
-        row += [pad] * rng.choice([0, 0, 3])
-        for position, (token, role, part, turn) in enumerate(labels[: rng.randint(1, 90)]):
-            row += [(token, 1, position == 0, role, part, turn, document, position)]
-            row += [pad] * (rng.random() < 0.03)
+    for number, document in enumerate(documents):
+        labels = label_by_offsets(name, CHATS[document.chat])
+        row += [pad] * document.padding
+        for position, (token, role, part, turn) in enumerate(labels[: document.cut]):
+            row += [(token, 1, position == 0, role, part, turn, number, position)]
+            row += [pad] * (position in document.holes)
     return (row + [pad] * length)[:length]
 
 
-def packed_batch(name, length=200):
-    rng = random.Random(0)
-    rows = tensor([pack(name, rng, length) for _ in range(6)])
+def packed_batch(name, layout=LAYOUT, length=200):
+    rows = tensor([pack(name, documents, length) for documents in layout])
     tokens, mask, starts, *fields = rows.permute(2, 0, 1)
     return tokens, {"attention_mask": mask, "document_starts": starts.bool()}, fields
 
 
 @every_tokenizer
-def test_packed_padded_and_cut_off(name):
-    chat, (tokens, flags, expected) = segmenter(name), packed_batch(name)
+@settings(max_examples=10)
+@given(layout=layouts)
+@example(layout=LAYOUT)
+def test_packed_padded_and_cut_off(name, layout):
+    chat, (tokens, flags, expected) = segmenter(name), packed_batch(name, layout)
     assert [x.tolist() for x in chat(tokens, **flags)[:5]] == [x.tolist() for x in expected]
 
     role, part, *_, position = expected
@@ -102,12 +128,15 @@ def test_packed_padded_and_cut_off(name):
 
 
 @every_tokenizer
-@pytest.mark.parametrize("sizes", [[1] * 200, [0, 7, 0, 1, 100, 92]], ids=["tokens", "pieces"])
-def test_streaming_equals_one_pass(name, sizes):
-    (tokens, flags, expected), pieces = packed_batch(name), [None]
-    for piece, *parts in zip(*(x.split(sizes, 1) for x in (tokens, *flags.values())), strict=True):
-        options = dict(zip(flags, parts, strict=True))
-        pieces.append(segmenter(name)(piece, **options, previous=pieces[-1]))
+@settings(max_examples=10)
+@given(layout=layouts, cuts=st.lists(st.integers(0, 200), max_size=6).map(sorted))
+@example(layout=LAYOUT, cuts=list(range(1, 200)))
+@example(layout=LAYOUT, cuts=[0, 7, 7, 8, 108])
+def test_streaming_equals_one_pass(name, layout, cuts):
+    (tokens, flags, expected), pieces = packed_batch(name, layout), [None]
+    for begin, end in pairwise([0, *cuts, 200]):
+        options = {key: x[:, begin:end] for key, x in flags.items()}
+        pieces.append(segmenter(name)(tokens[:, begin:end], **options, previous=pieces[-1]))
     for field, wanted in zip(zip(*pieces[1:], strict=True), expected, strict=False):
         assert torch.equal(torch.cat(field, dim=1), wanted)
 
@@ -131,7 +160,7 @@ def test_the_end_token_is_trained_although_it_also_pads(name):
 
 
 @pytest.mark.parametrize("name", STYLES)
-@settings(derandomize=True, deadline=None, max_examples=25, database=None)
+@settings(max_examples=25)
 @given(data=st.data())
 def test_the_pad_id_is_in_no_turn_wherever_a_chat_is_cut_off(name, data):
     chat, pad = segmenter(name), load_tokenizer(name).pad_token_id
@@ -151,6 +180,7 @@ def test_the_pad_id_is_in_no_turn_wherever_a_chat_is_cut_off(name, data):
     assert found[4].tolist() == list(range(len(row)))
 
 
+@pytest.mark.thorough
 @chatml
 def test_padding_after_a_cut_off_answer_is_not_trained(name):
     tokenizer = copy.deepcopy(load_tokenizer(name))
@@ -251,20 +281,34 @@ def allowed(document):
 
 
 @pytest.mark.parametrize("block_size", [8, 16, 128])
-def test_the_document_mask_has_the_blocks_that_torch_finds(block_size):
-    tokens, flags, _ = packed_batch("ChatML", 203)
+@settings(max_examples=5)
+@given(layout=layouts)
+@example(layout=LAYOUT)
+def test_the_document_mask_has_the_blocks_that_torch_finds(block_size, layout):
+    tokens, flags, _ = packed_batch("ChatML", layout, 203)
     segments = segmenter("ChatML")(tokens, **flags)
     dense, ours = allowed(segments.document), segments.document_mask(block_size)
     theirs = create_block_mask(
-        lambda b, h, q, kv: dense[b, q, kv], 6, None, 203, 203, DEVICE, BLOCK_SIZE=block_size
+        lambda b, h, q, kv: dense[b, q, kv],
+        len(layout),
+        None,
+        203,
+        203,
+        DEVICE,
+        BLOCK_SIZE=block_size,
     )
     assert_same_blocks(ours, theirs)
-    checked = torch.library.opcheck(
-        torch.ops.safeops.document_blocks, (segments.document, block_size)
-    )
+
+
+@pytest.mark.parametrize("block_size", [8, 16, 128])
+def test_document_blocks_passes_opcheck(block_size):
+    tokens, flags, _ = packed_batch("ChatML", length=203)
+    document = segmenter("ChatML")(tokens, **flags).document
+    checked = torch.library.opcheck(torch.ops.safeops.document_blocks, (document, block_size))
     assert set(checked.values()) == {"SUCCESS"}
 
 
+@pytest.mark.thorough
 def test_a_fullgraph_training_step():
     """On a CPU, FlexAttention has no backward pass, so the step trains what comes after it."""
     chat, (tokens, flags, expected) = segmenter("ChatML"), packed_batch("ChatML")
@@ -292,6 +336,7 @@ def test_a_fullgraph_training_step():
         assert_near(found, wanted)
 
 
+@pytest.mark.thorough
 def test_decoding_token_by_token_from_one_graph():
     chat, (tokens, _, part, _) = segmenter("Gemma"), tensor(label_by_offsets("Gemma", SIMPLE)).T
     step, found = torch.compile(chat, fullgraph=True), chat(tokens[None, :1])

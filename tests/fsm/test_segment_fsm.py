@@ -6,7 +6,7 @@ import torch
 
 from safeops import Segments, segment_fsm
 from safeops.fsm import reference
-from safeops.fsm.tokens import TOKEN_DTYPES
+from safeops.fsm.token_fsm import TOKEN_DTYPES
 from tests.helpers import BACKENDS, DEVICE, short_id
 
 START, END, NEWLINE, WORD = range(4)
@@ -57,7 +57,7 @@ def test_random_tokens(backend, shape, include_prefix):
 
 def test_state_carries_across_blocks(backend, monkeypatch):
     if backend == "triton" and DEVICE == "cpu":  # the interpreter scans one element at a time
-        monkeypatch.setattr("safeops_kernels.fsm.packed.TILES", ((64, 1),))
+        monkeypatch.setattr("safeops_kernels.fsm.launch.PACKED_TILES", ((64, 1),))
     tokens = random_tokens(2, 600 if DEVICE == "cpu" else 9001, vocabulary=40)
     assert_matches_reference(segment_fsm(tokens, *IDS, backend=backend), tokens)
 
@@ -87,6 +87,7 @@ def test_ids_dont_wrap_into_the_tokens_dtype(backend, dtype):
     assert_matches_reference(segment_fsm(tokens, *ids, backend=backend), tokens, ids)
 
 
+@pytest.mark.thorough
 def test_an_id_that_no_token_can_equal(backend):
     tokens, ids = random_tokens(1, 20).to(torch.uint8), ([1000], [END], [NEWLINE])
     for function in (segment_fsm, torch.compile(segment_fsm, fullgraph=True)):
@@ -102,6 +103,7 @@ def test_more_ids_than_the_kernel_takes(backend):
     assert_matches_reference(segment_fsm(tokens, *ids, backend=backend), tokens, ids)
 
 
+@pytest.mark.quick_cases("False-True-torch")
 @pytest.mark.parametrize(
     ("fullgraph", "dynamic"),
     [(False, True), *(pytest.param(x, x, marks=pytest.mark.slow) for x in (True, False))],

@@ -7,12 +7,12 @@ import torch
 
 from safeops import ChatPart, TokenFSM, segment_fsm
 from safeops.fsm import reference
-from safeops.fsm.machine import TABLE
-from safeops.fsm.tokens import TOKEN_DTYPES
+from safeops.fsm.ops import SEGMENT_TABLE
+from safeops.fsm.token_fsm import TOKEN_DTYPES
 from tests.helpers import BACKENDS, DEVICE, require_memory, short_id
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
-both_kinds = pytest.mark.parametrize("states", [6, 7])  # the most that fit in a word, and more
+both_kinds = pytest.mark.parametrize("states", [6, 7])  # the most that are bit-packed, and more
 VOCABULARY = 20
 
 
@@ -39,15 +39,16 @@ def assert_matches_reference(fsm, tokens, *arguments, **options):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    """So that the interpreter meets several blocks, segments and levels in a short row."""
+    """So that the interpreter meets several blocks, splits and levels in a short row."""
     if DEVICE == "cpu":
         pytest.importorskip("triton")
-        monkeypatch.setattr("safeops_kernels.fsm.packed.TILES", ((128, 1),))
-        monkeypatch.setattr("safeops_kernels.fsm.packed.MAX_SEGMENTS", 4)
-        monkeypatch.setattr("safeops_kernels.fsm.walks.CHUNK", 8)
-        monkeypatch.setattr("safeops_kernels.fsm.walks.SUMMARY_TILE", 2**14)
+        monkeypatch.setattr("safeops_kernels.fsm.launch.PACKED_TILES", ((128, 1),))
+        monkeypatch.setattr("safeops_kernels.fsm.launch.MAX_SPLITS", 4)
+        monkeypatch.setattr("safeops_kernels.fsm.launch.CHUNK", 8)
+        monkeypatch.setattr("safeops_kernels.fsm.launch.COMPOSE_TILE", 2**14)
 
 
+@pytest.mark.quick_cases("*-torch", "state*-6-triton", "*-7-triton", "plain-256-triton")
 @every_backend
 @pytest.mark.parametrize("states", [1, 2, 6, 7, 16, 100, 256])
 @pytest.mark.parametrize("options", [False, True], ids=["plain", "state,mask,reset"])
@@ -64,6 +65,7 @@ def test_long_rows(backend, states, options, small_tiles):
         assert_matches_reference(fsm, tokens)
 
 
+@pytest.mark.quick_cases("*-torch", "*-7-triton", "([0-3],*-6-triton")
 @every_backend
 @both_kinds
 @pytest.mark.parametrize(
@@ -161,7 +163,7 @@ def test_a_wide_batch_in_pytorch():
 
 def test_from_step_gives_the_segment_machine():
     def step(state, token):
-        return TABLE[state][{11: 0, 5: 1, 8: 2}.get(token, 3)]
+        return SEGMENT_TABLE[state][{11: 0, 5: 1, 8: 2}.get(token, 3)]
 
     fsm, tokens = TokenFSM.from_step(step, 0, range(15), device=DEVICE), random_tokens(2, 500)
     assert fsm.transitions.shape == (5, 4)

@@ -1,1 +1,1 @@
-"""State machines over tokens. Only `problem` can be imported without Triton."""
+"""Kernels that run a state machine over tokens as a parallel prefix scan. Start at `launch.py`."""

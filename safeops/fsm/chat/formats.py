@@ -1,4 +1,4 @@
-"""How a chat template marks its turns."""
+"""`ChatFormat`, which says how a chat template marks its turns, and the formats that we know."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class ChatFormat:
         tokens_after_header: How many more tokens are the header's, such as Llama 3's blank line.
         roles: Headers that aren't simply "system", "user", "assistant" or "tool", and the role that
             each means. A header is one word, or a start or header_end token of its own.
-        name: For messages.
+        name: What error messages call the format.
     """
 
     start: str | tuple[str, ...]

@@ -1,4 +1,4 @@
-"""A chat format as a state machine.
+"""Turns a chat format into a state machine.
 
 It reads a header's characters rather than its ids, so it finds a role however that is tokenised.
 """
@@ -20,7 +20,7 @@ class ChatPart(IntEnum):
 
 
 class State(NamedTuple):
-    """Where the last token was."""
+    """Where in the chat the last token was."""
 
     part: ChatPart
     role: str | None = None  # once the header's first word is over
@@ -30,7 +30,7 @@ class State(NamedTuple):
 
 
 class Symbol(NamedTuple):
-    """All that matters of a token."""
+    """All that the machine needs to know of a token. Most of a vocabulary shares a few symbols."""
 
     text: str
     is_marker: bool = False
@@ -78,9 +78,11 @@ class _Grammar:
         return state
 
     def _named(self, state: State) -> State:
+        """The header's first word is over, so settle which role it names."""
         return State(ChatPart.HEADER, state.role or self.headers.get(state.word, OTHER_ROLE))
 
     def _read(self, state: State, character: str) -> State:
+        """Take one character of a header. A newline closes it."""
         if character == "\n":
             return self._named(state)._replace(left=self.format.tokens_after_header)
         if state.role is not None or (character == " " and not state.word):
@@ -94,9 +96,9 @@ class _Grammar:
 
 
 def build(chat_format: ChatFormat, texts: Sequence[str]) -> Table:
-    """The machine for a vocabulary, with a class for each token."""
+    """Tabulate the machine for a vocabulary, with a class for each token."""
     grammar = _Grammar(chat_format)
-    numbers = {Symbol(FOREIGN): 0}  # which ids outside the vocabulary are taken for
+    numbers = {Symbol(FOREIGN): 0}  # ids outside the vocabulary get class 0, and so this symbol
     of_tokens = [numbers.setdefault(grammar.symbol(text), len(numbers)) for text in texts]
     if missing := [text for text in grammar.markers if Symbol(text, True) not in numbers]:
         raise ValueError(

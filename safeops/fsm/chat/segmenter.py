@@ -1,4 +1,4 @@
-"""Roles, turns, documents and loss masks, from token ids alone."""
+"""`ChatSegmenter`, which finds roles, turns, documents and loss masks from token ids alone."""
 
 import warnings
 from collections.abc import Sequence
@@ -11,12 +11,11 @@ from safeops._backend import Backend, Device, check_backend
 from safeops._checks import check_device, check_size, check_tensor
 from safeops._compat import ModuleWithTables
 from safeops.fsm.chat import machine, template
-from safeops.fsm.chat.counting import running_count
 from safeops.fsm.chat.formats import ChatFormat
 from safeops.fsm.chat.machine import ChatPart
+from safeops.fsm.chat.ops import running_count
 from safeops.fsm.chat.segments import ChatSegments
-from safeops.fsm.token_fsm import TokenFSM, table_device
-from safeops.fsm.tokens import as_flags, as_mask, check_tokens
+from safeops.fsm.token_fsm import TokenFSM, as_flags, as_mask, check_tokens, table_device
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -41,7 +40,7 @@ class ChatSegmenter(ModuleWithTables):
     """
 
     tables = ("_meanings",)
-    pad_token_id: int | None = None  # also for a pickle that holds none
+    pad_token_id: int | None = None  # a class attribute, because older pickles lack it
 
     def __init__(
         self,
@@ -81,7 +80,7 @@ class ChatSegmenter(ModuleWithTables):
         device: Device = None,
         backend: Backend = "auto",
     ) -> Self:
-        """For a transformers tokenizer, and checked on a chat that its own template renders.
+        """Build one for a transformers tokenizer, and check it on the tokenizer's chat template.
 
         Args:
             format: Needed unless the template is ChatML, Llama 3 or Gemma.
@@ -106,19 +105,18 @@ class ChatSegmenter(ModuleWithTables):
         document_starts: Tensor | None = None,
         previous: ChatSegments | None = None,
     ) -> ChatSegments:
-        """`previous` is the result for the tokens just before. In pieces, labels are as in one."""
+        """Label each token. To go on with a chat, pass the result so far as `previous`."""
         real, starts = _read_flags(tokens, attention_mask, document_starts)
         carry = _read_carry(previous, tokens)
+        state, turns_before, documents_before, tokens_before = carry[..., None].unbind(-2)
         read = self._unpadded(tokens, real)
-        states = self._fsm(
-            tokens, None if previous is None else carry[..., 0], mask=read, reset=starts
-        )
+        initial = None if previous is None else state.squeeze(-1)
+        states = self._fsm(tokens, initial, mask=read, reset=starts)
         role, part, opens = self._meanings[:, states]
         # The pad id often separates documents too, so only a mask takes it out of the counts.
         real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
         read = real if read is None else read
 
-        _, turns_before, documents_before, tokens_before = carry[..., None].unbind(-2)
         turns = running_count(read & (opens > 0), starts, turns_before)
         seen = running_count(real, starts, tokens_before)
         documents = running_count(real & (seen == 1), None, documents_before)
@@ -199,14 +197,13 @@ class ChatSegmenter(ModuleWithTables):
 
         flags = {"attention_mask": attention_mask, "document_starts": document_starts}
         found, trained = self(tokens, **flags), self.loss_mask(tokens, roles, **flags)
-        tokens, trained, *fields = torch.atleast_2d(tokens, trained, *found)
-        return view.render(tokenizer, self.roles, tokens, ChatSegments(*fields), trained)
+        return view.render(tokenizer, self.roles, tokens, found, trained)
 
     def extra_repr(self) -> str:
         return self.format.name
 
     def _unpadded(self, tokens: Tensor, real: Tensor | None) -> Tensor | None:
-        """The tokens that the machine reads, or None for all. The caller's mask decides first."""
+        """Mask the tokens that the machine reads: by the caller's mask, or else by the pad id."""
         if real is not None or self.pad_token_id is None:
             return real
         return tokens.long() != self.pad_token_id  # in a narrow dtype the id would wrap

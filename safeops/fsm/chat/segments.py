@@ -1,12 +1,12 @@
-"""What a ChatSegmenter says of each token."""
+"""`ChatSegments`: each token's labels, and its documents in the forms that attention takes."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
 from safeops._checks import check_size
-from safeops._compat import register_namedtuple
-from safeops.fsm.chat import documents
+from safeops._compat import make_block_mask, register_namedtuple
+from safeops.fsm.chat import ops
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -16,7 +16,7 @@ class ChatSegments(NamedTuple):
     """Every field is int32, and all but `carry` are shaped like the tokens. −1 means none."""
 
     role: Tensor
-    """A place in `ChatSegmenter.roles`, from the token that closes a header to the end token."""
+    """An index into `ChatSegmenter.roles`, from the header's closing token to the end token."""
     part: Tensor
     """A `ChatPart`. Padding is OUTSIDE."""
     turn: Tensor
@@ -36,13 +36,19 @@ class ChatSegments(NamedTuple):
         ValueError. On CUDA, where that would be a sync, every offset is −1.
         """
         check_size("max_documents", max_documents)
-        offsets: Tensor = documents.offsets(_batched(self.document), max_documents)
-        return offsets
+        return ops.document_offsets(_batched(self.document), max_documents)
 
     def document_mask(self, block_size: int = 128) -> "BlockMask":
         """For FlexAttention: each token sees its own document so far, and padding only itself."""
         check_size("block_size", block_size)
-        return documents.block_mask(_batched(self.document), block_size)
+        document = _batched(self.document)
+        padded, *lists = ops.document_blocks(document, block_size)
+
+        def mask_mod(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+            seen: Tensor = (q > kv) & (padded[b, q] == padded[b, kv]) & (padded[b, q] >= 0)
+            return seen | (q == kv)
+
+        return make_block_mask(lists, document.shape[1], block_size, mask_mod)
 
 
 register_namedtuple(ChatSegments, "safeops.ChatSegments")

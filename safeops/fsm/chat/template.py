@@ -1,4 +1,4 @@
-"""Reads a transformers tokenizer: its texts, its format, and whether we label it rightly."""
+"""Reads a transformers tokenizer's vocabulary and chat template, and checks our labels on it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ def decode(tokenizer: Any, ids: Sequence[int] | Sequence[Sequence[int]]) -> Any:
 
 
 def read_texts(tokenizer: Any, chat_format: ChatFormat) -> list[str]:
-    """Each id's text, as it reads in the middle of a line."""
+    """List each id's text, as it reads in the middle of a line."""
     vocabulary = tokenizer.get_vocab()
     # Alone, a token may lose its leading space.
     anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
@@ -45,7 +45,7 @@ def read_texts(tokenizer: Any, chat_format: ChatFormat) -> list[str]:
 
 
 def find_pad(tokenizer: Any, texts: Sequence[str], chat_format: ChatFormat) -> int | None:
-    """The pad id, unless a chat may hold it too: as a marker, or as a piece of ordinary text."""
+    """Return the pad id, unless a chat may hold it too, as a marker or as ordinary text."""
     pad: int | None = tokenizer.pad_token_id
     if pad is None or pad not in tokenizer.added_tokens_decoder:
         return None
@@ -74,7 +74,7 @@ def find_format(tokenizer: Any) -> ChatFormat:
 
 
 def _find_turns(tokenizer: Any, tokens: Tensor, found: ChatSegments) -> list[tuple[int, str]]:
-    """The role and body of each turn that ends."""
+    """List the role and body of each turn that ends."""
     turns = []
     for end in (found.part == ChatPart.END).nonzero()[:, 0]:
         body = tokens[(found.turn == found.turn[end]) & (found.part == ChatPart.BODY)]
@@ -87,8 +87,9 @@ def _is_found(message: dict[str, str], turns: list[tuple[int, str]]) -> bool:
     roles = [role for role, _ in holders]
     if message["role"] == "system":  # templates drop it, or put it in the user's turn
         return STANDARD_ROLES.index("assistant") not in roles
-    # A newline would be the rest of the header.
-    return roles == [STANDARD_ROLES.index(message["role"])] and holders[0][1][0] != "\n"
+    # A newline at the start of a body would be the rest of its header.
+    holds_header = any(body.startswith("\n") for _, body in holders)
+    return roles == [STANDARD_ROLES.index(message["role"])] and not holds_header
 
 
 def verify(

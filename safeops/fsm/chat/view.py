@@ -1,9 +1,10 @@
-"""A labelled chat in colour. Nothing in its text is read as markup or as a terminal command."""
+"""Shows a labelled chat in colour. None of its text is read as markup or as a terminal command."""
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from rich.text import Text
 from torch import Tensor
 
@@ -14,35 +15,46 @@ from safeops.fsm.chat.template import decode
 COLOURS = ("yellow", "cyan", "green", "magenta", "red", "blue")
 
 
+class _Token(NamedTuple):
+    id: int
+    document: int
+    role: int
+    part: int
+    trained: bool
+
+    @property
+    def style(self) -> str:
+        if self.part in (ChatPart.OUTSIDE, ChatPart.HEADER):
+            return "dim"
+        return _colour(self.role) + " underline" * self.trained
+
+
+def _colour(role: int) -> str:
+    return COLOURS[role % len(COLOURS)]
+
+
 def _visible(text: str) -> str:
     shown = (x if x.isprintable() or x in "\n\t" else repr(x)[1:-1] for x in text)
     return "".join(shown).replace("\n", "↵\n")
 
 
-def _style(role: int, part: int, trained: bool) -> str:
-    if part in (ChatPart.OUTSIDE, ChatPart.HEADER):
-        return "dim"
-    return COLOURS[role % len(COLOURS)] + " underline" * trained
-
-
 def render(
     tokenizer: Any, names: Sequence[str], tokens: Tensor, found: ChatSegments, trained: Tensor
 ) -> Text:
-    """For tensors `[batch, time]`."""
     out = Text()
     for role, name in enumerate(names):
-        out.append(_visible(name), _style(role, ChatPart.BODY, False)).append(" ")
+        out.append(_visible(name), _colour(role)).append(" ")
     out.append("trained", "underline")
-    fields = (x.tolist() for x in (tokens, found.document, found.role, found.part, trained))
-    for number, row in enumerate(zip(*fields, strict=True)):
-        out.append(
-            f"\n── row {number}: {sum(row[-1])} of {len(row[0])} tokens trained ──\n", "bold"
-        )
+    fields = tokens, found.document, found.role, found.part, trained
+    columns = [torch.atleast_2d(field).tolist() for field in fields]
+    for number, values in enumerate(zip(*columns, strict=True)):
+        row = [_Token._make(token) for token in zip(*values, strict=True)]
+        count = sum(token.trained for token in row)
+        out.append(f"\n── row {number}: {count} of {len(row)} tokens trained ──\n", "bold")
         latest = 0
         # A run is decoded whole, because one character may take several tokens.
-        runs = groupby(zip(*row, strict=True), lambda token: (token[1], _style(*token[2:])))
-        for (document, style), run in runs:
-            ids = [token[0] for token in run]
+        for (document, style), run in groupby(row, lambda token: (token.document, token.style)):
+            ids = [token.id for token in run]
             if document > latest:
                 out.append(f"\n── document {(latest := document)} ──\n", "bold")
             if document < 0:

@@ -2,35 +2,28 @@
 
 import torch
 
-from safeops.fsm import machine
-from safeops_kernels.args import (
-    TableMachine,
-    TokenBatch,
-)
-from safeops_kernels.fsm import launch as fsm_passes
-from safeops_kernels.fsm import packed
+from safeops.fsm.ops import Markers, marker_machine
+from safeops_kernels.args import TableMachine, TokenBatch
+from safeops_kernels.fsm import launch
 
-KERNELS = {"_scan_rows", "_summarise_chunks", "_walk"}
+KERNELS = {"fsm_packed_scan", "fsm_chunk_compose", "fsm_chunk_walk"}
 
 
-def launch_fsm(states, length, *, options=False):
-    """The segment machine, or one with tables. `options` adds a state, a mask and resets."""
+def launch_markers(length):
+    machine = marker_machine(Markers([0], [], [2, 3], include_prefix=True))
+    launch.run_marker_machine(machine, TokenBatch(torch.empty(1, length, dtype=torch.int64)))
+
+
+def launch_table(states, length):
     tokens = torch.empty(1, length, dtype=torch.int64)
-    rows = (
-        TokenBatch(tokens, tokens[:, 0].int(), *[tokens.bool()] * 2)
-        if options
-        else TokenBatch(tokens)
-    )
-    if states is None:
-        described = machine.describe(([0], [], [2, 3]), include_prefix=True)
-        fsm_passes.run(described, rows, [tokens.int()] * 2 + [tokens.bool()] * 2)
-    else:
-        table = torch.empty(4, states, dtype=torch.uint8).T
-        fsm_passes.run(TableMachine(table, tokens[0].int(), 0), rows, [tokens.int()])
+    table = torch.empty(4, states, dtype=torch.uint8).T
+    batch = TokenBatch(tokens, state=tokens[:, 0].int(), mask=tokens.bool(), reset=tokens.bool())
+    launch.run_table_machine(TableMachine(table, tokens[0].int(), start=0), batch)
 
 
 def launch_all(capability):
-    for length in (packed.TILES[0][0], packed.TILES[1][0], 2 * packed.TILES[1][0]):
-        launch_fsm(None, length)
-    launch_fsm(6, 256, options=True)
-    launch_fsm(200, 64, options=True)
+    (short, _), (long, _), _ = launch.PACKED_TILES
+    for length in (short, long, 2 * long):
+        launch_markers(length)
+    launch_table(states=6, length=256)
+    launch_table(states=200, length=64)
