@@ -108,10 +108,8 @@ def _mark_invalid_rows(states: Tensor, initial: Tensor, batch: TokenBatch) -> Te
 
 
 def apply(transitions: Tensor, shifts: Tensor) -> Tensor:
-    shifted: Tensor = transitions.bitwise_right_shift(shifts)
-    if torch.compiler.is_compiling():
-        return shifted & FIELD_MASK
-    return shifted.bitwise_and_(_FIELD_MASK)
+    moved = transitions.bitwise_right_shift(shifts)
+    return moved & FIELD_MASK if torch.compiler.is_compiling() else moved.bitwise_and_(_FIELD_MASK)
 
 
 def compose(num_states: int, transitions: Sequence[Tensor]) -> Tensor:

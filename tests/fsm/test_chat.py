@@ -264,14 +264,18 @@ def test_cu_seqlens(rows, expected):
     assert (offsets.dtype, offsets.tolist()) == (torch.int32, expected)
 
 
-def test_too_many_documents_are_never_merged():
-    segments = with_documents([0, 1, 2])
+@pytest.mark.quick_cases("eager")
+@pytest.mark.parametrize("how", ["eager", "compiled"])
+def test_too_many_documents_are_never_merged(how):
+    segments, cu_seqlens = with_documents([0, 1, 2]), ChatSegments.cu_seqlens
+    if how == "compiled":
+        cu_seqlens = torch.compile(cu_seqlens, fullgraph=True)
     if DEVICE == "cpu":
         with pytest.raises(ValueError, match="at least 3 for these tokens, got 2"):
-            torch.compile(ChatSegments.cu_seqlens, fullgraph=True)(segments, 2)
+            cu_seqlens(segments, 2)
     else:
         x = randn(1, 3, 1, 16)
-        assert linear_attention(x, x, x, cu_seqlens=segments.cu_seqlens(2))[0].isnan().all()
+        assert linear_attention(x, x, x, cu_seqlens=cu_seqlens(segments, 2))[0].isnan().all()
 
 
 def allowed(document):

@@ -55,6 +55,7 @@ def test_random_tokens(backend, shape, include_prefix):
     assert_matches_reference(result, tokens, include_prefix=include_prefix)
 
 
+@pytest.mark.quick_cases("torch", "scan", "while_loop")
 def test_state_carries_across_blocks(backend, monkeypatch):
     if backend == "triton" and DEVICE == "cpu":  # the interpreter scans one element at a time
         monkeypatch.setattr("safeops_kernels.fsm.launch.PACKED_TILES", ((64, 1),))
