@@ -1,1 +1,1 @@
-"""The safeops-bench command."""
+"""The safeops-bench command: `suites` lists the `cases`, and `harness` checks and times them."""

@@ -1,21 +1,108 @@
-"""safeops-bench: run the plan, show progress, and report."""
+"""The command line. Whatever can be refused is refused before any time is spent."""
 
+import os
 import shlex
 import sys
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from io import TextIOWrapper
-from typing import TYPE_CHECKING
+from pathlib import Path
 
+import torch
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-# torch takes seconds to import, so that waits until `main` is there to catch Ctrl-C.
-if TYPE_CHECKING:
-    from safeops_bench.arguments import Plan
-    from safeops_bench.results import Run
+from safeops_bench.harness import measure
+from safeops_bench.harness.case import Setup
+from safeops_bench.harness.results import Run, describe_device, render_table
+from safeops_bench.suites import COMMANDS, DEFAULT_COMMANDS, FLOATS, check_shape
 
-INTERRUPTED = 130  # the shell's status for Ctrl-C
+
+def _size(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) < 2**31:
+        raise ArgumentTypeError(f"expected a whole number from 1 to 2**31 - 1, got {text!r}")
+    return int(text)
+
+
+def _device(text: str) -> torch.device:
+    choices = ["cpu"]
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        numbered = (f"{accelerator.type}:{n}" for n in range(torch.accelerator.device_count()))
+        choices += [accelerator.type, *numbered]
+    if text not in choices:
+        raise ArgumentTypeError(f"this machine has {', '.join(choices)}; got {text!r}")
+    return torch.device(text)
+
+
+def _output(text: str) -> Path:
+    path = Path(text)
+    target = path if path.exists() else path.parent
+    if path.is_dir() or not path.parent.is_dir() or not os.access(target, os.W_OK):
+        raise ArgumentTypeError(f"expected a file in a folder that can be written, got {text!r}")
+    return path
+
+
+def _picture(text: str) -> Path:
+    if find_spec("matplotlib") is None:
+        raise ArgumentTypeError("needs matplotlib; install safeops with its [bench] extra")
+    from safeops_bench.harness.plot import SUFFIXES
+
+    if Path(text).suffix.lower() not in SUFFIXES:
+        raise ArgumentTypeError(f"expected a name ending in .png, .svg or .pdf, got {text!r}")
+    return _output(text)
+
+
+def build_parser() -> ArgumentParser:
+    # Without defaults, a subcommand can't overwrite an option that came before it.
+    common = ArgumentParser(add_help=False, argument_default=SUPPRESS)
+    common.add_argument("--device", type=_device, help="default: the GPU if there is one")
+    common.add_argument("--json", type=_output, metavar="FILE", help="also save the results")
+    common.add_argument("--plot", type=_picture, metavar="FILE", help="also draw them")
+
+    parser = ArgumentParser(
+        prog="safeops-bench",
+        description="Check each block, then time it beside what you would otherwise use.",
+        parents=[common],
+    )
+    subparsers = parser.add_subparsers(dest="block", title="blocks (default: the first three)")
+    for name, command in COMMANDS.items():
+        summary, dtypes = command.summary, command.dtypes
+        flags = subparsers.add_parser(name, help=summary, description=summary, parents=[common])
+        for size, (on_gpu, on_cpu) in command.sizes.items():
+            default = f"default: {on_gpu} on CUDA, {on_cpu} elsewhere"
+            flags.add_argument(f"--{size.replace('_', '-')}", type=_size, metavar="N", help=default)
+        default = "bfloat16 on CUDA, float32 elsewhere" if dtypes is FLOATS else dtypes[0]
+        flags.add_argument("--dtype", choices=dtypes, help=f"default: {default}")
+        if command.variants:
+            flags.add_argument("--variant", choices=command.variants, help="default: plain")
+    return parser
+
+
+def _make_setup(name: str, options: Namespace) -> Setup:
+    command, given = COMMANDS[name], vars(options)
+    if command.needs_transformers and find_spec("transformers") is None:
+        raise ValueError(f"{name} needs transformers; install safeops with its [hf] extra")
+    defaults = command.default_shape(options.device)
+    shape = {size: given.get(size) or default for size, default in defaults.items()}
+    check_shape(shape)
+    dtype = getattr(torch, given.get("dtype") or command.default_dtype(options.device))
+    return Setup(shape, dtype, options.device, given.get("variant") or "plain")
+
+
+def parse(argv: list[str]) -> tuple[Namespace, dict[str, Setup]]:
+    """The options, and the setup of each command to run."""
+    parser = build_parser()
+    best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    options = parser.parse_args(argv, Namespace(device=best, json=None, plot=None))
+    if options.json and options.plot and options.json.resolve() == options.plot.resolve():
+        parser.error("--json and --plot must name different files")
+    names = [options.block] if options.block else DEFAULT_COMMANDS
+    try:
+        return options, {name: _make_setup(name, options) for name in names}
+    except ValueError as error:
+        parser.error(str(error))
 
 
 @contextmanager
@@ -32,57 +119,42 @@ def _progress() -> Iterator[Callable[[str], None]]:
         yield lambda step: progress.update(task, description=step, refresh=True)
 
 
-def _run(plan: "Plan", command: str, announce: Callable[[str], None]) -> tuple["Run", bool]:
-    """The results, and whether they are all there: after Ctrl-C, those so far."""
-    import torch
-
-    from safeops_bench import timing
-    from safeops_bench.measure import measure
-    from safeops_bench.results import Run, describe_device
-
-    if plan.device.type == "cuda" and plan.device.index is not None:
-        torch.cuda.set_device(plan.device)
-    announce("memory bandwidth")
-    run = Run(command, describe_device(plan.device), timing.copy_bandwidth(plan.device))
-    try:
-        for number, job in enumerate(plan.jobs, start=1):
-
-            def announce_step(step: str, number: int = number) -> None:
-                announce(f"[{number}/{len(plan.jobs)}] {step}")
-
-            announce_step(f"{job.name}: reference")
+def _fill(run: Run, setups: dict[str, Setup], device: torch.device) -> None:
+    """Measures into `run`, so that the results so far survive Ctrl-C."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    with _progress() as announce:
+        announce("memory bandwidth")
+        run.copy_bytes_per_s = measure.copy_bandwidth(device)
+        for number, (name, setup) in enumerate(setups.items(), start=1):
+            stage = f"[{number}/{len(setups)}]"
+            announce(f"{stage} {name}: reference")
             torch.manual_seed(0)
-            for case in job.module.cases(job.shape, job.dtype, plan.device, **job.options):
-                run.results.append(measure(case, run.copy_bytes_per_s, announce_step))
-    except KeyboardInterrupt:
-        return run, False
-    return run, True
+            for case in COMMANDS[name].cases(setup):
+                found = []
+                for contender in (case.ours, *case.peers):
+                    announce(f"{stage} {case.block}, {case.task}: {contender.name}")
+                    found.append(measure.measure(case, contender))
+                run.results.append(measure.compare(case, found, run.copy_bytes_per_s))
 
 
-def _show(run: "Run") -> None:
-    from safeops_bench import table
-
+def _show(run: Run) -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # ASCII has no ×
-    Console().print(table.render(run))
+    Console().print(render_table(run))
 
 
-def _save(run: "Run", plan: "Plan") -> None:
-    if plan.json is not None:
-        plan.json.write_text(run.to_json())
-    if plan.plot is not None:
-        from safeops_bench import plot
-
-        plot.save(run, plan.plot)
-
-
-def _main(argv: list[str]) -> int:
-    from safeops_bench import arguments
-
-    plan = arguments.parse(argv)
+def main(argv: list[str] | None = None) -> int:
+    """Returns 1 if one of our blocks failed or gave a wrong result."""
+    argv = sys.argv[1:] if argv is None else argv
+    options, setups = parse(argv)
+    run = Run(command=shlex.join(["safeops-bench", *argv]), device=describe_device(options.device))
     try:
-        with _progress() as announce:
-            run, complete = _run(plan, shlex.join(["safeops-bench", *argv]), announce)
+        _fill(run, setups, options.device)
+    except KeyboardInterrupt:
+        if run.results:  # shown but not saved: part of a run mustn't replace a whole one's files
+            _show(run)
+        raise
     except RuntimeError as error:
         # On the CPU, running out of memory has no exception type of its own.
         if not any(words in str(error) for words in ("out of memory", "allocate", "overflow")):
@@ -92,21 +164,13 @@ def _main(argv: list[str]) -> int:
         )
         return 1
 
-    if not complete:  # part of a run mustn't replace a whole one's files
-        if run.results:
-            _show(run)
-        raise KeyboardInterrupt
     try:
-        _save(run, plan)
-    finally:  # a failure of either leaves the results in the other
+        if options.json is not None:
+            options.json.write_text(run.to_json())
+        if options.plot is not None:
+            from safeops_bench.harness import plot
+
+            plot.save(run, options.plot)
+    finally:  # if the files or stdout fail, the other still gets the results
         _show(run)
     return int(any(result.ours.skipped is not None for result in run.results))
-
-
-def main(argv: list[str] | None = None) -> int:
-    """Returns 1 if one of our blocks failed or gave a wrong result, and 130 after Ctrl-C."""
-    try:
-        return _main(sys.argv[1:] if argv is None else argv)
-    except KeyboardInterrupt:
-        print("safeops-bench: interrupted.", file=sys.stderr)
-        return INTERRUPTED

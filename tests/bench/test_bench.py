@@ -1,40 +1,56 @@
 import json
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 
-from safeops.diagnostics.addresses import Addresses
-from safeops_bench import (
-    cache,
-    cache_suite,
-    compile_time,
-    decode,
-    fsm,
-    fsm_suite,
-    linear,
-    linear_suite,
-    timing,
-)
-from safeops_bench.cli import main
+from safeops import fla
+from safeops_bench import cli, suites
+from safeops_bench.__main__ import main
+from safeops_bench.cases import cache, fsm, linear, models
+from safeops_bench.harness import measure
 from tests.helpers import DEVICE, spy
 
 CPU = ["--device", "cpu"]
 
 
-@pytest.fixture(autouse=True)
-def _small_and_quick(monkeypatch):
-    monkeypatch.setattr(timing, "MAX_RUNS", 5)
-    monkeypatch.setattr(timing, "DEFAULT_COPY_BYTES", 2**20)
-    monkeypatch.setenv("COLUMNS", "200")
-    for module, shape in (
-        (linear, {"length": 70, "heads": 2, "dim": 8}),
-        (cache, {"capacity": 32, "live": 5}),
-        (fsm, {"length": 40}),
-    ):
-        monkeypatch.setattr(module, "CPU_SHAPE", module.CPU_SHAPE | shape)
+@pytest.fixture
+def results_of(tmp_path):
+    """Runs a command that must succeed, and returns the results that it saved."""
+
+    def run(*argv):
+        assert main([*argv, "--json", str(tmp_path / "run.json")]) == 0
+        return json.loads((tmp_path / "run.json").read_text())["results"]
+
+    return run
 
 
+@pytest.fixture
+def stand_in_for_fla(monkeypatch):
+    """fla needs a GPU, so its peers run on safeops.fla, which takes the same arguments."""
+    for module in (linear, models):
+        monkeypatch.setattr(module, "why_no_fla", lambda device: None)
+        monkeypatch.setattr(module, "fla_version_check_off", lambda device: nullcontext())
+        monkeypatch.setattr(module, "fla_operator", lambda x, form: getattr(fla, f"{form}_{x}"))
+
+
+@pytest.fixture
+def tiny_llama(monkeypatch):
+    pytest.importorskip("transformers")
+    for device in ("CPU", "GPU"):
+        monkeypatch.setattr(models, f"{device}_MODEL", ("tiny", (50, 32, 32, 1, 2, 1)))
+        monkeypatch.setattr(models, f"{device}_ROUNDS", 1)
+    monkeypatch.setattr(models, "DECODE_RUNS", 8)
+
+
+def on_each_compiler(test):
+    """The quick tier compiles nothing, and the thorough one runs inductor."""
+    compilers = pytest.mark.parametrize("compiler", ["none", "inductor"], indirect=True)
+    return pytest.mark.quick_cases("none")(compilers(test))
+
+
+@on_each_compiler
 def test_all_blocks_with_json_and_plot(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     saved, picture = tmp_path / "run.json", tmp_path / "run.png"
@@ -59,70 +75,82 @@ def test_all_blocks_with_json_and_plot(tmp_path, capsys):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_subcommand_takes_shape_and_dtype(tmp_path):
-    saved = tmp_path / "run.json"
+@on_each_compiler
+def test_a_subcommand_takes_shape_and_dtype(results_of):
     options = ["--batch", "1", "--heads", "6", "--kv-heads", "3", "--dtype", "bfloat16"]
-    assert main([*CPU, "--json", str(saved), "cache", *options]) == 0
-    (result,) = json.loads(saved.read_text())["results"]
+    (result,) = results_of(*CPU, "cache", *options)
     assert result["dtype"] == "bfloat16"
-    assert result["shape"] == cache.CPU_SHAPE | {"batch": 1, "heads": 6, "kv_heads": 3}
+    defaults = suites.COMMANDS["cache"].default_shape(torch.device("cpu"))
+    assert result["shape"] == defaults | {"batch": 1, "heads": 6, "kv_heads": 3}
 
 
-def test_the_linear_suite_checks_every_variant(monkeypatch, tmp_path, capsys):
-    jobs = [((2, 70 + n, 2, 8), variant) for n, variant in enumerate(linear.VARIANTS)]
-    monkeypatch.setattr(linear_suite, "CPU_JOBS", jobs)
+def test_the_linear_suites_check_every_variant(monkeypatch, results_of, capsys):
+    monkeypatch.setattr(suites, "CPU_LINEAR", (2, 73, 2, 8))
     monkeypatch.setattr(linear, "PACKED_LENGTHS", (5, 50))
-    saved = tmp_path / "run.json"
-    assert main(["linear-suite", *CPU, "--json", str(saved)]) == 0
-    results = json.loads(saved.read_text())["results"]
-    assert [result["task"] for result in results[::2]] == [
-        *("forward", "forward, decay", "forward, normalize", "forward, packed", "forward, delta")
-    ]
+    results = results_of("linear-suite", *CPU) + results_of("delta-suite", *CPU)
+    tasks = [f"forward{x}" for x in ("", ", decay", ", normalize", ", packed", ", delta")]
+    assert [result["task"] for result in results[::2]] == tasks
     assert all(0 < result["ours"]["error"] < 1e-5 for result in results)
     assert all(result["peers"][-1]["ratio"] > 0 for result in results)
     assert "[1, 146, 2, 8]" in capsys.readouterr().out
 
 
-def test_the_cache_suite_checks_every_variant(monkeypatch, tmp_path):
-    jobs = [((2, 100, 20), variant) for variant in cache.VARIANTS]
-    for name in ("CPU_JOBS", "GPU_JOBS"):
-        monkeypatch.setattr(cache_suite, name, jobs)
-    saved = tmp_path / "run.json"
-    assert main(["cache-suite", "--device", DEVICE, "--json", str(saved)]) == 0
-    results = json.loads(saved.read_text())["results"]
-    assert [result["task"] for result in results] == [
-        *("decode attention", "decode, paged", "decode, fp8", "decode, roomy", "prefill")
-    ]
+def test_the_cache_suite_checks_every_variant(monkeypatch, results_of):
+    jobs = [(variant, (2, 100, 20)) for variant in suites.COMMANDS["cache"].variants]
+    for name in ("CPU_CACHE_JOBS", "GPU_CACHE_JOBS"):
+        monkeypatch.setattr(suites, name, jobs)
+    results = results_of("cache-suite", "--device", DEVICE)
+    tasks = ["decode attention", "decode, paged", "decode, fp8", "decode, roomy", "prefill"]
+    assert [result["task"] for result in results] == tasks
     for peer in (peer for result in results for peer in result["peers"]):
         assert "SDPA, " in peer["name"] or peer["ratio"] > 0  # a forced kernel may refuse a shape
+    for rows_or_pages in results[:2]:
+        assert "sliced SDPA" in [peer["name"] for peer in rows_or_pages["peers"]]
 
 
-@pytest.mark.parametrize(
-    "options", [["state"], ["train", "--length", "20"]], ids=["state", "train"]
-)
-def test_the_gated_delta_rule_in_a_cache_and_a_model(options, tmp_path):
-    saved, sizes = tmp_path / "run.json", ["--batch", "2", "--heads", "2", "--dim", "16"]
-    assert main([*options, *sizes, *CPU, "--json", str(saved)]) == 0
-    (result,) = json.loads(saved.read_text())["results"]
+SMALL_DELTA = ["--batch", "2", "--heads", "2", "--dim", "16", *CPU]
+
+
+def test_the_gated_delta_rule_in_a_cache(results_of):
+    (result,) = results_of("state", *SMALL_DELTA)
     assert 0 < result["ours"]["error"] < 1e-5
     assert result["peers"][-1]["ratio"] > 0
 
 
-@pytest.mark.slow
-def test_the_fsm_suite(monkeypatch, tmp_path):
-    monkeypatch.setattr(fsm_suite, "CPU_SIZES", [(2, 40), (1, 1000)])
+@on_each_compiler
+def test_the_gated_delta_rule_in_a_model(compiler, results_of):
+    (result,) = results_of("train", "--length", "20", *SMALL_DELTA)
+    assert result["ours"]["error"] < 1e-5
+    assert result["ours"]["error"] > 0 or compiler == "none"  # then it is its own reference
+    assert result["peers"][-1]["ratio"] > 0
+
+
+@pytest.mark.usefixtures("stand_in_for_fla")
+@pytest.mark.parametrize(
+    "command", ["linear --variant decay", "linear --variant delta", "state", "train --length 20"]
+)
+def test_flas_peers_do_the_same_job(command, results_of):
+    results = results_of(*command.split(), *SMALL_DELTA)
+    peers = [x for result in results for x in result["peers"] if x["name"].startswith("fla ")]
+    assert peers
+    assert all(peer["error"] < 1e-5 for peer in peers)
+
+
+@pytest.mark.parametrize(
+    "compiler", ["none", pytest.param("inductor", marks=pytest.mark.slow)], indirect=True
+)
+def test_the_fsm_suite(monkeypatch, results_of):
+    monkeypatch.setattr(suites, "CPU_TOKENS", [(2, 40), (1, 1000)])
     monkeypatch.setattr(fsm, "MOST_LOOPED", 100)
-    saved = tmp_path / "run.json"
-    assert main(["fsm-suite", *CPU, "--json", str(saved)]) == 0
-    results = json.loads(saved.read_text())["results"]
-    assert [result["block"] for result in results] == ["segment_fsm"] * 2 + ["TokenFSM"] * 3 + [
-        "scan"
-    ]
+    results = results_of("fsm-suite", *CPU)
+    blocks = ["segment_fsm"] * 2 + ["TokenFSM"] * 3 + ["scan"]
+    assert [result["block"] for result in results] == blocks
     assert all(peer["ratio"] > 0 for result in results for peer in result["peers"])
     assert results[1]["ours"]["peak_bytes"] >= 10 * 1000  # the results
     assert results[1]["peers"][0]["peak_bytes"] == 8 * 1000
 
 
+@pytest.mark.parametrize("compiler", ["inductor"], indirect=True)  # whose back end it replaces
 def test_compile_time_is_taken_afresh_and_drawn(monkeypatch, tmp_path):
     pytest.importorskip("matplotlib")
     graphs, torch_compile = [], torch.compile
@@ -132,8 +160,9 @@ def test_compile_time_is_taken_afresh_and_drawn(monkeypatch, tmp_path):
         return graph
 
     monkeypatch.setattr(torch, "compile", partial(torch_compile, backend=backend))
-    for name, value in {"LENGTHS": (9,), "UNROLLED_LENGTHS": (2, 3), "TRIES": 1}.items():
-        monkeypatch.setattr(compile_time, name, value)
+    monkeypatch.setattr(fsm, "COMPILE_LENGTHS", (9,))
+    monkeypatch.setattr(fsm, "UNROLLED_LENGTHS", (2, 3))
+    monkeypatch.setattr(fsm, "COMPILE_TRIES", 1)
     assert main(["compile-time", *CPU, "--plot", str(tmp_path / "run.svg")]) == 0
     assert graphs == [True] * 6
     assert "where loop, unrolled" in (tmp_path / "run.svg").read_text()
@@ -141,50 +170,73 @@ def test_compile_time_is_taken_afresh_and_drawn(monkeypatch, tmp_path):
     assert len(graphs) == 7
 
 
-@pytest.fixture
-def run_decode(monkeypatch, tmp_path):
-    pytest.importorskip("transformers")
-    for name in ("CPU_MODEL", "GPU_MODEL"):
-        monkeypatch.setattr(decode, name, ("tiny", (50, 32, 32, 1, 2, 1)))
-    monkeypatch.setattr(decode, "RUNS", 8)
-    for name in ("ROUNDS", "GPU_ROUNDS"):
-        monkeypatch.setattr(decode, name, 1)
-    saved = tmp_path / "run.json"
-    options = ["--capacity", "8", "--live", "5", "--dtype", "float32", "--device", DEVICE]
-
-    def run(*more):
-        assert main(["decode", *options, *more, "--json", str(saved)]) == 0
-        (result,) = json.loads(saved.read_text())["results"]
-        return result
-
-    return run
+DECODE = ["decode", "--capacity", "8", "--live", "5", "--dtype", "float32", "--device", DEVICE]
 
 
 @pytest.mark.slow
-def test_a_watched_decode_step(run_decode):
+@pytest.mark.usefixtures("tiny_llama")
+@pytest.mark.parametrize("compiler", ["inductor"], indirect=True)
+def test_a_watched_decode_step(results_of):
+    from safeops.diagnostics.addresses import Addresses
+
     with spy(Addresses, "call") as watched:
-        result = run_decode("--variant", "watched")
+        (result,) = results_of(*DECODE, "--variant", "watched")
     (peer,) = result["peers"]
     assert result["ours"]["wall"]["runs"] <= watched.call_count < 2 * peer["wall"]["runs"]
 
 
-def test_a_whole_decode_step(run_decode):
-    result = run_decode()
+@on_each_compiler
+@pytest.mark.usefixtures("tiny_llama")
+def test_a_whole_decode_step(results_of):
+    (result,) = results_of(*DECODE)
     assert (result["dtype"], result["ours"]["wall"]["runs"]) == ("float32", 8)
     errors = {peer["name"]: peer["error"] < 1e-4 for peer in result["peers"] if peer["ratio"]}
     assert errors == dict.fromkeys(["safeops, eager", "DynamicCache", "StaticCache of 8"], True)
 
 
+@pytest.mark.usefixtures("tiny_llama", "stand_in_for_fla")
+def test_the_eager_suite(monkeypatch, results_of):
+    monkeypatch.setattr(torch, "compile", None)
+    monkeypatch.setattr(measure, "BACK_TO_BACK", 3)
+    monkeypatch.setattr(cache, "EAGER_STATE_STEPS", 4)  # so that the sequence starts again
+    results = results_of("eager", "--dtype", "float32", "--device", DEVICE)
+    assert [(x["block"], x["task"], x["peers"][0]["name"]) for x in results] == [
+        ("linear_attention", "eager call", "fla fused_recurrent"),
+        ("KVCache", "eager call", "write + sliced SDPA"),
+        ("KVCache", "eager call, paged", "write + sliced SDPA"),
+        ("StateCache", "eager call", "fla fused_recurrent"),
+        ("Decoder", "decode step, tiny, eager", "DynamicCache"),
+    ]
+    for found in (x for result in results for x in (result["ours"], *result["peers"])):
+        assert found["error"] < 1e-4
+        assert found["wall"]["median_ms"] > 0
+        assert found["replay"] is None
+
+
+def test_back_to_back_calls_give_the_time_of_one(monkeypatch):
+    calls = []
+    monkeypatch.setattr(measure.time, "perf_counter", lambda: len(calls))  # a second for each call
+    assert measure.wall(lambda: calls.append(None), torch.device("cpu"), calls=7).median_ms == 1000
+
+
+@pytest.mark.parametrize("command", ["decode", "eager"])
+def test_a_whole_model_needs_transformers(command, monkeypatch, capsys):
+    monkeypatch.setattr(cli, "find_spec", lambda name: None)
+    with pytest.raises(SystemExit, match="2"):
+        main([command])
+    assert f"{command} needs transformers; install safeops with its [hf]" in capsys.readouterr().err
+
+
+@on_each_compiler
 def test_one_linear_variant(capsys):
     assert main(["linear", *CPU, "--variant", "packed"]) == 0
     assert "safeops, plain*" in capsys.readouterr().out
 
 
 @pytest.mark.cuda
-def test_a_gpu_is_timed_by_replay(tmp_path):
-    saved = tmp_path / "run.json"
-    assert main(["cache", "--batch", "2", "--json", str(saved)]) == 0
-    (result,) = json.loads(saved.read_text())["results"]
+@pytest.mark.parametrize("compiler", ["inductor"], indirect=True)
+def test_a_gpu_is_timed_by_replay(results_of):
+    (result,) = results_of("cache", "--batch", "2")
     ours, peer = (found["replay"]["median_ms"] for found in (result["ours"], result["peers"][0]))
     assert result["peers"][0]["ratio"] == pytest.approx(peer / ours)
     assert result["ours"]["peak_bytes"] >= 2 * 32 * 128 * 2  # the output
@@ -194,7 +246,6 @@ def test_a_gpu_is_timed_by_replay(tmp_path):
 def test_a_wrong_result_is_not_timed(factor, monkeypatch, tmp_path, capsys):
     right, saved = linear._ours, tmp_path / "run.json"
     monkeypatch.setattr(linear, "_ours", lambda q, k, v: right(q, k, v) * factor)
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     assert main(["linear", *CPU, "--json", str(saved)]) == 1
     assert "safeops: wrong result" in capsys.readouterr().out
     assert "NaN" not in saved.read_text()

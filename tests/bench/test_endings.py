@@ -5,21 +5,13 @@ import json
 import sys
 
 import pytest
-import torch
 
-from safeops_bench import arguments, fsm, linear, measure, timing
-from safeops_bench.cli import main
+from safeops_bench import cli, suites
+from safeops_bench.__main__ import main
+from safeops_bench.harness import measure
 from tests.helpers import run_python
 
 FSM = ["fsm", "--device", "cpu", "--length", "8"]
-
-
-@pytest.fixture(autouse=True)
-def _small_and_quick(monkeypatch):
-    monkeypatch.setattr(timing, "MAX_RUNS", 5)
-    monkeypatch.setattr(timing, "DEFAULT_COPY_BYTES", 2**20)
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setenv("COLUMNS", "200")
 
 
 def interrupt(*_, **__):
@@ -27,12 +19,17 @@ def interrupt(*_, **__):
 
 
 @pytest.mark.parametrize(
-    ("module", "name"),
-    [(arguments, "parse"), (timing, "copy_bandwidth"), (fsm, "cases"), (timing, "wall")],
+    ("owner", "name"),
+    [
+        (cli, "parse"),
+        (measure, "copy_bandwidth"),
+        (suites.COMMANDS["fsm"], "cases"),
+        (measure, "wall"),
+    ],
     ids=["parse", "bandwidth", "reference", "timing"],
 )
-def test_ctrl_c_before_any_result(module, name, monkeypatch, capsys):
-    monkeypatch.setattr(module, name, interrupt)
+def test_ctrl_c_before_any_result(owner, name, monkeypatch, capsys):
+    monkeypatch.setattr(owner, name, interrupt)
     assert main(FSM) == 130
     printed = capsys.readouterr()
     assert (printed.out, printed.err.splitlines()[-1]) == ("", "safeops-bench: interrupted.")
@@ -46,22 +43,21 @@ class Interrupt:
         if name == "torch":
             raise KeyboardInterrupt
 sys.meta_path.insert(0, Interrupt)
-from safeops_bench.cli import main
+from safeops_bench.__main__ import main
 print(main([]))
 """
     assert run_python("-c", script) == "130\n"
 
 
 def test_ctrl_c_shows_the_results_so_far_and_replaces_no_file(monkeypatch, tmp_path, capsys):
-    def once(*args, original=measure.measure):
+    def once(*args, original=measure.compare):
         result = original(*args)
-        monkeypatch.setattr(timing, "wall", interrupt)
+        monkeypatch.setattr(measure, "wall", interrupt)
         return result
 
     saved = tmp_path / "run.json"
     saved.write_text("an earlier run")
-    monkeypatch.setattr(measure, "measure", once)
-    monkeypatch.setattr(linear, "CPU_SHAPE", linear.CPU_SHAPE | {"length": 8})
+    monkeypatch.setattr(measure, "compare", once)
     assert main(["linear", "--device", "cpu", "--json", str(saved)]) == 130
     assert "linear_attention" in capsys.readouterr().out
     assert saved.read_text() == "an earlier run"

@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from safeops.diagnostics import cli
-from safeops_bench import arguments
+from safeops_bench import cli as bench_cli
 
 PINNED = Path(__file__).with_name("public_names.txt")
 MODULES = ["", ".nn", ".hf", ".fla", ".diagnostics", ".distributed"]
@@ -60,7 +60,7 @@ def describe():
                 yield from describe_class(path, value)
             else:
                 yield path + (signature(value) if callable(value) else "")
-    for command in (cli, arguments):
+    for command in (cli, bench_cli):
         yield from describe_flags(command.build_parser())
 
 

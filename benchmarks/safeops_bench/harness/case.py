@@ -1,4 +1,4 @@
-"""What a benchmark is made of."""
+"""What a benchmark is made of. A case is one job, and its contenders are ours and the peers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-# A peer may trade accuracy for speed, as fla does with tf32. It only has to do the same job.
-PEER_TOLERANCE = 5e-2
+from safeops_bench.harness.tolerance import TOLERANCE
+
+
+@dataclass
+class Setup:
+    """What the command line or a suite asks for."""
+
+    shape: dict[str, int]
+    dtype: torch.dtype
+    device: torch.device
+    variant: str = "plain"
+    compiled: bool = True  # whether our block runs under torch.compile
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def sizes(self, *names: str) -> list[int]:
+        return [self.shape[name] for name in names]
+
+    def randn(self, *sizes: int) -> Tensor:
+        return torch.randn(sizes, dtype=self.dtype, device=self.device)
 
 
 @dataclass
@@ -43,25 +62,23 @@ class Case:
     dtype: torch.dtype | None = None  # if not the first input's
     own_tolerance: float | None = None  # if not that dtype's
     least_runs: int = 0
-    weigh_on_cpu: bool = False  # find peak memory there too, which takes the profiler
+    host_bound: bool = False  # time many calls back to back, and capture no CUDA graph
+    cpu_peak_memory: bool = False  # find peak memory on a CPU too, which takes the profiler
 
-    def bind(self, function: Callable[..., Any]) -> Callable[[], Sequence[Tensor]]:
-        """The call to time. It returns tensors in the order of `expected`."""
+    def bind(self, function: Callable[..., Any]) -> Callable[[], Any]:
+        """The call to time. It returns a tensor, or several in the order of `expected`."""
 
-        def call() -> Sequence[Tensor]:
-            if self.d_out is None:
-                with torch.no_grad():
-                    out = function(*self.inputs)
-                return [out] if isinstance(out, Tensor) else list(out)
+        def forward_and_backward() -> list[Tensor]:
             leaves = [x.detach().requires_grad_() for x in self.inputs]
             out = function(*leaves)
             return [out.detach(), *torch.autograd.grad(out, leaves, self.d_out, allow_unused=True)]
 
-        return call
+        return (lambda: function(*self.inputs)) if self.d_out is None else forward_and_backward
 
-    def error(self, results: Sequence[Tensor]) -> float:
+    def error(self, results: Tensor | Sequence[Tensor]) -> float:
         """The largest relative error. For integers it is the share of entries that differ."""
         errors = []
+        results = [results] if isinstance(results, Tensor) else results
         for result, expected in zip(results, self.expected, strict=True):
             result = result.to(expected.device)
             if expected.is_floating_point():
@@ -75,11 +92,10 @@ class Case:
         return self.own_tolerance or TOLERANCE.get(self.inputs[0].dtype, 0.0)
 
 
-def model_tolerance(dtype: torch.dtype) -> float:
-    """For a whole model, where both sides round at every layer."""
-    return 1e-4 if dtype == torch.float32 else PEER_TOLERANCE
-
-
 def for_reference(x: Tensor) -> Tensor:
     """x on a device that has float64, which Apple's GPUs don't."""
     return x if x.is_cuda else x.cpu()
+
+
+def total_bytes(*tensors: Tensor) -> int:
+    return sum(x.nbytes for x in tensors)

@@ -7,9 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from safeops_bench import compile_time
-from safeops_bench.results import Measurement, Result, Run
-from safeops_bench.table import describe_shape
+from safeops_bench.harness.results import COMPILE_TIME, Measurement, Result, Run
 
 SUFFIXES = {f".{name}" for name in FigureCanvasBase.get_supported_filetypes()} - {".pgf"}
 
@@ -30,7 +28,7 @@ def _draw(axes: Axes, result: Result) -> None:
     colours = ["tab:blue"] + ["darkgray"] * len(result.peers)
     bars = axes.barh([found.name for found in everyone], times, color=colours)
     axes.bar_label(bars, [_label(found, result.ours) for found in everyone], padding=4)
-    axes.set_title(f"{result.block}, {result.task}\n{describe_shape(result)}", loc="left", size=10)
+    axes.set_title(f"{result.block}, {result.task}\n{result.describe_shape()}", loc="left", size=10)
     axes.set_xlim(0, 1.6 * max(times) or 1)
     axes.set_xticks([])
     axes.invert_yaxis()
@@ -61,6 +59,8 @@ def _lines(run: Run) -> Figure:
 
 
 def save(run: Run, path: Path) -> None:
-    with rc_context({"text.parse_math": False}):
-        draw = _lines if run.results[0].block == compile_time.BLOCK else _bars
-        draw(run).savefig(path, dpi=150)
+    draw = _lines if run.results[0].block == COMPILE_TIME else _bars
+    # With a fixed salt and no date, the same run always gives the same SVG.
+    metadata = {"metadata": {"Date": None}} if path.suffix == ".svg" else {}
+    with rc_context({"text.parse_math": False, "svg.hashsalt": "safeops"}):
+        draw(run).savefig(path, dpi=150, **metadata)

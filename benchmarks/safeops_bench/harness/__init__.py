@@ -1,0 +1,1 @@
+"""Checks, times and reports a case. It knows nothing of any particular block."""

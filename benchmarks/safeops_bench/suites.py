@@ -1,0 +1,186 @@
+"""Every subcommand with its default sizes, and the suites, which run many sizes and variants."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from safeops_bench.cases import cache, fsm, linear, models
+from safeops_bench.harness.case import Case, Setup
+
+FLOATS = ("bfloat16", "float16", "float32")
+INTEGERS = ("int64", "int32")
+MAX_STATES = 256  # TokenFSM's documented limit
+
+# A suite's job is a variant and the first sizes of its command. The other sizes keep the defaults.
+Jobs = Sequence[tuple[str, Sequence[int]]]
+
+
+@dataclass
+class Command:
+    summary: str
+    cases: Callable[[Setup], Iterator[Case]]
+    # Each size becomes a flag. Its two defaults are for CUDA and for any other device.
+    sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    variants: Sequence[str] = ()
+    dtypes: Sequence[str] = FLOATS
+    needs_transformers: bool = False
+
+    def default_shape(self, device: torch.device) -> dict[str, int]:
+        on_cuda = device.type == "cuda"
+        return {name: gpu if on_cuda else cpu for name, (gpu, cpu) in self.sizes.items()}
+
+    def default_dtype(self, device: torch.device) -> str:
+        return "float32" if self.dtypes is FLOATS and device.type != "cuda" else self.dtypes[0]
+
+
+def check_shape(shape: dict[str, int]) -> None:
+    if "live" in shape and shape["live"] > shape["capacity"]:
+        raise ValueError(f"live must be at most capacity={shape['capacity']}, got {shape['live']}")
+    if "kv_heads" in shape and shape["heads"] % shape["kv_heads"]:
+        raise ValueError(
+            f"heads must be a multiple of kv_heads={shape['kv_heads']}, got {shape['heads']}"
+        )
+    if "states" in shape and shape["states"] > MAX_STATES:
+        raise ValueError(f"states must be at most {MAX_STATES}, got {shape['states']}")
+
+
+def _run_jobs(name: str, on_gpu: Jobs, on_cpu: Jobs, setup: Setup) -> Iterator[Case]:
+    """Our blocks run uncompiled here, as the peers do, so that wall times compare."""
+    command = COMMANDS[name]
+    for variant, sizes in on_gpu if setup.on_cuda else on_cpu:
+        shape = command.default_shape(setup.device) | dict(zip(command.sizes, sizes, strict=False))
+        yield from command.cases(replace(setup, shape=shape, variant=variant, compiled=False))
+
+
+# As [batch, length, heads, dim].
+WIDE, LONG = (8, 4096, 16, 128), (1, 32768, 16, 128)
+NARROW, SMALL = (16, 2048, 16, 64), (2, 1024, 16, 128)
+BETWEEN = [(4, 4096, 16, 128), (3, 6000, 16, 128), (8, 4096, 16, 64), (2, 16384, 16, 64)]
+CPU_LINEAR = (1, 8192, 8, 64)
+
+
+def linear_suite(setup: Setup) -> Iterator[Case]:
+    on_gpu = [(x, sizes) for x in ("plain", "decay") for sizes in (WIDE, LONG, NARROW, SMALL)]
+    on_gpu += [("plain", sizes) for sizes in BETWEEN]
+    on_gpu += [("normalize", WIDE), ("normalize", NARROW), ("packed", LONG)]
+    on_cpu = [(variant, CPU_LINEAR) for variant in ("plain", "decay", "normalize", "packed")]
+    return _run_jobs("linear", on_gpu, on_cpu, setup)
+
+
+def delta_suite(setup: Setup) -> Iterator[Case]:
+    on_gpu = [("delta", sizes) for sizes in (WIDE, LONG, NARROW, SMALL)]
+    return _run_jobs("linear", on_gpu, [("delta", CPU_LINEAR)], setup)
+
+
+# As [batch, capacity, live]. The last of these has 1 GB live in bfloat16.
+DECODES = [(1, 8192, 512), (1, 32768, 32768), (32, 8192, 1024), (32, 8192, 8192)]
+GPU_CACHE_JOBS = [
+    *((variant, sizes) for variant in ("plain", "paged") for sizes in DECODES),
+    ("fp8", DECODES[-1]),
+    ("roomy", (1, 131072, 512)),
+    ("roomy", (16, 131072, 512)),
+    ("prefill", (1, 8192, 4096)),
+]
+CPU_CACHE_JOBS = [
+    *((variant, (4, 4096, 512)) for variant in ("plain", "paged", "fp8")),
+    ("roomy", (4, 131072, 512)),
+    ("prefill", (1, 4096, 1024)),
+]
+
+
+def cache_suite(setup: Setup) -> Iterator[Case]:
+    return _run_jobs("cache", GPU_CACHE_JOBS, CPU_CACHE_JOBS, setup)
+
+
+# As [batch, length].
+GPU_TOKENS = [(8, 4096), (512, 32768), (1, 2**20)]
+CPU_TOKENS = [(8, 4096), (1, 10**5), (1, 10**6), (1, 10**7)]
+STATES = (16, 64, 256)
+
+
+def fsm_suite(setup: Setup) -> Iterator[Case]:
+    on_gpu, on_cpu = ([("plain", sizes) for sizes in x] for x in (GPU_TOKENS, CPU_TOKENS))
+    yield from _run_jobs("fsm", on_gpu, on_cpu, setup)
+    for states in STATES:
+        machines = [("plain", (*sizes, states)) for sizes in GPU_TOKENS]
+        yield from _run_jobs("machine", machines, [("plain", (*CPU_TOKENS[0], states))], setup)
+    yield from _run_jobs("fsm", [("scan", GPU_TOKENS[0])], [("scan", CPU_TOKENS[0])], setup)
+
+
+# These are so small that a GPU finishes each call's kernels before the host launches the next.
+EAGER_STATE = {"batch": 1, "heads": 4, "dim": 64}
+EAGER_CACHE = {"batch": 1, "capacity": 1024, "live": 64, "heads": 8, "kv_heads": 2, "dim": 64}
+
+
+def eager_suite(setup: Setup) -> Iterator[Case]:
+    yield linear.eager_call(replace(setup, shape=EAGER_STATE))
+    yield cache.eager_kv_call(replace(setup, shape=EAGER_CACHE))
+    yield cache.eager_kv_call(replace(setup, shape=EAGER_CACHE, variant="paged"))
+    yield cache.eager_state_call(replace(setup, shape=EAGER_STATE))
+    yield from _run_jobs("decode", [("eager", ())], [("eager", ())], setup)
+
+
+COMMANDS = {
+    "linear": Command(
+        "linear_attention, forward and backward",
+        linear.attention,
+        {"batch": (8, 1), "length": (4096, 2048), "heads": (16, 8), "dim": (128, 64)},
+        variants=("plain", "decay", "normalize", "packed", "delta"),
+    ),
+    "cache": Command(
+        "KVCache, one decode step's attention",
+        cache.attention,
+        {"batch": (32, 4), "capacity": (8192, 4096), "live": (1024, 512)}
+        | {"heads": (32, 16), "kv_heads": (8, 4), "dim": (128, 64)},
+        variants=("plain", "paged", "fp8", "roomy", "prefill"),
+    ),
+    "fsm": Command(
+        "segment_fsm, or scan on its machine",
+        fsm.segments,
+        {"batch": (8, 8), "length": (4096, 4096)},
+        variants=("plain", "scan"),
+        dtypes=INTEGERS,
+    ),
+    "machine": Command(
+        "TokenFSM",
+        fsm.random_machine,
+        {"batch": (8, 8), "length": (4096, 4096), "states": (16, 16)},
+        dtypes=INTEGERS,
+    ),
+    "state": Command(
+        "StateCache, one decode step of the gated delta rule",
+        cache.state_step,
+        {"batch": (256, 8), "heads": (32, 16), "dim": (128, 128)},
+    ),
+    "train": Command(
+        "a training step of four GatedDeltaNet blocks",
+        models.training_step,
+        {"batch": (4, 1), "length": (4096, 1024), "heads": (16, 4), "dim": (128, 64)},
+    ),
+    "linear-suite": Command("linear_attention at many shapes, with its options", linear_suite),
+    "delta-suite": Command("the gated delta rule at four shapes", delta_suite),
+    "cache-suite": Command("KVCache at many shapes: pages, fp8 and prefill too", cache_suite),
+    "fsm-suite": Command(
+        "segment_fsm and TokenFSM at many shapes, and scan", fsm_suite, dtypes=INTEGERS
+    ),
+    "compile-time": Command(
+        "compile time by length, beside an unrolled loop's",
+        fsm.compile_times,
+        variants=("plain", "op"),
+        dtypes=INTEGERS,
+    ),
+    "decode": Command(
+        "Decoder, a whole model's step beside transformers' caches",
+        models.decode_step,
+        {"batch": (1, 1), "capacity": (8192, 8192), "live": (512, 512)},
+        variants=("plain", "watched"),
+        needs_transformers=True,
+    ),
+    "eager": Command(
+        "the host time of uncompiled decode calls, and of a whole Decoder step",
+        eager_suite,
+        needs_transformers=True,
+    ),
+}
+DEFAULT_COMMANDS = ("linear", "cache", "fsm")
