@@ -13,18 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from safeops_bench.harness.results import Measurement, Result, Run, Timing, three_digits
+from safeops_bench.suites import LONG, NARROW, SMALL, WIDE
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "benchmarks.md"
 REGION = re.compile(r"^(<!-- table (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
 
-SHAPE_NAMES = {
-    (8, 4096, 16, 128): "wide",
-    (1, 32768, 16, 128): "long",
-    (16, 2048, 16, 64): "narrow",
-    (2, 1024, 16, 128): "small",
-}
 Row = dict[str, str]  # a cell for each column's title
 
 
@@ -85,12 +80,17 @@ def megabytes(found: Measurement) -> str:
 
 
 def shape(result: Result) -> str:
-    name = SHAPE_NAMES.get(sizes(result))
-    return f"`{list(sizes(result))}`" + (f", {name}" if name else "")
+    names: dict[object, str] = {
+        WIDE: ", wide",
+        LONG: ", long",
+        NARROW: ", narrow",
+        SMALL: ", small",
+    }
+    return f"`{list(sizes(result))}`" + names.get(sizes(result), "")
 
 
 def job(result: Result) -> Row:
-    return {"Job": f"`{result.block}`, {result.task}", "Shape": f"`{list(sizes(result))}`"}
+    return {"Job": f"`{result.block}`, {result.task}", "Shape": shape(result)}
 
 
 # Tables.
@@ -156,7 +156,7 @@ def linear_options() -> Iterator[Row]:
 
 def linear_wall_times() -> Iterator[Row]:
     for variant, forward, training in linear_passes("plain", "decay", "delta"):
-        if SHAPE_NAMES.get(sizes(forward)) == "small":
+        if sizes(forward) == SMALL:
             both = zip(
                 (forward.ours, *forward.peers), (training.ours, *training.peers), strict=True
             )
@@ -292,7 +292,7 @@ def draw_plots(folder: Path) -> None:
     linear: Bars = {}
     suffixes = {"plain": "", "decay": ", with decay", "delta": ", gated delta rule"}
     for variant, forward, training in linear_passes(*suffixes):
-        if SHAPE_NAMES.get(sizes(forward)) in ("wide", "long", "narrow"):
+        if sizes(forward) in (WIDE, LONG, NARROW):
             label = "{batch} × {length:,} tokens, {heads} heads of {dim}".format(**forward.shape)
             linear[label + suffixes[variant]] = [
                 fastest_peer(x, "fla") for x in (forward, training)

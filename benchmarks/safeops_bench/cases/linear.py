@@ -99,7 +99,8 @@ def _expected(
     """Out and the gradients, from the PyTorch path in float64."""
     leaves = {n: for_reference(x).detach().double().requires_grad_() for n, x in inputs.items()}
     options = {n: for_reference(x) if isinstance(x, Tensor) else x for n, x in options.items()}
-    out, _ = linear_attention(backend="torch", **options | leaves)
+    options |= leaves
+    out, _ = linear_attention(backend="torch", **options)
     gradients = torch.autograd.grad(out, list(leaves.values()), for_reference(d_out).double())
     return out.detach(), gradients
 

@@ -61,6 +61,6 @@ def _lines(run: Run) -> Figure:
 def save(run: Run, path: Path) -> None:
     draw = _lines if run.results[0].block == COMPILE_TIME else _bars
     # With a fixed salt and no date, the same run always gives the same SVG.
-    metadata = {"metadata": {"Date": None}} if path.suffix == ".svg" else {}
+    metadata = {"Date": None} if path.suffix == ".svg" else None
     with rc_context({"text.parse_math": False, "svg.hashsalt": "safeops"}):
-        draw(run).savefig(path, dpi=150, **metadata)
+        draw(run).savefig(path, dpi=150, metadata=metadata)

@@ -45,7 +45,8 @@ class Measurement:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
-        return cls(**saved | {x: Timing(**saved[x]) for x in ("wall", "replay") if saved[x]})
+        timings: dict[str, Any] = {x: Timing(**saved[x]) for x in ("wall", "replay") if saved[x]}
+        return cls(**saved | timings)
 
 
 @dataclass
