@@ -33,8 +33,8 @@ def use_triton(backend: str, device: torch.device, obstacle: str | None) -> bool
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype that autocast computes in on this device, or None when it is off."""
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
+    if (kind := device.type) != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
     return None
 
 

@@ -122,11 +122,7 @@ def define_op(
                 else:
                     fields.append(argument)
             values = [fields[i] for i in order]
-            if (
-                torch.compiler.is_compiling()
-                or dispatch.needs_gradient(values)
-                or not dispatch.dispatcher_is_idle(values)
-            ):
+            if torch.compiler.is_compiling() or not dispatch.dispatcher_is_idle(values):
                 result: R = op(*values)
                 return result
             note_writes(values)

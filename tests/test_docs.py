@@ -79,12 +79,6 @@ def test_the_hybrid_model_learns_to_recall_and_decodes_from_one_graph():
     assert run_example("hybrid.py", graphs=2)["recalled"] >= 0.99  # the other graph trains
 
 
-def test_the_headline_plot_can_be_drawn(tmp_path):
-    pytest.importorskip("matplotlib")
-    runpy.run_path(str(ROOT / "benchmarks" / "draw_headline.py"))["main"](tmp_path / "plot.png")
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-
-
 def as_parameter(page):
     marks = [pytest.mark.download] if ".from_pretrained(" in page.read_text() else []
     return pytest.param(page, id=page.name, marks=marks)

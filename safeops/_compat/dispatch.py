@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_PLAIN_TYPES = {*_PLAIN_TENSORS, NoneType, bool, int, float, str}
+_PLAIN_TENSORS = {Tensor, torch.nn.Parameter}
+_PLAIN_VALUES = {NoneType, bool, int, float, str}
 
 
 def parse_schema(schema: str) -> Any:
@@ -21,19 +21,27 @@ def needs_gradient(values: Sequence[object]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*values)
 
 
+def _are_plain(values: Sequence[Any]) -> bool:
+    for x in values:
+        if (kind := type(x)) in _PLAIN_TENSORS:
+            if x.is_meta or x.is_neg():
+                return False
+        elif kind not in _PLAIN_VALUES and not (kind is list and _are_plain(x)):
+            return False
+    return True
+
+
 def dispatcher_is_idle(values: Sequence[Any]) -> bool:
     """Whether the dispatcher would do nothing with these arguments but call the op's function."""
-    if (
-        not _PLAIN_TYPES.issuperset(map(type, values))
-        or torch._C._len_torch_dispatch_stack()
+    return not (
+        torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch._C._autograd._profiler_enabled()
-    ):
-        return False
-    tensors = [x for x in values if type(x) in _PLAIN_TENSORS]
-    return bool(tensors) and not tensors[0].is_meta and not any(map(Tensor.is_neg, tensors))
+        or not _are_plain(values)
+        or needs_gradient(values)
+    )
 
 
 def below_autograd(op: Any, run: Callable[..., Any], keys: Any, values: Sequence[object]) -> Any:
@@ -60,4 +68,5 @@ def is_dtensor(x: object) -> bool:
 
 def is_exporting() -> bool:
     """On torch 2.11, the public function is also true under torch.compile. 2.16 has no flag."""
-    return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return bool(torch.compiler.is_exporting() if flag is None else flag)

@@ -98,8 +98,7 @@ class KVCache(ModuleWithPrivateState):
             order = [0, 2, 1, 3][: len(shape)] if by_head else range(len(shape))
             return torch.empty_permuted(shape, list(order), dtype=dtype, device=device).zero_()
 
-        # On a CPU, SDPA reads a row faster by head. Pages are gathered whole.
-        by_head = torch.empty(0, device=device).is_cpu and not self.is_paged
+        by_head = torch.empty(0, device=device).is_cpu  # where SDPA reads that layout faster
         shape, fp8 = (batch_size, max_length, num_kv_heads, head_dim), dtype == FP8
         # Keys and values stay apart: inductor copies a tensor that is written through a view.
         # Made in inference mode, they couldn't be written outside it.
@@ -134,10 +133,9 @@ class KVCache(ModuleWithPrivateState):
         """A cache whose sequences take pages from one pool. Its index needs a `page_table`."""
         check_size("num_pages", num_pages)
         check_size("page_size", page_size, most=MAX_TOKENS)
-        sizes = num_pages, page_size, num_kv_heads, head_dim
-        cache = cls.__new__(cls)
-        cache.is_paged = True  # first, because it decides the buffers' strides
-        cls.__init__(cache, *sizes, window=window, dtype=dtype, device=device, backend=backend)
+        options: dict[str, Any] = {"window": window, "dtype": dtype, "device": device}
+        cache = cls(num_pages, page_size, num_kv_heads, head_dim, backend=backend, **options)
+        cache.is_paged = True
         return cache
 
     @property

@@ -31,13 +31,15 @@ def _kv_backend(
     buffers: KVBuffers, index: Index, x: Tensor, backend: str, *, read_only: bool = False
 ) -> CacheBackend:
     """For a call whose queries, or else keys, are x."""
+    if backend != "triton" and backends.raises_at_once(x.device):
+        return torch_host
     (_, length, heads, head_dim), device, pool = x.shape, x.device, buffers.pool
     obstacle = attention_obstacle(x.dtype, pool.capacity(index), head_dim)
     obstacle = obstacle or group_obstacle(length, heads // buffers.keys.shape[2])
     if buffers.key_scales is not None:
         obstacle = obstacle or fp8_obstacle(device)
     chosen = select_backend(backend, device, obstacle)
-    if chosen is not torch_host and backends.raises_at_once(device):  # in Triton's interpreter
+    if backends.raises_at_once(device):  # in Triton's interpreter
         validate_host.validate(pool, index, read_only=read_only)
     return chosen
 

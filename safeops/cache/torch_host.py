@@ -1,22 +1,22 @@
 """The PyTorch back end off CUDA: it reads the index on the host, and works on live slots alone."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+import threading
+from collections.abc import Callable, Sequence
+from itertools import product
 
 import numpy as np
 import torch
-from einops import einsum, rearrange
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from safeops._backend import without_autocast
 from safeops._conv import convolve_padded
 from safeops.cache import fp8
+from safeops.cache.sdpa import attend_last
 from safeops.cache.validate_host import (
+    Integers,
     Run,
     check_ledger,
     check_progress,
-    oldest_seen,
     record_writes,
     validate,
 )
@@ -31,9 +31,8 @@ from safeops_kernels.args import (
     Query,
 )
 
-QUERY_BLOCK = 512  # bounds the size of a mask
-MAX_SCORES = 2**24  # that are held at once, where SDPA can't be used
-MAX_GATHERED = 2**22  # bytes of pages, which are then still in the CPU's cache when SDPA reads them
+MAX_GATHERED = 2**23  # bytes of pages at a time, unless one head of one sequence has more
+_thread = threading.local()
 
 
 def _tokens(x: Tensor, run: Run) -> Tensor:
@@ -78,121 +77,85 @@ def attend(buffers: KVBuffers, index: Index, new: NewKV | None, query: Query) ->
     q, runs = query.q, validate(buffers.pool, index, read_only=new is None)
     if new is not None:
         _write(buffers, runs, new)
-    if index.page_table is not None:
-        runs = [part for run in runs for part in _split_to_gather(buffers, run)]
     with without_autocast(q.device):
         if len(runs) == 1 and _tokens(q, runs[0]) is q:
-            return _attend_run(buffers, runs[0], q, query).contiguous()
+            return _attend_run(buffers, runs[0], query).contiguous()
         out = q.new_zeros(q.shape)
         for run in runs:
-            _tokens(out, run).copy_(_attend_run(buffers, run, _tokens(q, run), query))
+            _tokens(out, run).copy_(_attend_run(buffers, run, query._replace(q=_tokens(q, run))))
     return out
 
 
-def _split_to_gather(buffers: KVBuffers, run: Run) -> Iterator[Run]:
-    _, _, heads, head_dim = buffers.keys.shape
-    each = 2 * (run.positions.stop - run.oldest) * heads * head_dim * buffers.keys.itemsize
-    if (most := max(MAX_GATHERED // each, 1)) >= run.size:
-        yield run
-        return
-    for n in range(0, run.size, most):
-        size = min(most, run.size - n)
-        yield replace(
-            run, sequence=run.sequence + n, entry=run.entry + n, row=run.row + n, size=size
-        )
-
-
-def _read(buffers: KVBuffers, run: Run) -> tuple[Tensor, Tensor]:
-    """The keys and values that a run sees, as `[sequences, heads, positions, head_dim]`."""
-    keys, values, seen = buffers.keys, buffers.values, range(run.oldest, run.positions.stop)
-    if run.table is None or not (keys.is_contiguous() and values.is_contiguous()):
-        k, v = fp8.decode(buffers, _slots(run, seen, keys))
-        return k.transpose(1, 2), v.transpose(1, 2)
-
-    # Whole pages are gathered several times faster than single slots.
-    _, page_size, heads, head_dim = keys.shape
-    table = run.table[run.rows, seen.start // page_size : seen[-1] // page_size + 1]
-    pages = torch.from_numpy(table.flatten()).to(keys.device)
-    # One allocation for both. malloc would hand two back to the system, to fault in at each call.
-    both = keys.new_empty(2, table.size, page_size, heads, head_dim)
-    for buffer, gathered in zip((keys, values), fp8.raw(both).unbind(), strict=True):
-        torch.index_select(fp8.raw(buffer), 0, pages, out=gathered)
-    if buffers.key_scales is not None and buffers.value_scales is not None:
-        both = fp8.dequantise(
-            both, torch.stack([buffers.key_scales[pages], buffers.value_scales[pages]])
-        )
-    both = both.view(2, run.size, -1, heads, head_dim).narrow(2, seen.start % page_size, len(seen))
-    k, v = both.transpose(2, 3).unbind()
-    return k, v
-
-
-def _attend_run(buffers: KVBuffers, run: Run, q: Tensor, query: Query) -> Tensor:
-    (k, v), window = _read(buffers, run), buffers.window
-    count, length = len(run.tokens), run.positions.stop - run.oldest
-    reach = min(length, window or length)
-    if query.softcap is None and query.sinks is None and query.softmax_scale > 0:
-        attend_last = _attend_by_sdpa
-        block = count if count == length == reach else QUERY_BLOCK  # the first needs no mask
+def _attend_run(buffers: KVBuffers, run: Run, query: Query) -> Tensor:
+    keys, values = buffers.keys, buffers.values
+    if run.table is not None and _is_by_head(keys) and _is_by_head(values):
+        return _attend_pages(buffers, run, run.table, query)
+    pages, slots = _slots(run, range(run.oldest, run.positions.stop), keys)
+    if isinstance(pages, slice) and isinstance(slots, slice) and buffers.key_scales is None:
+        k, v = _heads_first(keys, pages, slots), _heads_first(values, pages, slots)
     else:
-        attend_last = _attend_by_scores
-        per_query = run.size * q.shape[2] * (reach + QUERY_BLOCK)
-        block = max(1, min(QUERY_BLOCK, MAX_SCORES // per_query))
-    if count <= block:
-        out = attend_last(q, k, v, query, window)
-        return out if out.dtype == q.dtype else out.to(q.dtype)
+        k, v = (x.transpose(1, 2) for x in fp8.decode(buffers, (pages, slots)))
+    return attend_last(query, k, v, buffers.window)
 
-    out = q.new_empty(q.shape)
-    for begin in range(0, count, block):
-        p, tokens = run.positions[begin : begin + block], slice(begin, begin + block)
-        part = slice(oldest_seen(window, p.start) - run.oldest, p.stop - run.oldest)
-        out[:, tokens] = attend_last(q[:, tokens], k[:, :, part], v[:, :, part], query, window)
+
+def _heads_first(buffer: Tensor, rows: slice, slots: slice) -> Tensor:
+    """`buffer[rows, slots].transpose(1, 2)` in one call, which counts in a decode step."""
+    (_, _, heads, head_dim), (by_row, by_slot, by_head, by_dim) = buffer.shape, buffer.stride()
+    shape = rows.stop - rows.start, heads, slots.stop - slots.start, head_dim
+    offset = buffer.storage_offset() + rows.start * by_row + slots.start * by_slot
+    return buffer.as_strided(shape, (by_row, by_head, by_slot, by_dim), offset)
+
+
+def _is_by_head(buffer: Tensor) -> bool:
+    """Whether each page holds its heads one after another, as in a cache made on the CPU."""
+    _, page_size, heads, size = buffer.shape
+    return buffer.stride() == (heads * page_size * size, size, page_size * size, 1)
+
+
+def _attend_pages(buffers: KVBuffers, run: Run, table: Integers, query: Query) -> Tensor:
+    """Gathers the live pages, for as many sequences and heads at a time as MAX_GATHERED allows."""
+    q, (_, page_size, heads, head_dim) = query.q, buffers.keys.shape
+    pages = table[run.rows, None, run.oldest // page_size : run.positions[-1] // page_size + 1]
+    blocks = pages * np.int64(heads) + np.arange(heads)[:, None]  # [sequences, heads, pages]
+    each = 2 * pages.shape[2] * page_size * head_dim * buffers.keys.itemsize
+    if (at_once := max(MAX_GATHERED // each, 1)) >= run.size * heads:
+        return attend_last(query, *_gather(buffers, run, blocks), buffers.window)
+    out, group, step = q.new_empty(q.shape), q.shape[2] // heads, max(at_once // heads, 1)
+    for n, h in product(range(0, run.size, step), range(0, heads, at_once)):
+        members, own = slice(n, n + step), slice(h * group, (h + at_once) * group)
+        sinks = None if query.sinks is None else query.sinks[own]
+        k, v = _gather(buffers, run, blocks[members, h : h + at_once])
+        part = query._replace(q=q[members, :, own], sinks=sinks)
+        out[members, :, own] = attend_last(part, k, v, buffers.window)
     return out
 
 
-# These take q as [B, T, H, D], and k and v as [B, H, N, D]. The queries are the last tokens of k
-# and v, which start at the first query's window.
+def _room_to_gather(like: Tensor, count: int) -> Tensor:
+    """Memory that this thread reuses. Faulting in new memory takes longer than the attention."""
+    if not like.is_cpu or count * like.itemsize > MAX_GATHERED:
+        return like.new_empty(count)
+    if not hasattr(_thread, "room"):
+        with torch.inference_mode(False):
+            _thread.room = like.new_empty(MAX_GATHERED, dtype=torch.uint8)
+    room: Tensor = _thread.room
+    return room.view(like.dtype)[:count]
 
 
-def _visible(q: Tensor, k: Tensor, window: int | None) -> Tensor:
-    count, length = q.shape[1], k.shape[2]
-    mask = q.new_ones(count, length, dtype=torch.bool).tril_(length - count)
-    return mask if window is None else mask.triu_(length - count - window + 1)
-
-
-def _promote(*tensors: Tensor, least: torch.dtype) -> list[Tensor]:
-    dtype = torch.promote_types(tensors[0].dtype, least)
-    return [x.to(dtype) for x in tensors]
-
-
-def _attend_by_sdpa(q: Tensor, k: Tensor, v: Tensor, query: Query, window: int | None) -> Tensor:
-    if q.dtype != k.dtype:  # from fp8
-        q, k, v = _promote(q, k, v, least=k.dtype)
-    (batch, count, heads, size), (_, kv_heads, length, _) = q.shape, k.shape
-    if count == 1:
-        # GQA: a group of heads poses as several queries of one head, and so reads its keys once.
-        groups = q.reshape(batch, kv_heads, -1, size)
-        out = scaled_dot_product_attention(groups, k, v, scale=query.softmax_scale)
-        return out.reshape(batch, 1, heads, size)
-    causal = count == length and (window is None or length <= window)
-    mask = None if causal else _visible(q, k, window)
-    return scaled_dot_product_attention(
-        q.transpose(1, 2), k, v, mask, is_causal=causal, scale=query.softmax_scale, enable_gqa=True
-    ).transpose(1, 2)
-
-
-def _attend_by_scores(q: Tensor, k: Tensor, v: Tensor, query: Query, window: int | None) -> Tensor:
-    """For softcap and sinks, and a scale that isn't positive: SDPA scales its causal mask too."""
-    q, k, v = _promote(q, k, v, least=torch.float32)
-    groups = rearrange(q * query.softmax_scale, "b t (h g) d -> b h g t d", h=k.shape[1])
-    scores = einsum(groups, k, "b h g t d, b h n d -> b h g t n")
-    if query.softcap is not None:
-        scores.div_(query.softcap).tanh_().mul_(query.softcap)
-    scores.masked_fill_(~_visible(q, k, window), -torch.inf)
-    weights = scores.softmax(-1)
-    if query.sinks is not None:
-        sinks = rearrange(query.sinks, "(h g) -> h g 1 1", h=k.shape[1])
-        weights *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
-    return einsum(weights, v, "b h g t n, b h n d -> b t h g d").flatten(2, 3)
+def _gather(buffers: KVBuffers, run: Run, blocks: Integers) -> tuple[Tensor, Tensor]:
+    """The keys and values that a run sees. A block is one head's part of a page."""
+    keys, (num_pages, page_size, heads, head_dim) = buffers.keys, buffers.keys.shape
+    numbers, size = torch.from_numpy(blocks.ravel()).to(keys.device), page_size * head_dim
+    both = _room_to_gather(keys, 2 * blocks.size * size).view(2, blocks.size, size)
+    for buffer, gathered in zip((keys, buffers.values), fp8.raw(both).unbind(), strict=True):
+        as_blocks = fp8.raw(buffer).as_strided((num_pages * heads, size), (size, 1))
+        torch.index_select(as_blocks, 0, numbers, out=gathered)
+    both = both.view(2, blocks.shape[0], blocks.shape[1], -1, head_dim)
+    if buffers.key_scales is not None and buffers.value_scales is not None:
+        at = numbers // heads, slice(None), numbers % heads
+        scales = torch.stack([buffers.key_scales[at], buffers.value_scales[at]])
+        both = fp8.dequantise(both, scales.view(both.shape[:4]))
+    k, v = both.narrow(3, run.oldest % page_size, run.positions.stop - run.oldest).unbind()
+    return k, v
 
 
 def _advance(pool: Pool, index: Index, progress: Progress) -> list[Run]:

@@ -1,10 +1,12 @@
 """Pages, windows, rings, packing, fp8, softcap and sinks, alone and together."""
 
+import threading
+
 import pytest
 import torch
 
 from safeops import CacheIndex, KVCache
-from safeops.cache import reference, torch_host
+from safeops.cache import reference, sdpa, torch_host
 from tests.cache.mirror import FP8, Mirror, contents, for_random_sessions, span
 from tests.helpers import KERNEL_DTYPES, assert_near, randn, short_id
 
@@ -82,7 +84,7 @@ def test_a_window_ends_exactly_at_its_edge(path, kind):
 
 @pytest.mark.parametrize("window", [1, 63, 64, 65, 200, 2**30])
 def test_a_long_prefill_with_a_window(path, window, monkeypatch):
-    monkeypatch.setattr(torch_host, "QUERY_BLOCK", 70)
+    monkeypatch.setattr(sdpa, "QUERY_BLOCK", 70)
     mirror = Mirror(1, 500, 1, 16, group=1, window=window, dtype=torch.float16, **path)
     mirror.step([span(0, 260, left=3)])
     mirror.step([span(260, 140, left=130)], softcap=3.0)
@@ -258,3 +260,21 @@ def test_copy_rows_takes_ints_and_a_length(path, compiled):
 
     (torch.compile(copy, fullgraph=True) if compiled else copy)()
     assert torch.equal(cache.keys, expected)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("blocks", [1, 2, 6, 99], ids="heads_at_once={}".format)
+def test_the_cpu_gathers_pages_in_parts(monkeypatch, blocks, fp8):
+    monkeypatch.setattr(torch_host, "MAX_GATHERED", blocks * 2 * 32 * 16 * (1 if fp8 else 4))
+    monkeypatch.setattr(torch_host, "_thread", threading.local())
+    mirror = Mirror(3, 48, 3, 16, page_size=16, window=20, fp8=fp8, device="cpu").fill(25)
+    mirror.step([span(25, 3)] * 3, sinks=randn(6, device="cpu"))
+    mirror.step([[28]] * 3)
+
+
+def test_the_cpu_reads_pages_that_were_laid_out_for_a_gpu():
+    mirror = Mirror(2, 48, 3, 16, page_size=16, device="cpu")
+    mirror.cache.keys, mirror.cache.values = (
+        x.contiguous() for x in (mirror.cache.keys, mirror.cache.values)
+    )
+    mirror.fill(25).step([[25], [25]])
