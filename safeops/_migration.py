@@ -1,14 +1,109 @@
-"""Opens pickles that name a class in a module that has since moved.
+"""Opens what earlier versions pickled. Nothing else in safeops knows their names or their layout.
 
-Pickle looks the module up in `sys.modules`, after importing its package, and so safeops itself.
+Pickle finds a class by importing its module and asking for its name. Importing any module of ours
+imports safeops first, which makes each old module answer for the names in `MOVED_CLASSES`.
 """
 
+import gc
 import sys
+from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
 
-MOVED_MODULES = {
-    "safeops.cache.state.module": "safeops.cache.state",
+from safeops.hf.gated_delta import GatedDeltaMixin
+from safeops.hf.generate import BaseModelMixin, adapt_for_generate
+from safeops.hf.models import GATED_DELTA_LAYERS
+from safeops.hf.packing import PackingMixin
+from safeops.hf.subclass import adapt
+
+# An old module must be gone, or be one that `import safeops` loads.
+MOVED_CLASSES = {
+    "safeops.cache.state.module:StateCache": "safeops.cache.state:StateCache",
+    "safeops.hf.attention:Route": "safeops._migration:OldForward",
+    "safeops.hf.generation:GenerationCache": "safeops.hf.generation_cache:GenerationCache",
+    "safeops.hf.generation:MaskMaker": "safeops._migration:OldMaskFunction",
+    "safeops.hf.generation:_Layer": "safeops.hf.generation_cache:_Layer",
+    "safeops.hf.packing:PackedBody": "safeops.hf.packing:PackingMixin",
+    "safeops.hf.progress:Extent": "safeops.hf.generation_cache:CachedTokens",
+    "safeops.hf.progress:Progress": "safeops.hf.generation_cache:Progress",
+    "safeops.hf.routing:RoutedBody": "safeops.hf.generate:BaseModelMixin",
+    "safeops.hf.routing:RoutedModel": "safeops.hf.generate:CausalLMMixin",
 }
+OLD_LAYERS_MODULE = "safeops.hf.delta"  # It had a subclass of each gated-delta layer.
 
 
 def alias_moved_modules() -> None:
-    sys.modules.update({old: sys.modules[new] for old, new in MOVED_MODULES.items()})
+    for name in {path.partition(":")[0] for path in MOVED_CLASSES} | {OLD_LAYERS_MODULE}:
+        module = sys.modules.setdefault(name, ModuleType(name))
+        vars(module)["__getattr__"] = partial(_find_class, name)
+
+
+def _find_class(module: str, name: str) -> Any:
+    if module == OLD_LAYERS_MODULE and name in GATED_DELTA_LAYERS:
+        return type(name, (OldGatedDeltaLayer,), {})
+    if (path := MOVED_CLASSES.get(f"{module}:{name}")) is None:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return resolve_name(path)
+
+
+# Version 0.1.0 adapted a transformers model by changing its attributes and layers, and not its
+# class. Pickle builds those parts while the model that owns them exists but is still empty. So
+# each class below stands in for one such part, and adapts its owner as today's are adapted.
+
+
+class OldForward:
+    """Stands in for the `forward` that `make_cache` set on a base model."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _once_unpickled(state["body"], self._upgrade)
+
+    def _upgrade(self, base_model: Any) -> None:
+        del base_model.forward
+        adapt(base_model, BaseModelMixin)
+
+
+class OldMaskFunction:
+    """Stands in for the `create_masks_for_generate` that `make_cache` set on a model."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from transformers import GenerationMixin
+
+        self.original = state["original"]
+        for model in _being_unpickled(GenerationMixin):
+            _once_unpickled(model, self._upgrade)
+
+    @staticmethod
+    def _upgrade(model: Any) -> None:
+        if isinstance(old := vars(model).get("create_masks_for_generate"), OldMaskFunction):
+            model.create_masks_for_generate = old.original
+            adapt_for_generate(model)
+
+
+class OldGatedDeltaLayer:
+    """Stands in for a layer that `use_linear_attention` or a `Decoder` had converted."""
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        spec = GATED_DELTA_LAYERS[type(self).__name__]
+        self.__class__ = getattr(spec.modeling(), spec.layer_class)
+        adapt(self, GatedDeltaMixin)
+        self.__setstate__(state)
+        for base_model in _being_unpickled(getattr(spec.modeling(), spec.base_model_class)):
+            adapt(base_model, PackingMixin)
+
+
+def _being_unpickled(cls: type) -> list[Any]:
+    """The instances that await their state. Nothing in a pickle leads from a part to its owner."""
+    return [x for x in gc.get_objects() if issubclass(type(x), cls) and not vars(x)]
+
+
+def _once_unpickled(module: Any, upgrade: Callable[[Any], None]) -> None:
+    """Call `upgrade(module)` once pickle has given the module its state."""
+
+    def set_state(state: dict[str, Any]) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        upgrade(module)
+
+    vars(module)["__setstate__"] = set_state

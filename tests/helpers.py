@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from safeops.hf.support import HYBRID_TYPES
+from safeops.hf.models import MODELS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -16,6 +16,9 @@ BACKENDS = ["torch", pytest.param("triton", marks=needs_triton)]
 
 KERNEL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+HYBRID_TYPES = tuple(name for name, spec in MODELS.items() if spec.gated_delta)
+ATTENTION_TYPES = tuple(name for name in MODELS if name not in HYBRID_TYPES)
 
 
 def randn(*shape, dtype=torch.float32, device=DEVICE):
@@ -108,22 +111,29 @@ def tiny_model(model_type="llama", device=DEVICE, **overrides):
 
 
 def tiny_variant(model_type, **overrides):
-    """With every feature of its type in use, and stock attention that applies them all."""
-    mixed = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
-    experts = {"sliding_window": 3, "num_local_experts": 4, "num_experts_per_tok": 2}
-    caps = {"final_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}
-    features = {
+    """With every feature of its type in use, and stock attention that applies them all.
+
+    The features are read from transformers' config, so that a spec that misses one fails.
+    """
+    import transformers
+
+    defaults, features = transformers.AutoConfig.for_model(model_type), {}
+    if hasattr(defaults, "sliding_window"):
+        features |= {"sliding_window": 3, "use_sliding_window": True}
+        if getattr(defaults, "layer_types", None):
+            features["layer_types"] = ["sliding_attention", "full_attention"]
+    if hasattr(defaults, "final_logit_softcapping"):
+        features["final_logit_softcapping"] = 2.0
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    others = {  # Stock code applies these, so no spec mentions them.
         "gpt2": {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True},
-        "mistral": {"sliding_window": 3},
         "mixtral": experts,
-        "phi3": {"sliding_window": 3, "partial_rotary_factor": 0.5},
-        "qwen3_moe": experts | {"use_sliding_window": True, "moe_intermediate_size": 16},
-        "gemma2": mixed | caps | {"attn_logit_softcapping": 1.5},
-        "gemma3_text": mixed | caps,
-        "olmo3": mixed,
-        "gpt_oss": experts | mixed,
-        **dict.fromkeys(("qwen2", "qwen3", "smollm3"), mixed | {"use_sliding_window": True}),
+        "phi3": {"partial_rotary_factor": 0.5},
+        "qwen3_moe": experts | {"moe_intermediate_size": 16},
+        "gemma2": {"query_pre_attn_scalar": 9, "attn_logit_softcapping": 1.5},
+        "gemma3_text": {"query_pre_attn_scalar": 9},
+        "gpt_oss": experts,
     }
-    model = tiny_model(model_type, **features.get(model_type, {}) | overrides)
+    model = tiny_model(model_type, **features | others.get(model_type, {}) | overrides)
     model.set_attn_implementation("eager")
     return model

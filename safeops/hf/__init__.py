@@ -1,7 +1,7 @@
-"""Adapters for transformers. They import it when used, so safeops imports without it."""
+"""Adapters for transformers. They import it only when used, so safeops imports without it."""
 
 from safeops.hf.decoder import Decoder
-from safeops.hf.delta import use_linear_attention
-from safeops.hf.install import make_cache
+from safeops.hf.gated_delta import use_linear_attention
+from safeops.hf.generate import make_cache
 
 __all__ = ["Decoder", "make_cache", "use_linear_attention"]

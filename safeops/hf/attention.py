@@ -1,29 +1,41 @@
-"""Routes a model's attention to our caches, while its other calls go on as before."""
+"""Runs a base model on our caches, through transformers' `AttentionInterface`.
+
+The model itself is left alone. What runs is a view: a second base model over the same weights,
+whose config names our attention function.
+"""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from safeops._backend import Backend
 from safeops._compat import alias_module, detach_buffers
-from safeops.cache import CacheIndex
-from safeops.hf import delta
-from safeops.hf.migration import Route as Route  # pickles name it here
+from safeops.cache import CacheIndex, KVCache, StateCache
+from safeops.hf import gated_delta
+from safeops.hf.models import spec_of
+from safeops.hf.support import CHANGING_ROPE_TYPES
 
 IMPLEMENTATION = "safeops"
-CACHE_ARGUMENTS = ("past_key_values", "cache")  # its name before and from transformers 5.27
-VIEW = "_safeops_view"  # the attribute in which a base model keeps its `View`
-RECORDINGS = ("output_attentions", "output_hidden_states", "output_router_logits")
+VIEW = "_safeops_view"  # Under `make_cache`, a base model keeps its view in this attribute.
+POSITIONS = "safeops_positions"  # Under this key, `generate` passes our positions as a mask.
+EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
 @dataclass
-class Step:
-    """Travels with one call, as the keyword argument `safeops_step`."""
+class ForwardContext:
+    """Reaches every layer of one call, as the keyword argument `safeops_context`."""
 
     caches: list[Any]
     index: CacheIndex | Tensor
-    served: list[int]  # the layers that have called us
+    served: list[int]  # These layers have taken their cache so far.
+
+    def cache_of(self, mixer: Any) -> Any:
+        self.served.append(mixer.layer_idx)
+        return self.caches[mixer.layer_idx]
 
 
 def _attend(
@@ -34,87 +46,110 @@ def _attend(
     attention_mask: None,
     *,
     scaling: float,
-    safeops_step: Step,
+    safeops_context: ForwardContext,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **ignored: object,
 ) -> tuple[Tensor, None]:
-    safeops_step.served.append(module.layer_idx)
+    cache, index = safeops_context.cache_of(module), safeops_context.index
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    cache = safeops_step.caches[module.layer_idx]
-    return cache(q, k, v, safeops_step.index, scale=scaling, softcap=softcap, sinks=s_aux), None
+    return cache(q, k, v, index, scale=scaling, softcap=softcap, sinks=s_aux), None
 
 
 def register() -> None:
-    """No mask function goes with the name, so transformers builds no mask."""
+    """Register our attention function. It has no mask function, so transformers builds no mask."""
     from transformers import AttentionInterface
 
     AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
-def _layers_name(body: Any) -> str:
-    return "h" if body.config.model_type == "gpt2" else "layers"
-
-
-def _attention_name(layer: Any) -> str:
-    return next((name for name in ("linear_attn", "attn") if hasattr(layer, name)), "self_attn")
-
-
-def attention_layers(body: Any) -> list[Any]:
-    """Of either kind."""
-    used = body.h if _layers_name(body) == "h" else body.layers[: body.config.num_hidden_layers]
-    return [getattr(layer, _attention_name(layer)) for layer in used]
-
-
-def reroute(body: Any) -> Any:
-    """A view of a base model that shares its weights, and whose attention comes to us.
+def make_view(base_model: Any) -> Any:
+    """A view of a base model, which shares its weights and whose attention comes to us.
 
     The attention function is named in the config, where transformers also reads it to choose
     masks, flash kernels and outputs. A config of our own leaves the original's calls as they were.
     """
     register()
-    config = copy.deepcopy(body.config)
+    spec, config = spec_of(base_model), copy.deepcopy(base_model.config)
     config._attn_implementation = IMPLEMENTATION
-    config.pad_token_id = None  # or GPT-2 would sync, to look for padding in its input
-    for name in RECORDINGS:
+    config.pad_token_id = None  # Some models would sync, to look for padding in their input.
+    for name in EXTRA_OUTPUTS:
         setattr(config, name, False)
 
-    layers = _layers_name(body)
-    children = {layers: nn.ModuleList()}
-    for original in getattr(body, layers):
-        name = _attention_name(original)
-        attention = alias_module(getattr(original, name))
-        attention.config = config
-        if name == "linear_attn":
-            delta.convert(attention, "auto")
-        layer = alias_module(original, **{name: attention})
-        layer.training = False  # or gradient checkpointing could run it twice
-        children[layers].append(layer)
-    rotary = getattr(body, "rotary_emb", None)
-    if rotary is not None and rotary.rope_type in ("dynamic", "longrope"):
+    layers = nn.ModuleList()
+    for original in getattr(base_model, spec.layers):
+        mixer = alias_module(spec.mixer(original))
+        mixer.config = config
+        if spec.is_gated_delta(original):
+            gated_delta.adapt_layer(mixer, "auto")
+        layer = alias_module(original, **{spec.mixer_name(original): mixer})
+        layer.training = False  # Gradient checkpointing could run it twice.
+        layers.append(layer)
+    children = {spec.layers: layers}
+    rotary = getattr(base_model, "rotary_emb", None)
+    if rotary is not None and rotary.rope_type in CHANGING_ROPE_TYPES:
         # Within the lengths that we serve, the frequencies stay the first ones.
         children["rotary_emb"] = rotary = detach_buffers(alias_module(rotary))
         rotary.rope_type, rotary.inv_freq = "default", rotary.original_inv_freq
-    view = alias_module(body, **children)
+    view = alias_module(base_model, **children)
     view.config, view.training = config, False
-    vars(view).pop("forward", None)  # a wrapper, which would call the original
+    vars(view).pop("forward", None)  # A wrapper there would call the original.
     return view
 
 
-def run(forward: Any, caches: nn.ModuleList, index: CacheIndex | Tensor, **inputs: Any) -> Any:
-    """Call a view, and make sure that its attention was ours."""
-    step = Step(list(caches), index, served=[])
-    outputs = forward(**inputs, use_cache=False, return_dict=True, safeops_step=step)
-    if step.served != list(range(len(caches))):
+def run_view(forward: Any, caches: list[Any], index: CacheIndex | Tensor, **inputs: Any) -> Any:
+    """Call a view, and make sure that each of its layers used our cache."""
+    context = ForwardContext(caches, index, served=[])
+    outputs = forward(**inputs, use_cache=False, return_dict=True, safeops_context=context)
+    if context.served != list(range(len(caches))):
         raise NotImplementedError(
             f"safeops can't serve this model: each of its {len(caches)} layers must call "
-            f"transformers' attention interface once, but the calls came from {step.served}."
+            f"transformers' attention interface once, but the calls came from {context.served}."
         )
     return outputs
 
 
-class View:
-    """Holds a view in its base model, where it mustn't count as a child."""
+def make_layer_caches(
+    model: Any,
+    make_kv_cache: Callable[..., KVCache],
+    batch_size: int,
+    cache_dtype: torch.dtype | None,
+    backend: Backend,
+) -> nn.ModuleList:
+    """One cache for each layer. `make_kv_cache` takes `KVCache`'s arguments from the heads on."""
+    if cache_dtype not in (None, model.dtype, torch.float8_e4m3fn):
+        raise ValueError(
+            f"cache_dtype must be the model's {model.dtype} or torch.float8_e4m3fn, "
+            f"got {cache_dtype!r}."
+        )
+    spec, base_model, caches = spec_of(model), model.base_model, nn.ModuleList()
+    options = {"device": model.device, "backend": backend}
+    layers, windows = spec.decoder_layers(base_model), spec.windows(base_model)
+    for layer, window in zip(layers, windows, strict=True):
+        mixer = spec.mixer(layer)
+        if spec.is_gated_delta(layer):
+            cache: nn.Module = StateCache(
+                batch_size,
+                mixer.num_v_heads,
+                mixer.head_k_dim,
+                mixer.head_v_dim,
+                conv_dim=mixer.conv_dim,
+                conv_size=mixer.conv_kernel_size,
+                dtype=torch.promote_types(model.dtype, torch.float32),
+                **options,
+            )
+        else:
+            heads, dtype = getattr(model.config, spec.kv_heads), cache_dtype or model.dtype
+            cache = make_kv_cache(heads, mixer.head_dim, window=window, dtype=dtype, **options)
+        caches.append(cache)
+    return caches
 
-    def __init__(self, body: Any) -> None:
-        self.module = reroute(body)
+
+def check_cache_fits(base_model: Any, cache: KVCache, remedy: str) -> None:
+    """Raise if the model was moved or cast after its caches were made."""
+    weight, keys = base_model.get_input_embeddings().weight, cache.keys
+    if weight.device != keys.device or (weight.dtype != keys.dtype and cache.key_scales is None):
+        raise ValueError(
+            f"The model is now {weight.dtype} on {weight.device}, but its caches are "
+            f"{keys.dtype} on {keys.device}. {remedy}"
+        )

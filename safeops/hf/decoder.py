@@ -1,5 +1,6 @@
-"""A transformers model as a function of tokens and a cache index."""
+"""`Decoder`: a transformers model as a function of tokens and a cache index."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from safeops.cache import CacheIndex, KVCache, PageAllocator, screen_index
 from safeops.cache.index import pack_index, unpack_index
 from safeops.cache.pages import pool_sizes
 from safeops.hf import attention, support
+from safeops.hf.models import spec_of
 from safeops_kernels.common.hardware import cdiv
 
 
@@ -34,7 +36,7 @@ class Decoder(nn.Module):
         caches: Each layer's `KVCache`, or for a gated-delta layer its `StateCache`.
     """
 
-    caches: Any  # a ModuleList, which can't say what it holds
+    caches: Any  # It is a ModuleList, whose type can't say what it holds.
 
     def __init__(
         self,
@@ -50,8 +52,12 @@ class Decoder(nn.Module):
         super().__init__()
         pool = pool_sizes(batch_size, max_length, num_pages, page_size)
         self.batch_size, self.max_length = int(batch_size), int(max_length)
-        if pool is not None:
-            max_length = cdiv(max_length, pool[1]) * pool[1]  # the last page may fill up
+        if pool is None:
+            make_kv_cache = partial(KVCache, batch_size, max_length)
+        else:
+            num_pages, page_size = pool
+            make_kv_cache = partial(KVCache.paged, num_pages, page_size)
+            max_length = cdiv(max_length, page_size) * page_size  # The last page may fill up.
         support.check_model(model, max_length, "Decoder")
         if has_forward_hooks(model):
             raise NotImplementedError(
@@ -59,13 +65,15 @@ class Decoder(nn.Module):
                 "run; register them on the Decoder instead."
             )
         self._slots = int(max_length)
-        self._body_name: str = model.base_model_prefix  # so that state_dicts have the same keys
-        self._logit_cap = support.logit_cap(model.config)
-        self.add_module(self._body_name, attention.reroute(model.base_model))
+        self._logit_cap = None
+        if spec_of(model).caps_logits:
+            self._logit_cap = model.config.final_logit_softcapping
+        self._body_name: str = model.base_model_prefix  # So the state_dicts have the same keys.
+        self.add_module(self._body_name, attention.make_view(model.base_model))
         self.lm_head = model.lm_head
-        make = KVCache if pool is None else KVCache.paged
-        sizes = pool or (batch_size, max_length), batch_size
-        self.caches = support.make_layer_caches(model, make, *sizes, cache_dtype, backend)
+        self.caches = attention.make_layer_caches(
+            model, make_kv_cache, batch_size, cache_dtype, backend
+        )
 
     def _first_kv_cache(self) -> KVCache:
         return next(cache for cache in self.caches if isinstance(cache, KVCache))
@@ -93,42 +101,46 @@ class Decoder(nn.Module):
             are ignored, and its logits are zeros. A bad index changes no layer: it raises on the
             CPU, and on CUDA gives its sequence NaN.
         """
-        body, first = getattr(self, self._body_name), self._first_kv_cache()
-        support.check_cache_fits(body, first, "Call .to() on the Decoder, which converts both.")
+        view, caches = getattr(self, self._body_name), list(self.caches)
+        first = self._first_kv_cache()
+        attention.check_cache_fits(view, first, "Call .to() on the Decoder, which converts both.")
+        keys = first.keys
         check_tensor("tokens", tokens, INDEX_DTYPES)
-        check_device("tokens", tokens, "the model", first.keys.device)
+        check_device("tokens", tokens, "the model", keys.device)
         if tokens.ndim != 2 or tokens.numel() == 0:
             raise ValueError(f"tokens must be [batch, time], not empty, got {list(tokens.shape)}.")
-        found = unpack_index(index, tokens.shape[0], tokens.shape[1], tokens.device)
-        positions, cu_seqlens = found.positions, found.cu_seqlens
-        live = positions >= 0
-        if cu_seqlens is not None:
-            live = live & (torch.arange(tokens.shape[1], device=tokens.device) < cu_seqlens[-1])
-        if found.page_table is not None and first.is_paged:  # later positions weren't checked
-            width = self._slots // first.keys.shape[1]
-            found = found._replace(page_table=found.page_table[:, :width])
-        index, refused = screen_index(pack_index(found), self.caches)
+        batch, length = tokens.shape
+        given = unpack_index(index, batch, length, keys.device)
+        if given.page_table is not None and first.is_paged:
+            # The model was checked only up to `_slots`, so a later position must be a bad index.
+            given = given._replace(page_table=given.page_table[:, : self._slots // keys.shape[1]])
+        index, refused = screen_index(pack_index(given), caches)
 
-        hidden = attention.run(
-            body,
-            self.caches,
-            index,
-            input_ids=torch.where(live, tokens, 0),
-            # A bad one mustn't assert in a lookup.
-            position_ids=positions.clamp(0, self._slots - 1),
-        ).last_hidden_state
-        hidden = hidden.masked_fill(refused[:, :, None], torch.nan)
+        padding = given.positions < 0
+        if given.cu_seqlens is not None:
+            padding = padding | (torch.arange(length, device=keys.device) >= given.cu_seqlens[-1])
+        # Neither padding nor a bad position may reach an embedding, where it would assert.
+        ids, positions = tokens.masked_fill(padding, 0), given.positions.clamp(0, self._slots - 1)
+        outputs = attention.run_view(view, caches, index, input_ids=ids, position_ids=positions)
+        hidden = outputs.last_hidden_state.masked_fill(refused.unsqueeze(2), torch.nan)
         if last_only:
-            hidden, live = _take_last(hidden, live, cu_seqlens)
-        logits: Tensor = self.lm_head(hidden)
+            hidden, padding = _take_last(hidden, padding, given.cu_seqlens)
+        return self._logits(hidden, padding.unsqueeze(2))
+
+    def _logits(self, hidden: Tensor, padding: Tensor) -> Tensor:
+        """The logits, with zeros for padding. It may write to `hidden`."""
+        head = self.lm_head
+        # Zeroing the head's input saves a pass over the far larger logits.
+        zero_input = _maps_zero_to_zero(head)
+        logits: Tensor = head(hidden.masked_fill_(padding, 0) if zero_input else hidden)
         if self._logit_cap is not None:
             logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
-        return logits.masked_fill(~live[:, :, None], 0)
+        return logits if zero_input else logits.masked_fill(padding, 0)
 
     def check(self) -> None:
         """Raise IndexError if the GPU has met a bad index since the last check. Syncs."""
         errors = []
-        for cache in self.caches:  # they got the same indices: report a fault once
+        for cache in self.caches:  # They all got the same indices, so one error says it all.
             try:
                 cache.check()
             except IndexError as error:
@@ -137,18 +149,27 @@ class Decoder(nn.Module):
             raise errors[0]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        attention.register()  # unpickled in a new process
+        attention.register()  # This may be a new process.
         nn.Module.__setstate__(self, state)
 
 
-def _take_last(hidden: Tensor, live: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each sequence's last real token, as [sequences, 1, dim], and whether it has one."""
-    length = live.shape[1]
-    numbers = torch.where(live, torch.arange(length, device=live.device), -1)
+def _maps_zero_to_zero(head: nn.Module) -> bool:
+    """Whether it is a plain `Linear` with no bias: not quantized, wrapped or hooked."""
+    if type(head) is not nn.Linear or "forward" in vars(head) or has_forward_hooks(head):
+        return False
+    return head.bias is None and type(head.weight) is nn.Parameter
+
+
+def _take_last(hidden: Tensor, padding: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each sequence's last real token, as `[sequences, 1, dim]`, and whether it lacks one."""
+    length = padding.shape[1]
+    if length == 1 and cu_seqlens is None:
+        return hidden, padding
+    columns = torch.where(padding, -1, torch.arange(length, device=padding.device))
     if cu_seqlens is None:
-        last = numbers.amax(1, keepdim=True)
+        last = columns.amax(1, keepdim=True)
         places = last.clamp(min=0)[..., None].expand(-1, 1, hidden.shape[2])
-        return hidden.gather(1, places), last >= 0
+        return hidden.gather(1, places), last < 0
     begins, ends = cu_seqlens[:-1, None], cu_seqlens[1:, None]
-    last = numbers[0].cummax(0).values[(ends - 1).clamp(0, length - 1)]
-    return hidden[0][last.clamp(min=0)], (last >= begins) & (ends > begins)
+    last = columns[0].cummax(0).values[(ends - 1).clamp(0, length - 1)]
+    return hidden[0][last.clamp(min=0)], (last < begins) | (ends <= begins)

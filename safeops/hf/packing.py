@@ -1,11 +1,11 @@
 """Keeps packed samples apart in every layer of a hybrid model.
 
 A batch marks its samples by `position_ids`, by the offsets `cu_seq_lens_q`, by `seq_idx`, or by a
-4-D mask. Each kind of stock layer heeds only some of those, and only in some calls. So the text
+4-D mask. Each kind of stock layer heeds only some of those, and only in some calls. So the base
 model reads them all, once, and hands each kind of layer what it understands.
 """
 
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -13,58 +13,67 @@ from torch.nn.functional import pad
 
 from safeops._checks import INDEX_DTYPES, check_tensor
 from safeops._varlen import check_cu_seqlens, check_offsets
-from safeops.hf.subclass import Mixin, by_name
+from safeops.hf.subclass import CACHE_ARGUMENTS, Mixin, by_name
 
 NO_CACHE = "transformers' caches can't hold packed sequences. Pass use_cache=False, and no cache."
 FLASH_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-MARKS = ("cu_seq_lens_q", "seq_idx")  # they are there for packing alone
-HIDDEN = -1e3  # added to a score, this or less leaves its key no weight. People use -1e4, -1e9, ...
+PACKING_ARGUMENTS = ("cu_seq_lens_q", "seq_idx")  # They have no other use than packing.
+MASKED_SCORE = -1e3  # Adding this or less leaves a key no weight. People use -1e4, -1e9, and so on.
 
 
-class PackedBody(Mixin):
-    """For the text model.
+class PackingMixin(Mixin):
+    """Finds the packed samples in each call of a base model.
 
     Its gated-delta layers receive `safeops_positions`, `[batch, time]`, which count from 0 in each
     sample. A compiled call that fills a cache can't ask whether it is packed, so there they also
-    receive `safeops_packed`, `[batch]`.
+    receive `safeops_packed_rows`, `[batch]`.
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = by_name(self, args, kwargs)
-        if "safeops_step" not in inputs and (changes := _separate(self, inputs)):
+        if "safeops_context" not in inputs and (changes := _separate(self, inputs)):
             args, kwargs = (), inputs | changes
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
 
-def _separate(body: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+class _Mask(NamedTuple):
+    """What a call's attention mask says of each token. Only a 4-D mask says what a token sees."""
+
+    real: Tensor | None = None  # [batch, time], false for padding
+    sees_earlier: Tensor | None = None  # [batch, time], whether it sees any earlier token
+    sees_previous: Tensor | None = None  # [batch, time − 1], whether it sees the one just before
+
+
+def _separate(base_model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """The arguments to change, if the call is or may be packed."""
     tokens = _first_given(inputs, "inputs_embeds", "input_ids")
-    mask, cache = inputs.get("attention_mask"), _first_given(inputs, "past_key_values", "cache")
-    marked = _first_given(inputs, *MARKS) is not None
+    given, cache = inputs.get("attention_mask"), _first_given(inputs, *CACHE_ARGUMENTS)
+    marked = _first_given(inputs, *PACKING_ARGUMENTS) is not None
     if tokens is None or (tokens.shape[1] < 2 and not marked):
         return {}
-    caching = cache is not None or _makes_cache(body, inputs.get("use_cache"))
-    if marked and (cache is not None or (caching and inputs.get("use_cache"))):
+    caching = cache is not None or _makes_cache(base_model, inputs.get("use_cache"))
+    wants_cache = cache is not None or (caching and inputs.get("use_cache"))
+    if marked and wants_cache:
         raise ValueError(NO_CACHE)
-    if cache is not None and _continues_cache(mask, tokens):
-        return {}  # as from generate: positions can't be told from those of padding
-    real = _real_tokens(mask, tokens)
-    starts = _find_starts(inputs, tokens, real, jumps=mask is None and not (caching or marked))
+    if cache is not None and _continues_cache(given, tokens):
+        return {}  # Here, as in generate, a sample's positions can't be told from those of padding.
+    mask = _read_mask(given, tokens)
+    starts = _find_starts(inputs, tokens, mask, jumps=given is None and not (caching or marked))
     if starts is None:
         return {}
+    eager = not torch.compiler.is_compiling()
+    if eager:
+        _refuse_shared_prefix(mask, starts)
 
-    # An eager call syncs to look, as transformers' masks do. So must a search for flash's offsets.
-    looks = not torch.compiler.is_compiling() or (_takes_offsets(body.config) and not marked)
     changes: dict[str, Any] = {"use_cache": False}
-    if not torch.compiler.is_compiling():
-        _refuse_shared_prefix(mask, starts, real)
-    if looks and not marked:
+    # An eager call syncs to look, as transformers' masks do. So must a search for flash's offsets.
+    if not marked and (eager or _takes_offsets(base_model.config)):
         if not starts.any():
             return {}
-        if cache is not None or (caching and inputs.get("use_cache")):
+        if wants_cache:
             raise ValueError(NO_CACHE)
-    elif caching and not marked:
-        changes = {"safeops_packed": starts.any(1)}
+    elif not marked and caching:
+        changes = {"safeops_packed_rows": starts.any(1)}
         if cache is not None:
             return changes
 
@@ -72,7 +81,7 @@ def _separate(body: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     changes["safeops_positions"] = positions = columns - (columns * starts).cummax(1).values
     if inputs.get("position_ids") is None:
         changes["position_ids"] = positions
-    return changes | _attention_inputs(body, inputs, starts, real)
+    return changes | _attention_inputs(base_model, inputs, starts, mask.real)
 
 
 def _first_given(inputs: dict[str, Any], *names: str) -> Any:
@@ -84,15 +93,10 @@ def _has_axes(mask: Any, count: int) -> TypeGuard[Tensor]:
     return isinstance(mask, Tensor) and mask.ndim == count
 
 
-def _makes_cache(body: Any, use_cache: bool | None) -> bool:
-    if body.gradient_checkpointing and body.training:
+def _makes_cache(base_model: Any, use_cache: bool | None) -> bool:
+    if base_model.gradient_checkpointing and base_model.training:
         return False
-    return bool(body.config.use_cache if use_cache is None else use_cache)
-
-
-def _visible(mask: Tensor) -> Tensor:
-    """`[batch, queries, keys]`, from a 4-D mask that is boolean or is added to the scores."""
-    return (mask > HIDDEN if mask.is_floating_point() else mask != 0).any(1)
+    return bool(base_model.config.use_cache if use_cache is None else use_cache)
 
 
 def _continues_cache(mask: Any, tokens: Tensor) -> bool:
@@ -101,43 +105,44 @@ def _continues_cache(mask: Any, tokens: Tensor) -> bool:
     return mask is not None and not _has_axes(mask, 2) and not own
 
 
-def _refuse_shared_prefix(mask: Any, starts: Tensor, real: Tensor | None) -> None:
+def _read_mask(given: Any, tokens: Tensor) -> _Mask:
+    real = given.get("linear_attention") if isinstance(given, dict) else given
+    sees_earlier = sees_previous = None
+    if _has_axes(real, 4):  # It is boolean, or is added to the scores.
+        visible = (real > MASKED_SCORE if real.is_floating_point() else real != 0).any(1)
+        if real is given:
+            sees_earlier = visible.tril(-1).any(2).to(tokens.device)
+            sees_previous = visible.diagonal(-1, 1, 2).to(tokens.device)
+        real = visible.diagonal(0, 1, 2)
+    if not _has_axes(real, 2):
+        return _Mask()
+    real = real[:, -tokens.shape[1] :].to(tokens.device) != 0
+    return _Mask(real.expand(tokens.shape[:2]), sees_earlier, sees_previous)
+
+
+def _refuse_shared_prefix(mask: _Mask, starts: Tensor) -> None:
     """A recurrence can't go on from an earlier token than the last."""
-    if not _has_axes(mask, 4) or real is None:
+    if mask.real is None or mask.sees_earlier is None or mask.sees_previous is None:
         return
-    visible = _visible(mask).to(starts.device)[..., : starts.shape[1]]
-    skips = pad(~visible.diagonal(-1, 1, 2) & real[:, :-1], (1, 0))
-    if (starts & skips & visible.tril(-1).any(2)).any():
+    skips = pad(~mask.sees_previous & mask.real[:, :-1], (1, 0))
+    if (starts & skips & mask.sees_earlier).any():
         raise NotImplementedError(
             "attention_mask lets packed samples share a prefix, which a recurrent layer can't do. "
             "Repeat the prefix in each sample."
         )
 
 
-def _real_tokens(mask: Any, tokens: Tensor) -> Tensor | None:
-    """`[batch, time]`, false for padding."""
-    if isinstance(mask, dict):
-        mask = mask.get("linear_attention")
-    if _has_axes(mask, 4):
-        mask = _visible(mask).diagonal(dim1=1, dim2=2)
-    if not _has_axes(mask, 2):
-        return None
-    real: Tensor = mask[:, -tokens.shape[1] :].to(tokens.device) != 0
-    return real.expand(tokens.shape[:2])
-
-
-def _find_starts(
-    inputs: dict[str, Any], tokens: Tensor, real: Tensor | None, jumps: bool
-) -> Tensor | None:
+def _find_starts(inputs: dict[str, Any], tokens: Tensor, mask: _Mask, jumps: bool) -> Tensor | None:
     """`[batch, time]`, true where any mark starts a sample other than a row's first.
 
     Args:
         jumps: A position that skips ahead starts one too, as it does for stock attention layers
             in a call with no mask and no cache.
     """
-    shape, found = tokens.shape[:2], []
+    shape, real, found = tokens.shape[:2], mask.real, []
     if (ids := inputs.get("position_ids")) is not None:
-        ids = ids[0] if ids.ndim == 3 and ids.shape[0] == 4 else ids  # text, then M-RoPE's three
+        if ids.ndim == 3 and ids.shape[0] == 4:  # The text's axis comes before M-RoPE's three.
+            ids = ids[0]
         if ids.ndim == 2:
             steps, follows = _steps(ids.to(tokens.device).expand(shape), real)
             found.append(follows & (steps != 1 if jumps else steps <= 0))
@@ -151,9 +156,8 @@ def _find_starts(
         found.append(follows & (steps != 0))
     if (offsets := inputs.get("cu_seq_lens_q")) is not None:
         found.append(_starts_at(offsets, tokens, real))
-    if real is not None and _has_axes(mask := inputs.get("attention_mask"), 4):
-        alone = ~_visible(mask).tril(-1).any(2).to(tokens.device)
-        found.append(alone & real & (real.cumsum(1) > 1))
+    if real is not None and mask.sees_earlier is not None:
+        found.append(~mask.sees_earlier & real & (real.cumsum(1) > 1))
     return torch.stack(found).any(0) if found else None
 
 
@@ -166,7 +170,7 @@ def _steps(values: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 def _starts_at(offsets: Tensor, tokens: Tensor, real: Tensor | None) -> Tensor:
-    """The offsets run over the rows laid end to end, padding included."""
+    """Where the offsets start a sample. They run over the rows end to end, padding included."""
     batch, length = tokens.shape[:2]
     check_cu_seqlens(offsets, 1, "the tokens", tokens.device)
     if not torch.compiler.is_compiling():
@@ -192,7 +196,7 @@ def _takes_offsets(config: Any) -> bool:
 
 
 def _attention_inputs(
-    body: Any, inputs: dict[str, Any], starts: Tensor, real: Tensor | None
+    base_model: Any, inputs: dict[str, Any], starts: Tensor, real: Tensor | None
 ) -> dict[str, Any]:
     """The arguments that keep each query of the attention layers within its sample."""
     given, samples = inputs.get("attention_mask"), starts.cumsum(1)
@@ -205,15 +209,15 @@ def _attention_inputs(
         mask = given.where(samples[:, None, :, None] == samples[:, None, None, :], hidden)
     elif given is not None and not isinstance(given, Tensor):
         mask = _narrow_block_mask(given, samples)
-    elif _takes_offsets(body.config):
+    elif _takes_offsets(base_model.config):
         mask, offsets = None, _flash_offsets(inputs, starts, padding)
     else:
-        causal = inputs.get("is_causal", getattr(body.config, "is_causal", None)) is not False
-        mask = _make_mask(body, samples, padding, causal)
+        causal = inputs.get("is_causal", getattr(base_model.config, "is_causal", None)) is not False
+        mask = _make_mask(base_model, samples, padding, causal)
     return offsets | {"attention_mask": {"full_attention": mask, "linear_attention": padding}}
 
 
-def _make_mask(body: Any, samples: Tensor, real: Tensor | None, causal: bool) -> Any:
+def _make_mask(base_model: Any, samples: Tensor, real: Tensor | None, causal: bool) -> Any:
     from transformers.masking_utils import (
         ALL_MASK_ATTENTION_FUNCTIONS,
         and_masks,
@@ -222,15 +226,15 @@ def _make_mask(body: Any, samples: Tensor, real: Tensor | None, causal: bool) ->
     )
 
     allowed = packed_sequence_mask_function(samples)
-    return ALL_MASK_ATTENTION_FUNCTIONS[body.config._attn_implementation](
+    return ALL_MASK_ATTENTION_FUNCTIONS[base_model.config._attn_implementation](
         batch_size=samples.shape[0],
         q_length=samples.shape[1],
         kv_length=samples.shape[1],
         mask_function=and_masks(causal_mask_function, allowed) if causal else allowed,
         attention_mask=real,
         allow_is_causal_skip=False,
-        dtype=body.dtype,
-        config=body.config,
+        dtype=base_model.dtype,
+        config=base_model.config,
         device=samples.device,
     )
 

@@ -8,12 +8,14 @@ from functools import cache
 from types import FunctionType
 from typing import Any, ClassVar
 
+CACHE_ARGUMENTS = ("past_key_values", "cache")  # transformers 5.27 renamed the argument.
+
 
 class Mixin:
-    """A subclass holds the methods that go before the stock class's."""
+    """A mixin holds the methods that go before the stock class's."""
 
     safeops_bases: ClassVar[tuple[type["Mixin"], type]]
-    safeops_parameters: ClassVar[tuple[str, ...]]  # of the stock forward, after self
+    safeops_parameters: ClassVar[tuple[str, ...]]  # These are the stock forward's, after self.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """The subclass bears the stock class's name, so pickle can't find it by that."""
@@ -23,6 +25,7 @@ class Mixin:
 
 
 def adapt(module: Any, mixin: type) -> None:
+    """Give this module a class that puts the mixin before its present class."""
     if not isinstance(module, mixin):
         stock: type = type(module)
         module.__class__ = _subclass(mixin, stock)
@@ -34,12 +37,12 @@ def is_adapted(cls: type) -> bool:
 
 
 def by_name(module: Mixin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call of its forward."""
+    """The arguments of a call of the module's forward, each under its name."""
     return dict(zip(module.safeops_parameters, args, strict=False)) | kwargs
 
 
 def blank(mixin: type, stock: type) -> Any:
-    """Pickles name this function, and the mixins."""
+    """An empty adapted module. Pickles name this function and the mixins, so don't move them."""
     return object.__new__(_subclass(mixin, stock))
 
 
@@ -56,6 +59,7 @@ def _subclass(mixin: type, stock: Any) -> Any:
 
 
 def _with_signature(method: FunctionType, stock: Any) -> Any:
+    """A copy of the method that shows the stock one's signature and docstring."""
     copy: Any = FunctionType(
         method.__code__, method.__globals__, None, method.__defaults__, method.__closure__
     )

@@ -1,30 +1,20 @@
-"""Which models we serve, and their caches. Anything not known to give stock results is refused."""
+"""Refuses, with the reason, any model that isn't known to give stock results on our caches.
 
-from collections.abc import Callable
+Each function below `check_model` returns such a reason, or "" if it finds none.
+"""
+
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
-import torch
-from torch import nn
-
-from safeops.cache import KVCache, StateCache
-from safeops.hf import delta
-from safeops.hf.attention import attention_layers
+from safeops.hf import gated_delta
+from safeops.hf.models import MODELS, ModelSpec
 from safeops.hf.subclass import Mixin, is_adapted
 
-# All have causal softmax attention in every layer, and take their logits from lm_head.
-# They differ in which layers `sliding_window` applies to.
-NEVER_SLIDE = ("llama", "gemma", "olmo2", "gpt2")
-ALWAYS_SLIDE = ("mistral", "mixtral", "phi3", "qwen3_moe")
-SLIDE_BY_LAYER_TYPE = ("qwen2", "qwen3", "gemma2", "gemma3_text", "olmo3", "smollm3", "gpt_oss")
-MODEL_TYPES = (*NEVER_SLIDE, *ALWAYS_SLIDE, *SLIDE_BY_LAYER_TYPE)
-# These have full attention in some layers, and the gated delta rule in the others.
-HYBRID_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid")
-CAP_THEIR_LOGITS = ("gemma2", "gemma3_text")
 FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+CHANGING_ROPE_TYPES = ("dynamic", "longrope")  # Their frequencies change past some length.
 
 
-def check_model(model: Any, max_length: int, user: str) -> None:
+def check_model(model: Any, max_length: int, adapter: Literal["Decoder", "make_cache"]) -> None:
     if find_spec("transformers") is None:
         raise ImportError("safeops.hf needs transformers. Install safeops with its [hf] extra.")
     from transformers import PreTrainedModel
@@ -35,82 +25,34 @@ def check_model(model: Any, max_length: int, user: str) -> None:
             "Unwrap it first, and don't compile it yourself."
         )
     config = model.config
-    served = MODEL_TYPES + HYBRID_TYPES * (user == "Decoder")
-    if config.model_type not in served:
-        reason = f"its model_type is {config.model_type!r}, not one of {', '.join(served)}"
-        if config.model_type in HYBRID_TYPES:
-            reason += "; use a Decoder"
-        elif config.get_text_config().model_type in served:
-            reason += "; for its text model alone, load it with AutoModelForCausalLM"
-    elif getattr(config, "is_heterogeneous", False):
-        reason = "its layers have configs of their own"
-    else:
-        reason = _alteration(model) or _mask_obstacle(config, max_length)
-        reason = reason or _position_obstacle(config, max_length) or _hybrid_obstacle(model)
+    if not (reason := _unknown_family(config, serves_hybrids=adapter == "Decoder")):
+        spec = MODELS[config.model_type]
+        reason = (
+            _altered_model(model, spec)
+            or _unsupported_mask(config, spec, max_length)
+            or _unsupported_positions(config, spec, max_length)
+            or _unsupported_hybrid(model, spec)
+            or (_dropped_cache(config, spec, max_length) if adapter == "make_cache" else "")
+        )
     if reason:
-        raise NotImplementedError(f"{user} can't serve {type(model).__name__}: {reason}.")
+        raise NotImplementedError(f"{adapter} can't serve {type(model).__name__}: {reason}.")
 
 
-def make_layer_caches(
-    model: Any,
-    make: Callable[..., KVCache],
-    sizes: tuple[int, int],
-    rows: int,
-    dtype: torch.dtype | None,
-    backend: str,
-) -> nn.ModuleList:
-    """One cache for each layer. `make` is KVCache or KVCache.paged, and `sizes` its first two."""
-    if dtype not in (None, model.dtype, torch.float8_e4m3fn):
-        raise ValueError(
-            f"cache_dtype must be the model's {model.dtype} or torch.float8_e4m3fn, got {dtype!r}."
-        )
-    config, body = model.config, model.base_model
-    heads = (
-        config.num_attention_heads if config.model_type == "gpt2" else config.num_key_value_heads
-    )
-    options = {"dtype": dtype or model.dtype, "device": model.device, "backend": backend}
-    return nn.ModuleList(
-        _make_state(attention, rows, options | {"dtype": model.dtype})
-        if _is_linear(attention)
-        else make(*sizes, heads, attention.head_dim, window=window, **options)
-        for attention, window in zip(attention_layers(body), windows(body), strict=True)
-    )
+def _unknown_family(config: Any, serves_hybrids: bool) -> str:
+    served = [name for name, spec in MODELS.items() if serves_hybrids or spec.gated_delta is None]
+    if config.model_type in served:
+        return ""
+    reason = f"its model_type is {config.model_type!r}, not one of {', '.join(served)}"
+    if config.model_type in MODELS:
+        reason += "; use a Decoder"
+    elif config.get_text_config().model_type in served:
+        reason += "; for its text model alone, load it with AutoModelForCausalLM"
+    return reason
 
 
-def _is_linear(attention: Any) -> bool:
-    return hasattr(attention, "conv1d")
-
-
-def _make_state(layer: Any, rows: int, options: dict[str, Any]) -> StateCache:
-    options = options | {"conv_dim": layer.conv_dim, "conv_size": layer.conv_kernel_size}
-    options["dtype"] = torch.promote_types(options["dtype"], torch.float32)
-    return StateCache(rows, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim, **options)
-
-
-def check_cache_fits(body: Any, cache: KVCache, remedy: str) -> None:
-    """A model can be moved or cast after its caches are made."""
-    weight, keys = body.get_input_embeddings().weight, cache.keys
-    if weight.device != keys.device or (weight.dtype != keys.dtype and cache.key_scales is None):
-        raise ValueError(
-            f"The model is now {weight.dtype} on {weight.device}, but its caches are "
-            f"{keys.dtype} on {keys.device}. {remedy}"
-        )
-
-
-def logit_cap(config: Any) -> float | None:
-    return config.final_logit_softcapping if config.model_type in CAP_THEIR_LOGITS else None
-
-
-def windows(body: Any) -> list[int | None]:
-    """Each layer's, as the model's masks apply them."""
-    config, count = body.config, len(attention_layers(body))
-    slides = [config.model_type in ALWAYS_SLIDE] * count
-    if config.model_type in SLIDE_BY_LAYER_TYPE:
-        slides = [kind == "sliding_attention" for kind in config.layer_types[:count]]
-    return [config.sliding_window if sliding else None for sliding in slides]
-
-
-def _alteration(model: Any) -> str:
+def _altered_model(model: Any, spec: ModelSpec) -> str:
+    if getattr(model.config, "is_heterogeneous", False):
+        return "its layers have configs of their own"
     if not hasattr(model, "lm_head"):
         return "it has no lm_head; load it with AutoModelForCausalLM"
     for module in (model, model.base_model):
@@ -118,7 +60,8 @@ def _alteration(model: Any) -> str:
         owner = next(cls for cls in stock if "forward" in vars(cls))
         if "forward" in vars(module) or not owner.__module__.startswith("transformers.models."):
             return f"{type(module).__name__} has its own forward, whose effect is unknown"
-    numbers = [getattr(layer, "layer_idx", None) for layer in attention_layers(model.base_model)]
+    mixers = map(spec.mixer, spec.decoder_layers(model.base_model))
+    numbers = [getattr(mixer, "layer_idx", None) for mixer in mixers]
     if numbers != list(range(len(numbers))):
         return f"its layers' layer_idx must count up from 0, got {numbers}"
     if len({parameter.device for parameter in model.parameters()}) > 1:
@@ -126,27 +69,20 @@ def _alteration(model: Any) -> str:
     return ""
 
 
-def _hybrid_obstacle(model: Any) -> str:
-    layers = attention_layers(model.base_model)
-    if all(map(_is_linear, layers)):
-        return "it has no layer of full attention"
-    return next(filter(None, (delta.obstacle(x) for x in layers if _is_linear(x))), "")
-
-
-def _mask_obstacle(config: Any, max_length: int) -> str:
+def _unsupported_mask(config: Any, spec: ModelSpec, max_length: int) -> str:
     bidirectional = getattr(config, "use_bidirectional_attention", False)
     if bidirectional or not getattr(config, "is_causal", True):
         return "its attention is not causal"
     if getattr(config, "add_cross_attention", False):
         return "it has cross-attention"
-    layer_types = getattr(config, "layer_types", None) or []
-    other = "linear_attention" if config.model_type in HYBRID_TYPES else "sliding_attention"
-    if unknown := set(layer_types) - {"full_attention", other}:
+    layer_types = set(getattr(config, "layer_types", None) or [])
+    other = "linear_attention" if spec.gated_delta else "sliding_attention"
+    if unknown := layer_types - {"full_attention", other}:
         return f"it has layers of type {', '.join(sorted(unknown))}"
     # transformers' own caches follow these settings even where the model's masks ignore them.
     window = getattr(config, "sliding_window", None)
-    slides = config.model_type in NEVER_SLIDE and set(layer_types) != {"full_attention"}
-    if slides and window is not None and window < max_length:
+    ignored = spec.sliding == "none" and not spec.gated_delta and layer_types != {"full_attention"}
+    if ignored and window is not None and window < max_length:
         return (
             f"its config has a sliding window of {window} that its masks ignore; keep max_length "
             f"({max_length}) within that"
@@ -156,21 +92,39 @@ def _mask_obstacle(config: Any, max_length: int) -> str:
     return ""
 
 
-def _position_obstacle(config: Any, max_length: int) -> str:
-    if config.model_type == "gpt2":
+def _unsupported_positions(config: Any, spec: ModelSpec, max_length: int) -> str:
+    if spec.learned_positions:
         limit, what = config.max_position_embeddings, "it has no position embeddings"
     else:
         rope = config.rope_parameters or {}
-        parts = [part for part in rope.values() if isinstance(part, dict)]  # one a layer type
-        kinds = {part.get("rope_type", "default") for part in parts or [rope]}
-        if not (changing := kinds - set(FIXED_ROPE_TYPES)):
+        by_layer_type = [part for part in rope.values() if isinstance(part, dict)]
+        kinds = {part.get("rope_type", "default") for part in by_layer_type or [rope]}
+        if not (others := kinds - set(FIXED_ROPE_TYPES)):
             return ""
-        if parts or (kind := rope["rope_type"]) not in ("dynamic", "longrope"):
-            return f"its rope_type is {min(changing)!r}, not one of {', '.join(FIXED_ROPE_TYPES)}"
+        if by_layer_type or (kind := rope["rope_type"]) not in CHANGING_ROPE_TYPES:
+            return f"its rope_type is {min(others)!r}, not one of {', '.join(FIXED_ROPE_TYPES)}"
         limit = config.max_position_embeddings
         if kind == "longrope":
             limit = rope["original_max_position_embeddings"]
         what = f"its {kind!r} rotary frequencies change"
     if max_length > limit:
         return f"{what} past {limit} tokens; keep max_length ({max_length}) within that"
+    return ""
+
+
+def _unsupported_hybrid(model: Any, spec: ModelSpec) -> str:
+    layers = spec.decoder_layers(model.base_model)
+    recurrent = [spec.mixer(layer) for layer in layers if spec.is_gated_delta(layer)]
+    if len(recurrent) == len(layers):
+        return "it has no layer of full attention"
+    return next(filter(None, map(gated_delta.unsupported_layer, recurrent)), "")
+
+
+def _dropped_cache(config: Any, spec: ModelSpec, max_length: int) -> str:
+    limit = getattr(config, spec.generate_limit, max_length) if spec.generate_limit else max_length
+    if max_length > limit:
+        return (
+            f"its generate drops the cache past {limit} tokens; keep max_length ({max_length}) "
+            "within that, or use a Decoder"
+        )
     return ""

@@ -2,18 +2,16 @@
 
 import copy
 import inspect
-import pickle
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
-from safeops.hf import attention, delta, make_cache, use_linear_attention
+from safeops.hf import make_cache, use_linear_attention
 from tests.helpers import assert_near, run_python, tiny_model
-from tests.hf.test_make_cache import generate, one_prompt, prompts, tensor
+from tests.hf.test_make_cache import generate, one_prompt, prompts
 from tests.hf.test_packing import ROWS, assert_apart, pack
-from tests.hf.test_reuse import assert_stock, padded
+from tests.hf.test_reuse import assert_stock
 
 transformers = pytest.importorskip("transformers")
 
@@ -51,6 +49,7 @@ def test_a_shallow_copy_runs_its_own_modules(models, clone):
     assert_near(ours(**prompts()).logits, stock(**prompts()).logits)
 
 
+@pytest.mark.thorough
 def test_a_shallow_copy_generates_with_its_own_modules_and_outlives_the_original():
     model = tiny_model()
     cache = make_cache(model, 1, 20)
@@ -65,6 +64,7 @@ def test_a_shallow_copy_generates_with_its_own_modules_and_outlives_the_original
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.quick_cases("*-False")
 def test_the_base_model_exports(models, strict):
     (ours, stock), inputs = models, prompts() | {"use_cache": False}
     program = torch.export.export(ours.model, (), inputs, strict=strict)
@@ -98,6 +98,7 @@ def test_transformers_takes_it_for_the_stock_model(models, tmp_path):
     assert_near(loaded(**prompts()).logits, stock(**prompts()).logits)
 
 
+@pytest.mark.thorough
 def test_a_pickle_opens_in_a_new_process(models, tmp_path):
     ours, _ = models
     torch.save((ours, prompts(), ours(**prompts()).logits), tmp_path / "model")
@@ -107,7 +108,10 @@ def test_a_pickle_opens_in_a_new_process(models, tmp_path):
         "torch.testing.assert_close(model(**inputs).logits, logits)\n"
         "print(type(model.model).__mro__[1].__name__)"
     )
-    assert run_python("-c", script, tmp_path / "model").strip() in ("RoutedBody", "PackedBody")
+    assert run_python("-c", script, tmp_path / "model").strip() in (
+        "BaseModelMixin",
+        "PackingMixin",
+    )
 
 
 def test_the_models_own_mask_function_still_serves_other_caches():
@@ -127,44 +131,3 @@ def test_a_wrapped_text_model_is_refused_and_left_alone():
     with pytest.raises(NotImplementedError, match="Qwen3_5TextModel is a subclass or has its own"):
         use_linear_attention(model)
     assert [type(x) for x in model.modules()] == classes
-
-
-def stored(cls, **state):
-    """An object that pickles as one of 0.1.0's did."""
-    instance = cls.__new__(cls)
-    vars(instance).update(state)
-    return instance
-
-
-def test_a_model_and_a_cache_pickled_by_0_1_0_go_on():
-    from safeops.hf import generation
-
-    model = tiny_model()
-    other = copy.deepcopy(model)
-    cache = make_cache(other, 1, 32)
-    text = assert_stock(other, one_prompt(), cache)
-    cache._progress.change(cache._progress.extent._replace(tokens=None))
-    route = model.model.forward = stored(attention.Route, body=model.model)
-    model.create_masks_for_generate = stored(generation.MaskMaker, route=route, original=None)
-    saved = pickle.dumps(SimpleNamespace(model=model, cache=cache))
-
-    for prompt in [*text[0].tolist(), 5], list(range(20, 34)):
-        opened = pickle.loads(saved)
-        assert_stock(opened.model, padded([prompt]), opened.cache)
-    opened = pickle.loads(saved)
-    logits = opened.model(text[:, -1:], past_key_values=opened.cache).logits
-    assert_near(logits, other(text).logits[:, -1:])
-    assert type(opened.model) is type(other)
-    assert vars(opened.model).keys() == vars(copy.copy(other)).keys()
-    assert vars(pickle.loads(saved).model.model).keys() == vars(copy.copy(other.model)).keys()
-
-
-def test_a_hybrid_pickled_by_0_1_0_keeps_samples_apart():
-    stock, batch = tiny_model("qwen3_5_text"), pack(ROWS, ["position_ids"])
-    model = copy.deepcopy(stock)
-    for layer in model.model.layers[::2]:
-        delta.convert(layer.linear_attn, "auto")
-        del layer.linear_attn.safeops_format
-    opened = pickle.loads(pickle.dumps(model))
-    assert_apart(opened(**batch).logits, stock, batch, ROWS)
-    assert_near(opened(tensor([[5, 6]])).logits, stock(tensor([[5, 6]])).logits)

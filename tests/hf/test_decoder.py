@@ -1,13 +1,14 @@
 import copy
 import functools
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
 
 from safeops import CacheIndex, PageAllocator
 from safeops.hf import Decoder, make_cache
-from safeops.hf.support import HYBRID_TYPES, MODEL_TYPES
+from safeops.hf.models import MODELS
 from tests.cache.mirror import FP8, contents
 from tests.helpers import BACKENDS, DEVICE, assert_near, tiny_model, tiny_variant
 
@@ -44,14 +45,15 @@ def assert_decodes_like_stock(model, decoder):
         assert_near(logits, expected[both, positions])
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES + HYBRID_TYPES)
+@pytest.mark.parametrize("model_type", MODELS)
 def test_each_model_type(model_type):
     model = tiny_variant(model_type)
     assert_decodes_like_stock(model, Decoder(model, 3, 16))
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES + HYBRID_TYPES)
+@pytest.mark.parametrize("model_type", MODELS)
 @pytest.mark.parametrize("paged", [False, True], ids=["unpaged", "paged"])
+@pytest.mark.quick_cases("unpaged-llama", "paged-qwen3_5_text")
 def test_each_model_type_packed_and_compiled(model_type, paged):
     """Prefills sit beside decodes, an idle sequence and spare tokens."""
     model = tiny_variant(model_type)
@@ -77,6 +79,31 @@ def test_each_model_type_packed_and_compiled(model_type, paged):
     index = pages.reserve([2, 0], [2, 1])
     logits = decoder(sequences[tensor([[2], [0]]), index.positions], index, last_only=True)
     assert_near(logits[:, 0], expected[[2, 0], [11, 8]])
+
+
+def test_the_manual_lists_each_model_type():
+    manual = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text()
+    assert [name for name in MODELS if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("change", ["bias", "hook", "wrapper"])
+def test_padding_has_zero_logits_whatever_the_head_does(change):
+    model = tiny_model()
+    head = model.lm_head
+    if change == "bias":
+        head.bias = torch.nn.Parameter(torch.ones(97, device=DEVICE))
+    elif change == "hook":
+        head.register_forward_hook(lambda module, args, logits: logits + 1)
+    else:
+        head.forward = lambda x: x @ head.weight.T + 1
+    assert_decodes_like_stock(model, Decoder(model, 3, 16))
+
+
+def test_the_last_of_one_token_is_that_token_or_padding():
+    model, tokens = tiny_model(), tensor([[5], [-100]])
+    logits = Decoder(model, 2, 16)(tokens, tensor([[0], [-1]]), last_only=True)
+    assert_near(logits[:1], model(tokens[:1]).logits)
+    assert not logits[1].any()
 
 
 def test_positions_past_the_last_offset_are_padding():
@@ -119,7 +146,9 @@ def test_a_position_without_an_embedding_is_a_bad_index(page_size):
 
 
 @pytest.mark.parametrize("rope_type", ["dynamic", "longrope"])
-def test_changing_frequencies_are_served_until_they_change(rope_type):
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.quick_cases("eager-*")
+def test_changing_frequencies_are_served_until_they_change(rope_type, mode):
     rope = {"rope_type": rope_type, "rope_theta": 100.0, "factor": 4.0}
     if rope_type == "longrope":
         rope |= {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
@@ -129,7 +158,9 @@ def test_changing_frequencies_are_served_until_they_change(rope_type):
         model = tiny_model(rope_parameters=rope, max_position_embeddings=16)
     long = torch.randint(97, (1, 40), device=DEVICE)
     before = model(long).logits  # which leaves the long frequencies in place
-    decoder = torch.compile(Decoder(model, 3, 16), fullgraph=True, backend="aot_eager")
+    decoder = Decoder(model, 3, 16)
+    if mode == "compiled":
+        decoder = torch.compile(decoder, fullgraph=True, backend="aot_eager")
     assert_decodes_like_stock(model, decoder)
     assert torch.equal(model(long).logits, before)
     decoder(tensor([[5, 6]]), tensor([0, 1]))
@@ -139,6 +170,7 @@ def test_changing_frequencies_are_served_until_they_change(rope_type):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.quick_cases("torch")
 def test_each_backend(backend):
     model = tiny_model()
     assert_decodes_like_stock(model, Decoder(model, 3, 16, backend=backend))
@@ -278,6 +310,7 @@ def test_bad_input():
         Decoder(model, 1, 16, num_pages=4)(tensor([[5]]), tensor([0]))
 
 
+@pytest.mark.quick_cases("sliced", "masked")
 def test_a_refused_call_changes_no_layer(path):
     """The first layer is a state, which would accept what the second, a full KVCache, refuses."""
     model, ids = tiny_model("qwen3_5_text", device=path["device"]), torch.randint(97, (2, 9))

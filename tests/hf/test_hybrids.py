@@ -1,7 +1,9 @@
 """use_linear_attention, and what a Decoder does only for models with gated-delta layers."""
 
 import copy
+import functools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from safeops import KVCache, StateCache
-from safeops.hf import Decoder, delta, make_cache, use_linear_attention
-from safeops.hf.support import HYBRID_TYPES
-from tests.helpers import BACKENDS, DEVICE, assert_near, randn, spy, tiny_model
+from safeops.hf import Decoder, gated_delta, make_cache, use_linear_attention
+from tests.helpers import BACKENDS, DEVICE, HYBRID_TYPES, assert_near, randn, spy, tiny_model
 
 pytestmark = pytest.mark.usefixtures("without_fla")
 each_type = pytest.mark.parametrize("model_type", HYBRID_TYPES)
@@ -49,7 +50,7 @@ def logits_and_gradients(model, ids, **inputs):
 def test_logits_and_gradients_are_stock(model_type):
     (ours, stock), ids = with_stock(model_type, torch.float64), tokens(2, 70)
     mask = torch.arange(70, device=DEVICE) >= torch.tensor([[0], [5]], device=DEVICE)
-    with spy(delta, "linear_attention") as op, InFloat64():
+    with spy(gated_delta, "linear_attention") as op, InFloat64():
         expected = logits_and_gradients(stock.train(), ids, attention_mask=mask)
         assert op.call_count == 0
         results = logits_and_gradients(ours.train(), ids, attention_mask=mask)
@@ -69,6 +70,32 @@ def test_generated_tokens_are_stock(model_type, beams):
     assert torch.equal(ours.generate(ids, **options), stock.generate(ids, **options))
 
 
+@each_type
+def test_guessed_tokens_are_rolled_back_as_in_the_stock_model(model_type):
+    pytest.importorskip("transformers", minversion="5.27")
+    (ours, stock), ids = with_stock(model_type), tokens(1, 4).repeat(1, 3)
+    options = {"prompt_lookup_num_tokens": 3, "max_new_tokens": 8, "do_sample": False}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    result, expected = ours.generate(ids, **options), stock.generate(ids, **options)
+    assert torch.equal(result.sequences, expected.sequences)
+    assert_near(torch.stack(result.logits), torch.stack(expected.logits))
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 5])
+@torch.no_grad()
+def test_a_cache_keeps_the_states_of_as_many_guesses_as_it_asks_for(length):
+    pytest.importorskip("transformers", minversion="5.27")
+    ids, histories = tokens(1, 4 + length), []
+    for model in with_stock():
+        cache = model(ids[:, :4], use_cache=True).cache
+        cache.activate_past_recording(recurrent_states_to_keep=3)
+        model(ids[:, 4:], cache=cache)
+        layer = cache.layers[2]
+        states = [*layer.recurrent_states_history[0], layer.recurrent_states[0]]
+        histories.append(torch.stack(states))
+    assert_near(*histories)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @torch.no_grad()
 def test_a_cache_goes_on_by_several_tokens(backend):
@@ -81,6 +108,7 @@ def test_a_cache_goes_on_by_several_tokens(backend):
     "model_type",
     [pytest.param(x, marks=[pytest.mark.slow] * (x != "qwen3_5_text")) for x in HYBRID_TYPES],
 )
+@pytest.mark.thorough
 def test_the_layers_train_from_one_graph(model_type):
     ours, stock = with_stock(model_type)
     counter = CompileCounterWithBackend("inductor")
@@ -111,7 +139,7 @@ def test_a_whole_model_trains_compiled_at_any_length():
 def test_copies_and_a_second_call_keep_our_op():
     (ours, stock), ids = with_stock(), tokens(1, 4)
     for model in copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), use_linear_attention(ours):
-        with spy(delta, "linear_attention") as op:
+        with spy(gated_delta, "linear_attention") as op:
             assert_near(model(ids).logits, stock(ids).logits)
         assert op.call_count == 2
 
@@ -126,6 +154,37 @@ def test_a_model_that_would_ignore_us_is_refused_and_left_alone():
         with pytest.raises(NotImplementedError, match="has its own forward"):
             serve(model)
     assert type(first) is type(last)
+
+
+def test_a_layer_that_isnt_the_one_we_know_is_refused(monkeypatch):
+    model = tiny_model("qwen3_5_text")
+    layer = model.model.layers[0].linear_attn
+    stock = type(layer).forward
+    with monkeypatch.context() as patch:
+        wrapper = functools.wraps(stock)(lambda *args, **kwargs: 2 * stock(*args, **kwargs))
+        patch.setattr(type(layer), "forward", wrapper)
+        with pytest.raises(NotImplementedError, match="as transformers' own does"):
+            use_linear_attention(model)
+    del layer.in_proj_z
+    with pytest.raises(NotImplementedError, match="differs in in_proj_z"):
+        use_linear_attention(model)
+    model.model.layers[0].linear_attn = torch.nn.Identity()
+    model.model.layers[0].linear_attn.layer_idx = 0
+    with pytest.raises(NotImplementedError, match="Identity is no gated-delta layer"):
+        Decoder(model, 1, 8)
+
+
+@torch.no_grad()
+def test_an_offloaded_convolution_is_loaded_while_it_runs():
+    (ours, stock), ids = with_stock(), tokens(1, 4)
+    conv = ours.model.layers[0].linear_attn.conv1d
+    weight, conv.weight = conv.weight, None
+    conv._hf_hook = mock.Mock(  # This is what Accelerate's hook does.
+        pre_forward=lambda module: setattr(module, "weight", weight),
+        post_forward=lambda module, _: setattr(module, "weight", None),
+    )
+    assert_near(ours(ids).logits, stock(ids).logits)
+    assert conv.weight is None
 
 
 @torch.no_grad()

@@ -11,8 +11,15 @@ import torch
 from torch._dynamo.utils import counters
 
 from safeops.hf import Decoder, make_cache
-from safeops.hf.support import MODEL_TYPES
-from tests.helpers import BACKENDS, DEVICE, assert_near, short_id, tiny_model, tiny_variant
+from tests.helpers import (
+    ATTENTION_TYPES,
+    BACKENDS,
+    DEVICE,
+    assert_near,
+    short_id,
+    tiny_model,
+    tiny_variant,
+)
 
 transformers = pytest.importorskip("transformers")
 
@@ -44,7 +51,7 @@ def assert_stock(model, inputs, cache=None, **options):
     return expected
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", ATTENTION_TYPES)
 def test_each_model_type(model_type):
     model = tiny_variant(model_type)
     assert_stock(model, prompts())
@@ -95,11 +102,12 @@ def test_a_prompt_of_embeddings():
 
 
 @pytest.mark.parametrize("inputs", [prompts, one_prompt])
-def test_generate_compiles_one_graph_for_all_steps_and_caches(inputs):
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+@pytest.mark.quick_cases("eager-prompts")
+def test_generate_compiles_one_graph_for_all_steps_and_caches(inputs, compiler):
     model = tiny_variant("gemma2")
-    config = transformers.CompileConfig(
-        fullgraph=True, **{} if DEVICE == "cuda" else {"mode": None}
-    )
+    mode = {} if DEVICE == "cuda" and compiler == "inductor" else {"mode": None}
+    config = transformers.CompileConfig(fullgraph=True, backend=compiler, **mode)
     config._compile_all_devices = True
     expected, cache = generate(model, inputs()), make_cache(model, 2, 20)
     counters.clear()

@@ -11,8 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.functional import scaled_dot_product_attention
 
 from safeops.hf import use_linear_attention
-from safeops.hf.support import HYBRID_TYPES
-from tests.helpers import BACKENDS, DEVICE, assert_near, randn, tiny_model
+from tests.helpers import BACKENDS, DEVICE, HYBRID_TYPES, assert_near, randn, tiny_model
 from tests.hf.test_hybrids import InFloat64, logits_and_gradients, tokens, with_stock
 
 transformers = pytest.importorskip("transformers")
@@ -50,6 +49,7 @@ def assert_apart(logits, stock, batch, rows, times=1):
 
 @pytest.mark.parametrize("model_type", HYBRID_TYPES)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.quick_cases("eager-olmo_hybrid")
 @torch.no_grad()
 def test_each_mark_alone_and_beside_a_mask(model_type, attention):
     """In float64: in float32, rounding alone puts a whole model of experts 1e-5 from itself."""
@@ -68,7 +68,7 @@ def test_any_layout_and_any_marks():
     ours, stock = with_stock()
     row = st.lists(st.integers(-3, 6).filter(bool), min_size=1, max_size=5)
 
-    @settings(derandomize=True, database=None, deadline=None, max_examples=30)
+    @settings(max_examples=30)
     @given(st.lists(row, min_size=1, max_size=3), st.sets(st.sampled_from(MARKS), min_size=1))
     def check(rows, marks):
         sizes = [sum(map(abs, row)) for row in rows]
@@ -93,6 +93,7 @@ def test_transformers_collator(switches):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.quick_cases("torch")
 @torch.no_grad()
 def test_several_rows_and_spare_offsets_as_trl_packs_them(backend):
     (ours, stock), rows = with_stock(backend=backend), [[4, 3], [2, 2, 3]]
@@ -206,6 +207,7 @@ def test_gradients_are_the_sum_of_each_samples(checkpointing):
 
 
 @pytest.mark.parametrize("mark", MARKS)
+@pytest.mark.quick_cases("position_ids")
 @torch.no_grad()
 def test_one_graph_serves_every_layout(mark):
     (ours, stock), counter = with_stock(), CompileCounterWithBackend("aot_eager")
@@ -232,6 +234,7 @@ def test_inductor_trains_on_packed_batches_of_any_length():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.quick_cases("False")
 @torch.no_grad()
 def test_padding_is_not_taken_for_packing(compiled):
     (ours, stock), ids = with_stock(), tokens(3, 6)
@@ -257,6 +260,7 @@ def test_no_cache_holds_packed_samples():
 
 
 @pytest.mark.parametrize("length", [2, 6])  # below and above the convolution's size
+@pytest.mark.thorough
 @torch.no_grad()
 def test_a_compiled_calls_cache_goes_on_only_in_rows_of_one_sample(length):
     (ours, stock), rows = with_stock(), [[length + 1], [length, 1]]

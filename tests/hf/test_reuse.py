@@ -49,7 +49,7 @@ def test_any_series_of_prompts_crops_and_ways_of_generating():
         st.lists(row, min_size=1, max_size=2), st.sampled_from(WAYS), st.integers(0, 2)
     )
 
-    @settings(derandomize=True, database=None, deadline=None, max_examples=40)
+    @settings(max_examples=40)
     @given(st.lists(turn, min_size=2, max_size=4))
     def check(turns):
         cache, texts = make_cache(model, 4, 32), [[]]

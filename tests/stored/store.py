@@ -22,6 +22,7 @@ KINDS = {
     "ring": {"max_length": 8, "ring": True, "cache_dtype": torch.float8_e4m3fn},
     "pages": {"max_length": 16, "num_pages": 12, "page_size": 4},
 }
+HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid")
 
 
 class Step(nn.Module):
@@ -74,6 +75,20 @@ def decode(decoder):
     return decoder(torch.tensor([[5, 6]]), torch.arange(4, 6))
 
 
+def generate_on(model, cache):
+    """From a cache that holds the tokens 1 to 4. It also returns a direct call's logits."""
+    direct = model(torch.tensor([[5]]), past_key_values=copy.deepcopy(cache)).logits
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    ids = torch.tensor([[1, 2, 3, 4, 5, 6]])
+    outputs = model.generate(ids, attention_mask=ids > 0, past_key_values=cache, **options)
+    return [*direct, *outputs.logits, model(ids).logits]
+
+
+def run_hybrid(model):
+    ids = torch.tensor([[1, 2, 3, 4, 5, 6]])
+    return [model(ids[:, :2]).logits, model(ids[:, 2:]).logits]
+
+
 def store_steps(folder, results):
     for kind in KINDS:
         step, pages = make_step(kind), make_allocator()
@@ -95,17 +110,42 @@ def store_steps(folder, results):
     results["from_the_start"] = feed_from_the_start(copy.deepcopy(step))
 
 
-def store_decoder(folder, results):
-    from transformers import AutoModelForCausalLM, LlamaConfig
+def make_model(model_type):
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    from safeops.hf import Decoder
+    settings = {"vocab_size": 9, "hidden_size": 16, "intermediate_size": 16, "head_dim": 8}
+    settings |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    settings |= {"initializer_range": 0.2, "pad_token_id": 0, "eos_token_id": None}
+    if model_type in HYBRIDS:
+        settings["layer_types"] = ["linear_attention", "full_attention"]
+        settings |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+        settings |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        settings |= {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).eval()
 
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=9, num_hidden_layers=2, **sizes)
-    decoder = Decoder(AutoModelForCausalLM.from_config(config).eval(), 1, 8)
-    decoder(torch.tensor([[1, 2, 3, 4]]), torch.arange(4))
-    torch.save(decoder, folder / "decoder.pt")
-    results["decoder"] = decode(decoder)
+
+def store_transformers(folder, results):
+    from safeops.hf import Decoder, make_cache, use_linear_attention
+
+    prompt = torch.tensor([[1, 2, 3, 4]])
+    model = make_model("llama")
+    cache = make_cache(model, 1, 16)
+    model(prompt, past_key_values=cache)
+    (folder / "cache.pickle").write_bytes(pickle.dumps(cache))
+    torch.save((model, cache), folder / "generate.pt")
+    results["generate"] = generate_on(model, cache)
+
+    models = {"llama": make_model("llama"), "adapted": model, "hybrid": make_model(HYBRIDS[0])}
+    for name, model in models.items():
+        decoder = Decoder(model, 1, 8)
+        decoder(prompt, torch.arange(4))
+        torch.save(decoder, folder / f"decoder_{name}.pt")
+        results[f"decoder_{name}"] = decode(decoder)
+
+    for model_type in HYBRIDS:
+        model = use_linear_attention(make_model(model_type))
+        torch.save(model, folder / f"{model_type}.pt")
+        results[model_type] = run_hybrid(model)
 
 
 @torch.no_grad()
@@ -115,7 +155,7 @@ def main(folder):
     torch.save(nn.ModuleList([layers, Scalar(1.5)]).state_dict(), folder / "state_dict.pt")
     results["state_dict"] = [layer(inputs(2, 5)) for layer in layers]
     store_steps(folder, results)
-    store_decoder(folder, results)
+    store_transformers(folder, results)
     torch.save(results, folder / "results.pt")
 
 

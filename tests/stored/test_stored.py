@@ -11,13 +11,19 @@ import torch
 from torch import nn
 
 from safeops.nn import Scalar
-from tests.helpers import assert_near
+from tests.helpers import assert_near, run_python
 from tests.stored import store
 
-RELEASES = {"format 1": "b1b656fbfde294b47a5e30d2f91b644e0c0777cf"}
+RELEASES = {
+    "format 1": "b1b656fbfde294b47a5e30d2f91b644e0c0777cf",
+    "format 2": "2f1bb0a451a84fe2af89b67c9eecedef7c66dd30",
+}
 ROOT = Path(__file__).parents[2]
 
-pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs the git history")
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs the git history"),
+]
 
 
 @pytest.fixture(scope="module", params=RELEASES.values(), ids=RELEASES)
@@ -38,6 +44,25 @@ def assert_as_stored(results, folder, name):
         assert_near(result, expected)
 
 
+def assert_transformers_adapters_open(folder):
+    def load(name):
+        return torch.load(folder / f"{name}.pt", weights_only=False)
+
+    for name in "decoder_llama", "decoder_adapted", "decoder_hybrid":
+        assert_as_stored(store.decode(load(name)), folder, name)
+    model, cache = load("generate")
+    assert_as_stored(store.generate_on(model, cache), folder, "generate")
+    ids, positions = torch.tensor([[1, 2, 3, 4, 5, 6]]), torch.tensor([[0, 1, 0, 1, 2, 3]])
+    for name in store.HYBRIDS:
+        model = pickle.loads(pickle.dumps(load(name)))  # What was opened can be stored again.
+        assert_as_stored(store.run_hybrid(model), folder, name)
+        assert_as_stored(model(ids, position_ids=positions).logits.split([2, 4], 1), folder, name)
+
+    # Here a module that is gone is the first that the new process hears of safeops.
+    script = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).get_seq_length())"
+    assert run_python("-c", script, folder / "cache.pickle").strip() == "4"
+
+
 @torch.no_grad()
 def test_everything_opens_and_gives_the_same_results(folder):
     """One test, so that parallel workers don't each store it all."""
@@ -52,8 +77,7 @@ def test_everything_opens_and_gives_the_same_results(folder):
 
     step = store.Step(*pickle.loads((folder / "by_hand.pickle").read_bytes()))
     assert_as_stored(store.go_on_by_hand(step), folder, "by_hand")
-    decoder = torch.load(folder / "decoder.pt", weights_only=False)
-    assert_as_stored(store.decode(decoder), folder, "decoder")
+    assert_transformers_adapters_open(folder)
 
     program = torch.export.load(folder / "by_hand.pt2").module()
     assert_as_stored(store.go_on_by_hand(program), folder, "by_hand")

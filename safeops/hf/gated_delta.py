@@ -1,0 +1,260 @@
+"""`use_linear_attention`, and the forward that it gives to transformers' gated-delta layers.
+
+    q, k, v = silu(conv(qkv))
+    log_decay = −exp(A_log) · softplus(dt + dt_bias)
+    y = out_proj(norm(delta_rule(q, k, v, log_decay, beta), gate))
+
+The families differ in how they project qkv, gate, beta and dt, which models.py describes.
+"""
+
+import inspect
+from itertools import pairwise
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu, softplus
+
+from safeops._backend import Backend, check_backend
+from safeops._conv import causal_conv
+from safeops._varlen import positions_in
+from safeops.hf.models import GATED_DELTA_LAYERS, GatedDeltaLayout, GatedDeltaSpec, Projections
+from safeops.hf.packing import NO_CACHE, PackingMixin
+from safeops.hf.subclass import Mixin, adapt, is_adapted
+from safeops.linear import linear_attention
+
+Model = TypeVar("Model", bound=nn.Module)
+
+STOCK_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+
+
+def use_linear_attention(model: Model, *, backend: Backend = "auto") -> Model:
+    """Have this model's gated-delta layers call `linear_attention`, and return the model.
+
+    Every layer then keeps packed samples apart.
+    Its weights, its `state_dict`, its caches and every other model stay as they were.
+    """
+    check_backend(backend)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch module, got {type(model).__name__}.")
+    layers = {module: spec for module in model.modules() if (spec := _find_spec(module))}
+    classes = tuple(getattr(x.modeling(), x.base_model_class) for x in set(layers.values()))
+    base_models = [module for module in model.modules() if isinstance(module, classes)]
+
+    reasons = [unsupported_layer(layer) for layer in layers]
+    reasons += [_own_forward(module) for module in base_models if "forward" in vars(module)]
+    if not layers:
+        packages = ", ".join(spec.package for spec in GATED_DELTA_LAYERS.values())
+        reasons.append(f"it has no gated-delta layer of {packages}")
+    if reason := next(filter(None, reasons), ""):
+        raise NotImplementedError(
+            f"use_linear_attention can't serve {type(model).__name__}: {reason}."
+        )
+    for layer in layers:
+        adapt_layer(layer, backend)
+    for base_model in base_models:
+        adapt(base_model, PackingMixin)
+    return model
+
+
+def adapt_layer(layer: Any, backend: Backend) -> None:
+    adapt(layer, GatedDeltaMixin)
+    layer.safeops_backend = backend
+
+
+def _find_spec(layer: nn.Module) -> GatedDeltaSpec | None:
+    specs = (GATED_DELTA_LAYERS.get(cls.__name__) for cls in type(layer).__mro__)
+    return next(filter(None, specs), None)
+
+
+def unsupported_layer(layer: Any) -> str:
+    """Why our forward can't stand in for this layer's, or "" if it can."""
+    if (spec := _find_spec(layer)) is None:
+        return f"{type(layer).__name__} is no gated-delta layer of transformers'"
+    name, layout = spec.layer_class, spec.layout
+    stock = getattr(spec.modeling(), name)
+    forward = inspect.unwrap(stock.forward, stop=_is_patch)
+    mentioned = set(forward.__code__.co_names)
+    if not mentioned.issuperset(STOCK_RULES):
+        return f"its {name} doesn't call {' and '.join(STOCK_RULES)}, as transformers' own does"
+    is_stock = type(layer) is stock or type(layer).__bases__ == (GatedDeltaMixin, stock)
+    if not is_stock or "forward" in vars(layer) or _is_patch(forward):
+        return _own_forward(layer)
+    if layer.activation not in ("silu", "swish"):
+        return f"its convolution's activation is {layer.activation!r}, not 'silu'"
+    # Another release of transformers may give the layer a part that our forward would skip.
+    parts = {x for x in mentioned if isinstance(getattr(layer, x, None), (nn.Module, Tensor))}
+    known = {*layout.in_projs, layout.norm, layout.out_proj, "conv1d", "A_log", "dt_bias"}
+    if differing := parts ^ known:
+        return f"its {name} differs in {', '.join(sorted(differing))} from the one that we know"
+    return ""
+
+
+def _is_patch(function: Any) -> bool:
+    """Whether neither transformers nor its `kernels` library defined this function."""
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    return not module.startswith(("transformers.", "kernels."))
+
+
+def _own_forward(module: nn.Module) -> str:
+    return (
+        f"its {type(module).__name__} is a subclass or has its own forward; call this before "
+        "wrapping, sharding or offloading the model"
+    )
+
+
+class GatedDeltaMixin(Mixin):
+    """Replaces a gated-delta layer's forward. It uses the layer's own weights and submodules."""
+
+    safeops_layout: ClassVar[GatedDeltaLayout]
+    safeops_modeling: ClassVar[Any]  # This is transformers' module that defines the layer.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if is_adapted(cls):
+            spec = GATED_DELTA_LAYERS[cls.__name__]
+            cls.safeops_layout, cls.safeops_modeling = spec.layout, spec.modeling()
+
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        cache: Any = None,
+        attention_mask: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        cache = kwargs.get("cache_params", cache)  # That was its name before transformers 5.27.
+        _check_packing(cache, kwargs)
+        layout, (batch, length, _) = self.safeops_layout, hidden_states.shape
+        if attention_mask is not None:
+            hidden_states = (hidden_states * attention_mask[:, :, None]).to(hidden_states.dtype)
+        projected = layout.project(self, hidden_states)
+
+        # Accelerate loads an offloaded weight when its module is called, and we never call this.
+        if (offloading := getattr(self.conv1d, "_hf_hook", None)) is not None:
+            offloading.pre_forward(self.conv1d)
+        if (context := kwargs.get("safeops_context")) is not None:
+            out = _mix_on_state_cache(self, projected, context.cache_of(self), context.index)
+        else:
+            out = _mix(self, projected, cache, kwargs)
+        if offloading is not None:
+            offloading.post_forward(self.conv1d, ())
+
+        norm, out_proj = getattr(self, layout.norm), getattr(self, layout.out_proj)
+        out = norm(out.reshape(-1, self.head_v_dim), projected.gate.reshape(-1, self.head_v_dim))
+        result: Tensor = out_proj(out.reshape(batch, length, -1))
+        return result
+
+
+def _check_packing(cache: Any, kwargs: dict[str, Any]) -> None:
+    if "tree_segment_parents" in kwargs:
+        raise NotImplementedError(
+            "use_linear_attention can't serve TRL's tree packing, whose samples share tokens. "
+            "Train on the stock model."
+        )
+    if kwargs.get("cu_seq_lens_q") is None:
+        if kwargs.get("seq_idx") is not None and "safeops_positions" not in kwargs:
+            raise ValueError(
+                "A layer on its own needs cu_seq_lens_q, got seq_idx alone. Pass that, or call "
+                "use_linear_attention on the whole model."
+            )
+    elif cache is not None:
+        raise ValueError(NO_CACHE)
+
+
+def _mix_on_state_cache(layer: Any, projected: Projections, cache: Any, index: Any) -> Any:
+    """The convolution and the delta rule in a `Decoder`, whose `StateCache` holds their states."""
+    qkv = cache.convolve(projected.qkv, layer.conv1d.weight.squeeze(1), index)
+    inputs = _rule_inputs(layer, projected, _activate(layer, qkv))
+    return cache(**inputs, index=index, qk_l2norm=True)
+
+
+def _mix(layer: Any, projected: Projections, cache: Any, kwargs: dict[str, Any]) -> Tensor:
+    """The convolution and the delta rule, on one of transformers' caches or on none."""
+    positions, packed_rows = kwargs.get("safeops_positions"), kwargs.get("safeops_packed_rows")
+    cu_seqlens = kwargs.get("cu_seq_lens_q")
+    state = None
+    if cache is not None and cache.has_previous_state(layer.layer_idx, state_idx=0):
+        state = cache.layers[layer.layer_idx].recurrent_states[0]
+
+    qkv = _convolve(layer, projected.qkv, cache, positions, cu_seqlens)
+    inputs = _rule_inputs(layer, projected, qkv)
+    if positions is not None:  # Each sample starts by forgetting the state.
+        inputs["log_decay"] = inputs["log_decay"].masked_fill(positions[..., None] == 0, -torch.inf)
+    elif packed_rows is not None:  # A compiled call that was given a cache can't raise for these.
+        inputs["log_decay"] = inputs["log_decay"].masked_fill(packed_rows[:, None, None], torch.nan)
+
+    if cache is not None:
+        return _rule_on_stock_cache(layer, inputs, cache, state, packed_rows)
+    if cu_seqlens is not None:  # The offsets run over the rows laid end to end.
+        inputs = {name: x.flatten(0, 1)[None] for name, x in inputs.items()}
+    return _rule(layer, inputs, cu_seqlens=cu_seqlens)[0]
+
+
+def _convolve(
+    layer: Any, x: Tensor, cache: Any, positions: Tensor | None, cu_seqlens: Tensor | None
+) -> Tensor:
+    """transformers' convolution, or ours if it must restart with each packed sample."""
+    weight, channels_first = layer.conv1d.weight.squeeze(1), x.transpose(1, 2)
+    if cache is not None:  # It stores the last inputs, and puts those that it held before x.
+        channels_first = cache.update_conv_state(
+            channels_first, layer.layer_idx, conv_kernel_size=layer.conv_kernel_size
+        )
+    if positions is None and cu_seqlens is not None:
+        positions = positions_in(x.flatten(0, 1)[None], cu_seqlens).view(x.shape[:2])
+    if positions is not None:
+        return _activate(layer, causal_conv(x, weight, positions=positions))
+    y: Tensor = layer.safeops_modeling.causal_conv1d_fn(
+        channels_first, weight, layer.conv1d.bias, activation=layer.activation
+    )
+    return (y if cache is None else y[:, :, -x.shape[1] :]).transpose(1, 2)
+
+
+def _activate(layer: Any, convolved: Tensor) -> Tensor:
+    bias = layer.conv1d.bias
+    return silu(convolved if bias is None else convolved + bias)
+
+
+def _rule_inputs(layer: Any, projected: Projections, qkv: Tensor) -> dict[str, Tensor]:
+    """The tensors that `linear_attention` and `StateCache` take, given the convolved qkv."""
+    batch, length, _ = qkv.shape
+    q, k, v = qkv.split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
+    return {
+        "q": q.reshape(batch, length, -1, layer.head_k_dim),
+        "k": k.reshape(batch, length, -1, layer.head_k_dim),
+        "v": v.reshape(batch, length, -1, layer.head_v_dim),
+        "log_decay": -layer.A_log.float().exp() * softplus(projected.dt.float() + layer.dt_bias),
+        "beta": projected.beta,
+    }
+
+
+def _rule(layer: Any, inputs: dict[str, Any], **options: Any) -> tuple[Tensor, Any]:
+    return linear_attention(**inputs, **options, qk_l2norm=True, backend=layer.safeops_backend)
+
+
+def _rule_on_stock_cache(
+    layer: Any, inputs: dict[str, Tensor], cache: Any, state: Any, packed_rows: Tensor | None
+) -> Tensor:
+    """Go on from `state`, and store the new one in the cache.
+
+    From transformers 5.27, a cache that may roll back guessed tokens wants the state after each.
+    Those tokens then run one by one, after the others.
+    """
+    length, guessed = inputs["q"].shape[1], 0
+    if hasattr(cache, "get_recurrent_states_to_keep"):
+        guessed = cache.get_recurrent_states_to_keep(layer.layer_idx)
+    pieces = [inputs]
+    if guessed:
+        cuts = pairwise([0, *range(max(length - guessed, 1), length + 1)])
+        pieces = [{name: x[:, start:end] for name, x in inputs.items()} for start, end in cuts]
+
+    if state is not None:
+        state = state.to(torch.promote_types(inputs["q"].dtype, torch.float32))
+    outputs, states = [], []
+    for piece in pieces:
+        out, state = _rule(layer, piece, initial_state=state, output_final_state=True)
+        if packed_rows is not None:  # No later call may go on from packed samples.
+            state = state.masked_fill(packed_rows[:, None, None, None], torch.nan)
+        outputs.append(out)
+        states.append(state)
+    cache.update_recurrent_state(states if guessed else state, layer.layer_idx)
+    return torch.cat(outputs, 1) if guessed else out
