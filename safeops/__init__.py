@@ -2,6 +2,7 @@
 
 from safeops import fla, hf
 from safeops import nn as nn  # not in __all__, where it would hide torch's
+from safeops._migration import alias_moved_modules
 from safeops.cache import (
     CacheFullError,
     CacheIndex,
@@ -44,3 +45,5 @@ __all__ = [
     "watch",
     "while_loop",
 ]
+
+alias_moved_modules()
