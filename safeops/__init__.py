@@ -1,7 +1,8 @@
 """Building blocks that stay right and fast under torch.compile."""
 
-from safeops import _migration, fla, hf
+from safeops import fla, hf
 from safeops import nn as nn  # not in __all__, where it would hide torch's
+from safeops._migration import alias_moved_modules
 from safeops.cache import (
     CacheFullError,
     CacheIndex,
@@ -45,4 +46,4 @@ __all__ = [
     "while_loop",
 ]
 
-_migration.alias_moved_modules()
+alias_moved_modules()
