@@ -4,7 +4,6 @@ import inspect
 import os
 import sys
 from fnmatch import fnmatchcase
-from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -78,8 +77,10 @@ def like_cuda(monkeypatch):
 @pytest.fixture
 def without_fla(monkeypatch):
     """transformers' gated-delta models run their own PyTorch definition, not fla's kernels."""
+    from safeops.hf.models import GATED_DELTA_LAYERS
+
     pytest.importorskip("transformers")
-    for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe", "olmo_hybrid"):
-        module = import_module(f"transformers.models.{name}.modeling_{name}")
+    for layer in GATED_DELTA_LAYERS.values():
+        module = layer.modeling()
         for rule in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
             monkeypatch.setattr(module, rule, inspect.unwrap(getattr(module, rule)))

@@ -56,7 +56,7 @@ def check_choice(name: str, choice: object, choices: Iterable[object]) -> None:
 
 
 def _is_number(x: object) -> bool:
-    return not isinstance(x, bool) and isinstance(x, (int, float, Real, torch.SymFloat))
+    return isinstance(x, (float, int, Real, torch.SymFloat)) and not isinstance(x, bool)
 
 
 def check_scale(scale: float | None) -> None:

@@ -86,19 +86,15 @@ def define_op(
     def register(function: Callable[P, R]) -> Callable[P, R]:
         binding = _Binding(function, parsed)
         parameters, order = tuple(binding.parameters), tuple(binding.order)
+        written_fields = [order[i] for i in written]
         are_records = tuple(record is not None for record in binding.records)
-
-        def note_writes(values: Sequence[Any]) -> None:
-            """So that autograd notices if it has saved a tensor that the op changes."""
-            if written:
-                changed = [values[i] for i in written if values[i] is not None]
-                torch.autograd.graph.increment_version(changed)
 
         untyped: Callable[..., R] = function
 
         def run(*values: Any) -> R:
-            note_writes(binding.complete(values))
-            return untyped(*binding.unflatten(values))
+            complete = binding.complete(values)
+            dispatch.note_writes([complete[i] for i in written if complete[i] is not None])
+            return untyped(*binding.unflatten(complete))
 
         _library.define(schema, tags=_TAGS if fake else [])
         op = getattr(torch.ops.safeops, name).default
@@ -117,15 +113,12 @@ def define_op(
                 given = [*args, *[kwargs[x] for x in parameters[len(args) :]]]
             fields: list[Any] = []
             for argument, is_record in zip(given, are_records, strict=True):
-                if is_record:
-                    fields.extend(argument)
-                else:
-                    fields.append(argument)
-            values = [fields[i] for i in order]
-            if torch.compiler.is_compiling() or not dispatch.dispatcher_is_idle(values):
-                result: R = op(*values)
+                fields += argument if is_record else (argument,)
+            if torch.compiler.is_compiling() or not dispatch.dispatcher_is_idle(fields):
+                result: R = op(*[fields[i] for i in order])
                 return result
-            note_writes(values)
+            if written:
+                dispatch.note_writes([fields[i] for i in written_fields if fields[i] is not None])
             return function(*args, **kwargs)
 
         # Dynamo inlines it into a graph, but must never compile it or the back ends on their own.

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from safeops.hf.models import MODELS
+from safeops_bench.harness.tolerance import TOLERANCE
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -15,7 +16,6 @@ needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Tri
 BACKENDS = ["torch", pytest.param("triton", marks=needs_triton)]
 
 KERNEL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 HYBRID_TYPES = tuple(name for name, spec in MODELS.items() if spec.gated_delta)
 ATTENTION_TYPES = tuple(name for name in MODELS if name not in HYBRID_TYPES)

@@ -81,6 +81,7 @@ def test_the_hybrid_model_learns_to_recall_and_decodes_from_one_graph():
 
 def as_parameter(page):
     marks = [pytest.mark.download] if ".from_pretrained(" in page.read_text() else []
+    marks += [pytest.mark.thorough] if "aoti_compile_and_package(" in page.read_text() else []
     return pytest.param(page, id=page.name, marks=marks)
 
 

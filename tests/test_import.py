@@ -30,6 +30,7 @@ def test_import_loads_nothing_heavy_and_starts_no_cuda_context():
     assert not {"triton", "transformers", "matplotlib", "rich", "torch._dynamo"} & set(loaded)
 
 
+@pytest.mark.thorough
 def test_eager_linear_attention_doesnt_wait_for_dynamo_to_load():
     script = (
         "import sys, torch, safeops\n"
@@ -47,6 +48,7 @@ def test_it_works_without_triton_and_transformers():
     assert "[hf] extra" in errors
 
 
+@pytest.mark.thorough
 def test_the_triton_backend_never_falls_back():
     assert "backend='triton' can't run this call" in run_python(
         "-c", USE_EVERY_BLOCK + PRINT_ERRORS

@@ -84,6 +84,7 @@ GPU_CACHE_JOBS = [
 ]
 CPU_CACHE_JOBS = [
     *((variant, (4, 4096, 512)) for variant in ("plain", "paged", "fp8")),
+    *((variant, (4, 4096, 4096)) for variant in ("plain", "paged")),
     ("roomy", (4, 131072, 512)),
     ("prefill", (1, 4096, 1024)),
 ]

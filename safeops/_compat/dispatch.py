@@ -10,11 +10,15 @@ from torch.autograd import forward_ad
 
 _DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
 _PLAIN_TENSORS = {Tensor, torch.nn.Parameter}
-_PLAIN_VALUES = {NoneType, bool, int, float, str}
+_PLAIN_TYPES = {*_PLAIN_TENSORS, NoneType, bool, int, float, str}
 
 
 def parse_schema(schema: str) -> Any:
     return torch._C.parse_schema(schema)
+
+
+# Takes tensors that an op changes, so that autograd notices if it has saved one.
+note_writes = torch._C._increment_version
 
 
 def needs_gradient(values: Sequence[object]) -> bool:
@@ -22,13 +26,12 @@ def needs_gradient(values: Sequence[object]) -> bool:
 
 
 def _are_plain(values: Sequence[Any]) -> bool:
-    for x in values:
-        if (kind := type(x)) in _PLAIN_TENSORS:
-            if x.is_meta or x.is_neg():
-                return False
-        elif kind not in _PLAIN_VALUES and not (kind is list and _are_plain(x)):
+    if not _PLAIN_TYPES.issuperset(map(type, values)):
+        flat = [item for x in values for item in (x if type(x) is list else [x])]
+        if not _PLAIN_TYPES.issuperset(map(type, values := flat)):
             return False
-    return True
+    tensors = [x for x in values if type(x) in _PLAIN_TENSORS]
+    return bool(tensors) and not tensors[0].is_meta and not any(map(Tensor.is_neg, tensors))
 
 
 def dispatcher_is_idle(values: Sequence[Any]) -> bool:
@@ -40,7 +43,7 @@ def dispatcher_is_idle(values: Sequence[Any]) -> bool:
         or torch._C._is_tracing()
         or torch._C._autograd._profiler_enabled()
         or not _are_plain(values)
-        or needs_gradient(values)
+        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*values))
     )
 
 

@@ -45,8 +45,9 @@ register_dataclass(CacheIndex, "safeops.CacheIndex", since_format_2=["stamps"])
 
 
 def check_indices(name: str, x: Tensor, device: torch.device) -> None:
-    check_tensor(name, x, INDEX_DTYPES)
-    check_device(name, x, "the cache", device)
+    if not (isinstance(x, Tensor) and x.dtype in INDEX_DTYPES and x.device == device):
+        check_tensor(name, x, INDEX_DTYPES)
+        check_device(name, x, "the cache", device)
 
 
 def unpack_index(
@@ -63,7 +64,8 @@ def unpack_index(
             f"index must be a CacheIndex or a tensor of positions, got {type(index).__name__}."
         )
     check_indices("positions", positions, device)
-    if positions.shape != ((length,) if positions.ndim == 1 else (batch, length)):
+    shared = positions.ndim == 1
+    if positions.shape != ((length,) if shared else (batch, length)):
         raise ValueError(
             f"positions must be [batch, time] = {[batch, length]} or [time] = {[length]}, "
             f"got {list(positions.shape)}. For one token per sequence pass positions[:, None]."
@@ -90,7 +92,7 @@ def unpack_index(
             raise ValueError(
                 f"stamps must be [sequences, 2] = {[sequences, 2]}, got {list(stamps.shape)}."
             )
-    if positions.ndim == 1:
+    if shared:
         positions = positions.expand(batch, length)
     return Index(positions, rows, page_table, cu_seqlens, stamps)
 

@@ -22,7 +22,7 @@ from safeops.cache import ops
 from safeops.cache.errors import raise_recorded
 from safeops.cache.index import CacheIndex, RowIds, as_row_pairs, by_rows, unpack_index
 from safeops.cache.no_backward import detached, refuse_gradients
-from safeops_kernels.args import Index, KVBuffers, NewKV, Pool, Query
+from safeops_kernels.args import Index, KVBuffers, NewKV, Query
 from safeops_kernels.cache.formats import FILLED, FP8, RING_POSITIONS, STAMPS
 from safeops_kernels.limits import MAX_TOKENS
 
@@ -156,13 +156,13 @@ class KVCache(ModuleWithPrivateState):
         """`write`, then `attend`."""
         buffers = self._kv_buffers()
         query, new = _prepare_query(buffers, q, scale, softcap, sinks), _prepare_new(buffers, k, v)
-        if q.shape[:2] != k.shape[:2]:
+        (batch, length, _, _), (q_batch, q_length, _, _) = k.shape, q.shape
+        if (q_batch, q_length) != (batch, length):
             raise ValueError(
-                f"q must start with [batch, time] = {list(k.shape[:2])} like k, "
-                f"got {list(q.shape)}."
+                f"q must start with [batch, time] = {[batch, length]} like k, got {list(q.shape)}."
             )
         out = ops.kv_write_attend(buffers, self._index(buffers, index, k), new, query, self.backend)
-        return refuse_gradients(_as_dtype(out, q.dtype), q, k, v, sinks)
+        return refuse_gradients(out if query.q is q else out.to(q.dtype), q, k, v, sinks)
 
     def write(self, k: Tensor, v: Tensor, index: CacheIndex | Tensor) -> None:
         """Store k and v, both `[batch, time, num_kv_heads, head_dim]`. Padding is skipped."""
@@ -193,7 +193,7 @@ class KVCache(ModuleWithPrivateState):
         buffers = self._kv_buffers()
         query = _prepare_query(buffers, q, scale, softcap, sinks)
         out = ops.kv_attend(buffers, self._index(buffers, index, q), query, self.backend)
-        return refuse_gradients(_as_dtype(out, q.dtype), q, sinks)
+        return refuse_gradients(out if query.q is q else out.to(q.dtype), q, sinks)
 
     def copy_rows(self, source: RowIds, target: RowIds, *, length: int | None = None) -> None:
         """Copy rows, or a paged cache's pages. All are read before any is written.
@@ -244,20 +244,21 @@ class KVCache(ModuleWithPrivateState):
     def _index(self, buffers: KVBuffers, index: CacheIndex | Tensor, x: Tensor) -> Index:
         """The index for tokens x, checked as far as shapes allow."""
         batch, length, _, _ = x.shape
-        return self._select(buffers.pool, unpack_index(index, batch, length, buffers.keys.device))
+        return self._select(buffers, unpack_index(index, batch, length, buffers.keys.device))
 
-    def _select(self, pool: Pool, index: Index) -> Index:
+    def _select(self, buffers: KVBuffers, index: Index) -> Index:
         """The index with either its rows or its page table, whichever this cache uses."""
+        num_pages, page_size, _, _ = buffers.keys.shape
         if self.is_paged:
             if index.page_table is None:
                 raise ValueError(
                     "A paged cache needs an index with a page_table. Get one from "
                     "PageAllocator.reserve."
                 )
-            if pool.capacity(index) > MAX_TOKENS:
+            if index.page_table.shape[1] * page_size > MAX_TOKENS:
                 raise ValueError(
                     f"page_table must span at most {MAX_TOKENS} slots, got "
-                    f"{index.page_table.shape[1]} pages of {pool.page_size}."
+                    f"{index.page_table.shape[1]} pages of {page_size}."
                 )
             return index if index.rows is None else index._replace(rows=None)
         if index.rows is None and index.page_table is not None:
@@ -265,13 +266,14 @@ class KVCache(ModuleWithPrivateState):
                 "The index has a page_table and no rows, but the cache isn't paged. Make it with "
                 "KVCache.paged."
             )
-        index = by_rows(index, pool.num_pages)
-        fixed_length = index.cu_seqlens is None
-        if pool.held is not None and fixed_length and index.positions.shape[1] > pool.ring_slack:
-            raise ValueError(
-                f"This ring takes max_length - window + 1 = {pool.ring_slack} tokens a call, got "
-                f"{index.positions.shape[1]}. Feed them in pieces, or make a longer ring."
-            )
+        index = by_rows(index, num_pages)
+        if buffers.held is not None and index.cu_seqlens is None:
+            slack, length = buffers.pool.ring_slack, index.positions.shape[1]
+            if length > slack:
+                raise ValueError(
+                    f"This ring takes max_length - window + 1 = {slack} tokens a call, got "
+                    f"{length}. Feed them in pieces, or make a longer ring."
+                )
         return index
 
     def _kind(self, unique: int) -> tuple[Any, ...]:
@@ -282,9 +284,9 @@ class KVCache(ModuleWithPrivateState):
 
     def _refusals(self, alike: list[Self], index: Index) -> Tensor:
         """`[sequences, caches]` for `screen_index`. This cache gets the fault."""
-        pool, ledgers = self._kv_buffers().pool, [x._state_buffers()["_ledger"] for x in alike]
-        index = self._select(pool, index)
-        return ops.kv_refusals(pool.fault, index, ledgers, pool.held, pool.window, self.backend)
+        own, ledgers = self._kv_buffers(), [x._state_buffers()["_ledger"] for x in alike]
+        index = self._select(own, index)
+        return ops.kv_refusals(own.fault, index, ledgers, own.held, own.window, self.backend)
 
 
 def full_ledger(keys: Tensor, *, ring: bool) -> Tensor:
@@ -295,17 +297,15 @@ def full_ledger(keys: Tensor, *, ring: bool) -> Tensor:
     return ledger
 
 
-def _as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.to(dtype)
-
-
 def _prepare(name: str, x: Tensor, keys: Tensor) -> Tensor:
     """q, k or v as the ops take it."""
     dtype, device = keys.dtype, keys.device
+    if type(x) is Tensor and x.dtype == dtype != FP8 and x.device == device:  # the usual case
+        return detached(x)
     check_tensor(name, x, FLOAT_DTYPES)
     check_local(name, x)
     check_device(name, x, "the cache", device)
-    if x.dtype == dtype or dtype == FP8:
+    if dtype == FP8:
         return detached(x)
     if autocast_dtype(device) is None:  # under autocast the caller doesn't choose the dtypes
         check_tensor(name, x, [dtype])
@@ -315,12 +315,12 @@ def _prepare(name: str, x: Tensor, keys: Tensor) -> Tensor:
 def _prepare_new(buffers: KVBuffers, k: Tensor, v: Tensor) -> NewKV:
     k, v = _prepare("k", k, buffers.keys), _prepare("v", v, buffers.keys)
     _, _, kv_heads, head_dim = buffers.keys.shape
-    if k.ndim != 4 or k.shape[2:] != (kv_heads, head_dim):
+    if len(shape := k.shape) != 4 or shape[2] != kv_heads or shape[3] != head_dim:
         raise ValueError(
             f"k must be [batch, time, num_kv_heads={kv_heads}, head_dim={head_dim}], got "
             f"{list(k.shape)}. For [batch, heads, time, dim] pass k.transpose(1, 2)."
         )
-    if v.shape != k.shape:
+    if v.shape != shape:
         raise ValueError(f"v must be {list(k.shape)} like k, got {list(v.shape)}.")
     return NewKV(k, v)
 
@@ -328,8 +328,12 @@ def _prepare_new(buffers: KVBuffers, k: Tensor, v: Tensor) -> NewKV:
 def _prepare_query(
     buffers: KVBuffers, q: Tensor, scale: float | None, softcap: float | None, sinks: Tensor | None
 ) -> Query:
-    check_scale(scale)
-    check_softcap(softcap)
+    if scale is not None:
+        check_scale(scale)
+        scale = constant(scale)
+    if softcap is not None:
+        check_softcap(softcap)
+        softcap = constant(softcap)
     refuse_forward_mode("KVCache")
     q = _prepare("q", q, buffers.keys)
     shape, (_, _, kv_heads, head_dim) = q.shape, buffers.keys.shape
@@ -345,4 +349,4 @@ def _prepare_query(
         if sinks.shape != (shape[2],):
             raise ValueError(f"sinks must be [heads] = {[shape[2]]}, got {list(sinks.shape)}.")
         sinks = detached(sinks)
-    return Query(q, constant(scale), constant(softcap), sinks)
+    return Query(q, scale, softcap, sinks)

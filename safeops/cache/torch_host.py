@@ -37,7 +37,7 @@ _thread = threading.local()
 
 def _tokens(x: Tensor, run: Run) -> Tensor:
     """The run's part of `[batch, time, ...]`. In a decode step, each slice that is saved counts."""
-    if (run.size, len(run.tokens)) == x.shape[:2]:
+    if (shape := x.shape)[0] == run.size and shape[1] == len(run.tokens):
         return x
     return x[run.entries, run.tokens.start : run.tokens.stop]
 
@@ -56,15 +56,29 @@ def _slots(run: Run, positions: range, buffer: Tensor) -> tuple[Tensor | slice, 
     return torch.from_numpy(run.table[run.rows, p // size]), slots
 
 
+def _view(buffer: Tensor, rows: slice, slots: slice, heads_first: bool = True) -> Tensor:
+    """`buffer[rows, slots]`, or its `transpose(1, 2)`, in a third of the time."""
+    (_, _, heads, head_dim), (by_row, by_slot, by_head, by_dim) = buffer.shape, buffer.stride()
+    count, length = rows.stop - rows.start, slots.stop - slots.start
+    offset = buffer.storage_offset() + rows.start * by_row + slots.start * by_slot
+    if heads_first:
+        strides = by_row, by_head, by_slot, by_dim
+        return buffer.as_strided((count, heads, length, head_dim), strides, offset)
+    return buffer.as_strided((count, length, heads, head_dim), buffer.stride(), offset)
+
+
 def _write(buffers: KVBuffers, runs: list[Run], new: NewKV) -> None:
     pairs = fp8.encode(buffers, new)
     for run in runs:
-        slots = _slots(run, run.positions, buffers.keys)
+        pages, slots = _slots(run, run.positions, buffers.keys)
         for buffer, entries in pairs:
-            buffer[slots] = _tokens(entries, run)
+            if isinstance(pages, slice) and isinstance(slots, slice) and buffer.ndim == 4:
+                _view(buffer, pages, slots, heads_first=False).copy_(_tokens(entries, run))
+            else:
+                buffer[pages, slots] = _tokens(entries, run)
         if buffers.held is not None:
             start, stop = run.positions.start, run.positions.stop
-            buffers.held[slots] = torch.arange(start + 1, stop + 1, device=new.k.device)
+            buffers.held[pages, slots] = torch.arange(start + 1, stop + 1, device=new.k.device)
     if buffers.ledger is not None:
         record_writes(buffers.ledger, runs)
 
@@ -92,18 +106,10 @@ def _attend_run(buffers: KVBuffers, run: Run, query: Query) -> Tensor:
         return _attend_pages(buffers, run, run.table, query)
     pages, slots = _slots(run, range(run.oldest, run.positions.stop), keys)
     if isinstance(pages, slice) and isinstance(slots, slice) and buffers.key_scales is None:
-        k, v = _heads_first(keys, pages, slots), _heads_first(values, pages, slots)
+        k, v = _view(keys, pages, slots), _view(values, pages, slots)
     else:
         k, v = (x.transpose(1, 2) for x in fp8.decode(buffers, (pages, slots)))
     return attend_last(query, k, v, buffers.window)
-
-
-def _heads_first(buffer: Tensor, rows: slice, slots: slice) -> Tensor:
-    """`buffer[rows, slots].transpose(1, 2)` in one call, which counts in a decode step."""
-    (_, _, heads, head_dim), (by_row, by_slot, by_head, by_dim) = buffer.shape, buffer.stride()
-    shape = rows.stop - rows.start, heads, slots.stop - slots.start, head_dim
-    offset = buffer.storage_offset() + rows.start * by_row + slots.start * by_slot
-    return buffer.as_strided(shape, (by_row, by_head, by_slot, by_dim), offset)
 
 
 def _is_by_head(buffer: Tensor) -> bool:

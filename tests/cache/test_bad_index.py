@@ -82,6 +82,7 @@ def prepare(case, packed, **options):
     return mirror, mirror.qkv(*index.positions.shape), index
 
 
+@pytest.mark.quick_cases("torch-*", "triton-skips")
 @every_case
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_cpu_raises_before_writing(case, packed, backend):
@@ -105,6 +106,7 @@ def test_the_cpu_raises_under_inductor_too():
     assert all(map(torch.equal, contents(mirror.cache), before))
 
 
+@pytest.mark.quick_cases("torch-*", "triton-past the end*", "triton-shared row")
 @every_case
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_gpu_drops_the_sequence_and_check_raises(case, packed, backend, like_cuda):

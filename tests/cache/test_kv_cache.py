@@ -67,6 +67,7 @@ def test_prefill_then_decode(make_cache, dtype, kv_heads, group, head_dim):
     assert_step(cache, [[70], [33]], group=group)
 
 
+@pytest.mark.quick_cases("*-torch")
 def test_random_sessions(make_cache):
     """Rows come and go, roll back, idle, and mix long calls with single tokens."""
 
@@ -87,6 +88,7 @@ def test_random_sessions(make_cache):
     session()
 
 
+@pytest.mark.quick_cases("*-torch")
 def test_long_sequences_up_to_the_last_slot(make_cache):
     cache = make_cache(1, 1100, 1, 16, dtype=torch.float16)
     assert_step(cache, [span(0, 500)], group=1)

@@ -23,6 +23,7 @@ def run(caches, index):
             cache.convolve(x[..., 0], x.new_ones(1, 2), index)
 
 
+@pytest.mark.quick_cases("torch_*", "kernels-False-1")
 @pytest.mark.parametrize("behind", range(6))
 @pytest.mark.parametrize("packed", [False, True])
 def test_one_layer_that_missed_a_step(path, behind, packed):

@@ -231,6 +231,7 @@ class Misuse(Serving):
         )
 
 
+@pytest.mark.quick_cases("torch_host-*Misuse*")
 @pytest.mark.parametrize(("machine", "outcomes"), [(RightUse, {False}), (Misuse, {False, True})])
 @pytest.mark.parametrize("effort", [1, pytest.param(20, marks=pytest.mark.slow)])
 def test_each_call_is_right_or_refused(machine, outcomes, effort, path):

@@ -22,6 +22,7 @@ KINDS = [
 every_kind = pytest.mark.parametrize("kind", KINDS, ids=short_id)
 
 
+@pytest.mark.quick_cases("torch_*", "kernels-fp8=True,window=9,ring=48")
 @every_kind
 def test_random_sessions(path, kind):
     """Rows come and go, roll back and idle, in padded and packed calls with any scoring."""
@@ -60,6 +61,7 @@ def test_random_sessions(path, kind):
     session()
 
 
+@pytest.mark.quick_cases("torch_*", "kernels-*-bfloat16")
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
 @pytest.mark.parametrize("fp8", [False, True])
 def test_every_dtype_with_every_option(path, dtype, fp8):
@@ -82,6 +84,7 @@ def test_a_window_ends_exactly_at_its_edge(path, kind):
         assert out[0, :, 0, 0].tolist() == pytest.approx(means)
 
 
+@pytest.mark.quick_cases("torch_*", "kernels-65")
 @pytest.mark.parametrize("window", [1, 63, 64, 65, 200, 2**30])
 def test_a_long_prefill_with_a_window(path, window, monkeypatch):
     monkeypatch.setattr(sdpa, "QUERY_BLOCK", 70)
@@ -120,6 +123,7 @@ def test_a_ring_takes_huge_positions(path, start):
     cache.check()
 
 
+@pytest.mark.quick_cases("torch_*", "kernels-*page*")
 @every_kind
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_warm_up_with_padding_writes_nothing(path, kind, packed):
@@ -196,6 +200,7 @@ def test_fp8_hides_no_nan_or_infinity(path, value):
     assert not cache(q, k, v, torch.arange(1, device=q.device))[..., 3].isfinite()
 
 
+@pytest.mark.quick_cases("torch_*")
 @pytest.mark.parametrize("with_sinks", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "size"),
@@ -236,6 +241,7 @@ def test_fp8s_documented_error(head_dim):
     assert 0.030 < (rounded - exact).norm() / exact.norm() < 0.037
 
 
+@pytest.mark.quick_cases("torch_*")
 @every_kind
 def test_copy_rows_reads_all_before_it_writes(path, kind):
     mirror = Mirror(3, 64, **kind, **path).fill(50)

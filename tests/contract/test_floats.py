@@ -51,6 +51,7 @@ def test_every_float_of_every_op_is_listed():
     assert found == {name: floats for name, (_, _, floats) in OPS.items()}
 
 
+@pytest.mark.quick_cases("kv_attend-softcap*")
 @pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("op", "name"), [(op, name) for op, (_, _, floats) in OPS.items() for name in floats]
@@ -71,6 +72,7 @@ def test_a_float_that_is_also_used_in_arithmetic(op, name, dynamic):
             assert_near(*(torch.autograd.grad(x.square().sum(), q)[0] for x in (result, expected)))
 
 
+@pytest.mark.thorough
 def test_a_rotary_base_that_is_also_used_in_arithmetic():
     def block(x, base):
         return rotate([x], POSITIONS, base)[0] + x * base

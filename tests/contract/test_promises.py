@@ -48,6 +48,7 @@ def run(block, function, inputs):
     return outputs, torch.autograd.grad(sum(x.square().sum() for x in outputs), leaves)
 
 
+@pytest.mark.quick_cases("*-torch")
 @for_blocks()
 def test_1_compiled_equals_eager(block):
     module, twin = with_twin(block)
@@ -58,6 +59,7 @@ def test_1_compiled_equals_eager(block):
     assert_agree(list(module.buffers()), list(twin.buffers()))
 
 
+@pytest.mark.quick_cases("KVCache-torch", "linear_attention-torch")
 @for_blocks(slow=LARGE)
 def test_1_compiled_equals_eager_under_a_default_device(block):
     module, twin = with_twin(block)
@@ -79,6 +81,7 @@ def test_2_new_values_and_instances_reuse_the_graph(block):
     assert counter.frame_count == 1
 
 
+@pytest.mark.quick_cases("KVCache-paged-torch", "linear_attention-delta-torch", "*fsm-torch")
 @for_blocks(slow=["triton", "layers", "Decoder", "loop"])
 def test_2_new_lengths_reuse_a_dynamic_graph(block):
     module, twin = with_twin(block)
@@ -90,6 +93,7 @@ def test_2_new_lengths_reuse_a_dynamic_graph(block):
         assert_agree(result, run(block, twin, inputs))
 
 
+@pytest.mark.quick_cases("*-torch", "segment_fsm-while_loop")
 @every_block
 def test_3_graph_size_ignores_the_length(block):
     from functorch.compile import make_boxed_func
@@ -180,6 +184,7 @@ def test_4_a_captured_graph_replays_with_new_values(block, length):
         assert_agree(result, run(block, twin, inputs))
 
 
+@pytest.mark.quick_cases("eager-*-torch", "static-*-torch")
 @for_blocks(lambda block: block.has_cache, slow=["layers", "Decoder"])
 @pytest.mark.parametrize("how", ["eager", "static", "dynamic", "with grad"])
 def test_5_the_cache_is_never_copied_or_moved(block, how):
@@ -198,6 +203,7 @@ def test_5_the_cache_is_never_copied_or_moved(block, how):
     assert [buffer.data_ptr() for buffer in module.buffers()] == addresses
 
 
+@pytest.mark.quick_cases("*-torch")
 @for_blocks(lambda block: block.has_cache)
 def test_5_holds_on_the_paths_that_cuda_takes(block, like_cuda):
     test_5_the_cache_is_never_copied_or_moved(block, "eager")
@@ -224,6 +230,7 @@ def permuted(x):
     return x.permute(axes).contiguous().permute(axes)
 
 
+@pytest.mark.quick_cases("contiguous-*-delta-torch", "contiguous-KVCache-ring-torch", "contiguous-S*-torch", "contiguous-*fsm-torch")
 @op_blocks
 @pytest.mark.parametrize("layout", [torch.clone, permuted], ids=["contiguous", "permuted"])
 def test_6_opcheck(block, layout, monkeypatch):
@@ -247,6 +254,7 @@ def test_6_opcheck(block, layout, monkeypatch):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.quick_cases("False-*-torch", "False-Decoder", "True-KVCache-torch")
 @op_blocks
 @pytest.mark.parametrize("strict", [False, True])
 def test_6_export_save_and_load(block, strict, monkeypatch):

@@ -42,6 +42,7 @@ def transformers_model():
     return Decoder(tiny_model(max_position_embeddings=SLOTS), 2, SLOTS), calls
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "make", [paged_layers, pytest.param(transformers_model, marks=pytest.mark.slow)]
 )
@@ -90,6 +91,7 @@ def test_a_saved_fp8_ring_takes_packed_batches_of_any_size(tmp_path):
         assert_near(loaded(*arguments), step(*arguments))
 
 
+@pytest.mark.quick_cases("False")
 @pytest.mark.filterwarnings("ignore:No complete tensor")
 @pytest.mark.parametrize("strict", [False, True])
 @torch.no_grad()

@@ -29,6 +29,7 @@ CACHE_KINDS = {
 }
 
 
+@pytest.mark.quick_cases("large-*-split-bfloat16-64")
 @every_size
 @every_dtype
 @pytest.mark.parametrize("splits", [1, 4], ids=["whole", "split"])

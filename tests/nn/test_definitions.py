@@ -26,6 +26,7 @@ def masked_attention(q, k, v, visible):
     return (q @ k.mT / q.shape[3] ** 0.5).masked_fill(~visible, -torch.inf).softmax(3) @ v
 
 
+@pytest.mark.quick_cases("offsets0-*")
 @pytest.mark.parametrize("window", [None, 1, 2, 128, 300])
 @pytest.mark.parametrize("offsets", [[0, 700], [0, 1, 1, 130, 256, 690]])
 def test_both_paths_of_packed_and_windowed_attention(window, offsets, monkeypatch):
@@ -98,6 +99,7 @@ def test_export_is_told_from_compile(strict):
     assert torch.compile(Probe(), fullgraph=True, backend="eager")(x) == 0
 
 
+@pytest.mark.thorough
 def test_eager_flex_attention_takes_any_number_of_shapes_and_modes(monkeypatch):
     """On a GPU, that includes short lengths with grouped heads."""
     if DEVICE == "cpu":

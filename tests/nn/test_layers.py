@@ -103,6 +103,7 @@ def test_a_paged_and_packed_fork_equals_the_full_pass(make):
     assert_near(y.view(2, 3, DIM), layer(x)[:, 6:])
 
 
+@pytest.mark.quick_cases("*[!n]", "attention")
 @each_variation
 def test_packed_equals_separate(make):
     layer, x, offsets = make(), randn(1, 24, DIM).requires_grad_(), [0, 9, 9, 10, 12, 21]
@@ -121,6 +122,7 @@ def test_packed_memory_is_linear(make):
     assert largest < length**2  # not even a bool for each pair of tokens
 
 
+@pytest.mark.quick_cases("False-linear")
 @each_layer
 @pytest.mark.parametrize("cached", [False, True])
 def test_24_instances_share_one_graph(make, cached):
@@ -133,6 +135,7 @@ def test_24_instances_share_one_graph(make, cached):
     assert counter.frame_count == 1
 
 
+@pytest.mark.quick_cases("False-*")
 @each_layer
 @pytest.mark.parametrize("compiled", [False, True])
 def test_autocast_and_checkpointing(make, compiled):

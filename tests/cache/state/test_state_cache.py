@@ -28,6 +28,7 @@ def check(model, cache, batch, rows=None, cu_seqlens=None):
     cache.check()
 
 
+@pytest.mark.quick_cases("torch_*-delta", "torch_*-normalize")
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("packed", [False, True])
 def test_random_calls_equal_whole_sequences(backend, variant, packed):
@@ -57,6 +58,7 @@ def test_random_calls_equal_whole_sequences(backend, variant, packed):
     session()
 
 
+@pytest.mark.quick_cases("torch_*", "kernels-dtype=*")
 @pytest.mark.parametrize(
     "options",
     [
@@ -78,6 +80,7 @@ def test_sizes_and_dtypes(backend, options):
     assert cache.next_positions.tolist() == [0, 50]
 
 
+@pytest.mark.thorough
 @needs_triton
 def test_a_prefill_whose_time_is_cut_across_the_gpu():
     from safeops_kernels.linear import launch as passes

@@ -45,6 +45,7 @@ def test_the_cpu_raises_before_it_writes(backend, case):
     assert unchanged(cache, before, [0, 1, 2])
 
 
+@pytest.mark.quick_cases("torch-*", "triton-*-back")
 @pytest.mark.parametrize("case", BAD)
 @pytest.mark.parametrize(("length", "packed"), [(1, False), (9, False), (2, True)])
 @each_backend
