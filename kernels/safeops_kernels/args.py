@@ -28,6 +28,14 @@ class StateRows(NamedTuple):
     status: Tensor  # [B, T], contiguous: PADDING, VALID or REFUSED
 
 
+class StateShape(NamedTuple):
+    """One head's state is a contiguous float32 [K, columns] matrix."""
+
+    K: int
+    V: int
+    columns: int  # V, and with normalize one more for the sum of keys
+
+
 class LinearInputs(NamedTuple):
     q: Tensor  # [B, T, H, K], like k
     k: Tensor
@@ -41,18 +49,17 @@ class LinearInputs(NamedTuple):
     qk_l2norm: bool
     beta: Tensor | None = None  # [B, T, HV], for the delta rule
     state_rows: StateRows | None = None
-    systems: Tensor | None = None  # see `delta.systems`: a forward pass fills it for the backward
+    wy: Tensor | None = None  # see `delta.wy`: bytes that a forward pass fills for the backward one
 
     @property
-    def state_shape(self) -> tuple[int, int, int]:
-        """K, V, and the columns of a state."""
+    def state_shape(self) -> StateShape:
         value_dim = self.v.shape[3]
-        return self.q.shape[3], value_dim, value_dim + self.normalize
+        return StateShape(self.q.shape[3], value_dim, value_dim + self.normalize)
 
     @property
-    def rows(self) -> tuple[Tensor | None, Tensor | None]:
-        """The sources and targets, as the kernels take them."""
-        return (None, None) if self.state_rows is None else self.state_rows[:2]
+    def group(self) -> int:
+        """GQA: how many value heads share one head of q and k."""
+        return self.v.shape[2] // self.q.shape[2]
 
     @property
     def packed(self) -> int:

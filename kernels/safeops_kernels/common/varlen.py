@@ -1,13 +1,16 @@
-"""Which tokens a program works on.
+"""Varlen (packed) sequences, and time split across programs: which tokens a program works on.
 
-Each row of the batch is cut into *segments* of L tokens, which run in parallel. Packed sequences
-ignore those cuts, so a program walks through the *pieces* of sequences that lie in its segment.
-Every program so gets the same number of tokens, whatever the lengths, and the host never needs
-to know them. A piece's chunks are counted from its own first token.
+Each row of the batch is split into *segments* of L tokens, which run in parallel. Packed sequences
+ignore the boundaries between segments. A *span* is the part of one sequence that lies in one
+segment, and a program walks through its segment's spans. So every program gets the same number of
+tokens, and the host never reads `cu_seqlens`. A span's chunks are counted from its own first token.
 
     sequences   |-----------|--|--------------------------|----|
     segments    |------------------|------------------|------------------|
-    pieces      |-----------|--|---|------------------|---|----|  uncovered
+    spans       |-----------|--|---|------------------|---|----|  uncovered
+
+`varlen_plan` validates `cu_seqlens` on the GPU, and finds each segment's sequences. Afterwards
+`varlen_fill` writes the results that no span covers.
 """
 
 from typing import NamedTuple
@@ -17,24 +20,32 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from safeops_kernels.args import LinearInputs, LinearOutputs
 from safeops_kernels.common.hardware import cdiv
-from safeops_kernels.common.primitives import ABSENT, LAUNCH_OPTIONS, given, offsets, only_if
+from safeops_kernels.common.launch import entry_point
+from safeops_kernels.common.primitives import ABSENT, given, offsets, only_if
+from safeops_kernels.common.tile_io import QKV
 
-# A plan is int32: these three, then each segment's range of sequences, then the offsets.
+# A plan is int32. It holds these three numbers, each segment's range of sequences, and cu_seqlens.
 _COVERED = tl.constexpr(0)  # the last offset
-_BAD = tl.constexpr(1)  # whether the offsets are invalid, in which case there are no pieces
-_BLOCKS = tl.constexpr(2)  # `count_blocks`
+_BAD = tl.constexpr(1)  # whether the offsets are invalid, in which case there are no spans
+_BLOCKS = tl.constexpr(2)  # `Segments.blocks`
 _RANGES = tl.constexpr(3)
 _NO_PLAN = ABSENT.int()
 
 # A multiple of every chunk size. Unless sequences are packed, segments are whole blocks.
 BLOCK = tl.constexpr(64)
 
+# For do_not_specialize, so that a new length compiles nothing. Triton honours that only for a
+# kernel's own parameters, so these can't be passed in a record.
+SEGMENT_SIZES = ["T", "L", "H"]
 
-class Cuts(NamedTuple):
-    """The first four arguments of every kernel that calls `locate`."""
+
+class Segments(NamedTuple):
+    """How a call is split, as the host sees it."""
 
     plan: Tensor  # absent unless sequences are packed
+    batch: int
     length: int
     segment_length: int
     heads: int
@@ -43,11 +54,26 @@ class Cuts(NamedTuple):
     def per_row(self) -> int:
         return cdiv(self.length, self.segment_length)
 
+    @property
+    def tasks(self) -> int:
+        """A task is one head of one segment."""
+        return self.batch * self.per_row * self.heads
 
-CUT_SIZES = ["T", "L", "H"]  # for do_not_specialize
+    @property
+    def blocks(self) -> int:
+        """Blocks enough for one head of one row. Each packed span may waste one."""
+        spare = max(0, self.plan.shape[0] - _RANGES.value - self.per_row - 1)
+        return cdiv(self.length, BLOCK.value) + spare
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        """The keywords for a kernel that calls `find_segment`."""
+        return {"plan": self.plan, "T": self.length, "L": self.segment_length, "H": self.heads}
 
 
 class Segment(NamedTuple):
+    """One task, as a kernel sees it."""
+
     b: tl.tensor
     h: tl.tensor
     H: tl.tensor
@@ -56,19 +82,19 @@ class Segment(NamedTuple):
     stop: tl.tensor
     first: tl.tensor  # and its sequences first..last
     last: tl.tensor
-    cut: tl.tensor  # which of the batch's cuts it ends at
+    boundary: tl.tensor  # which of the batch's boundaries it ends at
     first_block: tl.tensor
-    bounds: tl.tensor  # points to the sequences' offsets, or nowhere
+    cu_seqlens: tl.tensor  # the plan's copy, or absent
 
 
-class Piece(NamedTuple):
+class Span(NamedTuple):
     sequence: tl.tensor
     start: tl.tensor
     length: tl.tensor
     opens: tl.tensor  # whether its sequence starts here, rather than in an earlier segment
     closes: tl.tensor
-    scalars: tl.tensor  # its first token's place in a contiguous [B, H, T] tensor
-    blocks: tl.tensor  # the same, where each piece is padded to whole blocks
+    offset: tl.tensor  # of its first token in a contiguous [B, H, T] tensor
+    padded_offset: tl.tensor  # the same, where each span is padded to whole blocks
 
 
 @triton.jit
@@ -78,8 +104,9 @@ def is_bad_span(n: tl.tensor, begin: tl.tensor, end: tl.tensor, T: tl.tensor) ->
 
 
 @triton.jit
-def locate(plan: tl.tensor, T: tl.tensor, L: tl.tensor, H: tl.tensor, task: tl.tensor) -> Segment:
-    """The segment and head of one of B · segments per row · H tasks."""
+def find_segment(
+    plan: tl.tensor, T: tl.tensor, L: tl.tensor, H: tl.tensor, task: tl.tensor
+) -> Segment:
     per_row = tl.cdiv(T, L)
     index = task // H
     b = index // per_row
@@ -96,28 +123,62 @@ def locate(plan: tl.tensor, T: tl.tensor, L: tl.tensor, H: tl.tensor, task: tl.t
 
 
 @triton.jit
-def piece_of(segment: Segment, sequence: tl.tensor) -> Piece:
+def span_of(segment: Segment, sequence: tl.tensor) -> Span:
     sequence = tl.cast(sequence, tl.int32)
-    packed = given(segment.bounds)
-    begin = tl.load(segment.bounds + sequence, packed, 0)
-    end = tl.load(segment.bounds + sequence + 1, packed, segment.T)
+    packed = given(segment.cu_seqlens)
+    begin = tl.load(segment.cu_seqlens + sequence, packed, 0)
+    end = tl.load(segment.cu_seqlens + sequence + 1, packed, segment.T)
     start = tl.maximum(begin, segment.start)
     length = tl.minimum(end, segment.stop) - start
-    scalars = (segment.b.to(tl.int64) * segment.H + segment.h) * segment.T + start
-    blocks = (segment.first_block + start // BLOCK + tl.where(packed, sequence, 0)) * BLOCK
+    offset = (segment.b.to(tl.int64) * segment.H + segment.h) * segment.T + start
+    padded = (segment.first_block + start // BLOCK + tl.where(packed, sequence, 0)) * BLOCK
     opens, closes = begin >= segment.start, end <= segment.stop
-    return Piece(sequence, start, length, opens, closes, scalars, blocks)
+    return Span(sequence, start, length, opens, closes, offset, padded)
+
+
+class Sequence(NamedTuple):
+    """A whole sequence, for kernels whose plan has one segment and that number all chunks.
+
+    Packed sequence n's chunks start at number offset // C + n. That leaves each sequence enough
+    numbers without a running sum, and some numbers have no tokens.
+    """
+
+    b: tl.tensor
+    start: tl.tensor
+    length: tl.tensor
+    first_chunk: tl.tensor
 
 
 @triton.jit
-def uncut_bounds(plan: tl.tensor, sequence: tl.tensor) -> tl.tuple:
-    """A packed sequence's offsets, from the plan of one segment. Zeros if any offset is bad."""
-    bounds, good = plan + _RANGES + 2 + sequence, tl.load(plan + _BAD) == 0
-    return tl.where(good, tl.load(bounds), 0), tl.where(good, tl.load(bounds + 1), 0)
+def find_sequence(plan: tl.tensor, T: tl.tensor, n: tl.tensor, C: tl.constexpr) -> Sequence:
+    """Sequence n, which is empty if any offset is bad."""
+    b, start, end, first_chunk = n, tl.zeros_like(n), T, n * tl.cdiv(T, C)
+    if given(plan):
+        bounds, good = plan + _RANGES + 2 + n, tl.load(plan + _BAD) == 0
+        start, end = tl.where(good, tl.load(bounds), 0), tl.where(good, tl.load(bounds + 1), 0)
+        b, first_chunk = tl.zeros_like(n), start // C + n
+    return Sequence(b, start, end - start, first_chunk)
 
 
+@triton.jit
+def find_chunk(
+    plan: tl.tensor, T: tl.tensor, N: tl.tensor, number: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """A chunk's sequence, and its first token within that, which may be past the end."""
+    n = number // tl.cdiv(T, C)
+    if given(plan):
+        n, above = tl.zeros_like(number), N
+        while above - n > 1:
+            middle = n + (above - n) // 2
+            begun = find_sequence(plan, T, middle, C).first_chunk <= number
+            n, above = tl.where(begun, middle, n), tl.where(begun, above, middle)
+    sequence = find_sequence(plan, T, n, C)
+    return sequence, tl.minimum(number - sequence.first_chunk, tl.cdiv(T, C)) * C
+
+
+@entry_point
 @triton.jit(do_not_specialize=["T", "L", "N", "stride"])
-def _plan(
+def varlen_plan(
     plan: tl.tensor,
     T: tl.tensor,
     L: tl.tensor,
@@ -152,33 +213,20 @@ def _plan(
         tl.store(plan + _BAD, tl.minimum(faults, 1))
 
 
-def count_blocks(cuts: Cuts) -> int:
-    """Blocks enough for one head of one row. Each packed piece may waste one."""
-    spare = max(0, cuts.plan.shape[0] - _RANGES.value - cuts.per_row - 1)
-    return cdiv(cuts.length, BLOCK.value) + spare
+def plan_segments(inputs: LinearInputs, segment_length: int) -> Segments:
+    (batch, length, heads, _), cu_seqlens, plan = inputs.v.shape, inputs.cu_seqlens, _NO_PLAN
+    if cu_seqlens is not None:
+        per_row, count = cdiv(length, segment_length), inputs.packed
+        plan = cu_seqlens.new_empty(_RANGES.value + 2 * per_row + count + 1, dtype=torch.int32)
+        varlen_plan[(per_row,)](
+            plan, length, segment_length, cu_seqlens, cu_seqlens.stride(0), N=count, TILE=1024
+        )
+    return Segments(plan, batch, length, segment_length, heads)
 
 
-def cut(v: Tensor, cu_seqlens: Tensor | None, segment_length: int) -> Cuts:
-    _, length, heads, _ = v.shape
-    if cu_seqlens is None:
-        return Cuts(_NO_PLAN, length, segment_length, heads)
-    per_row, count = cdiv(length, segment_length), cu_seqlens.shape[0] - 1
-    plan = v.new_empty(_RANGES.value + 2 * per_row + count + 1, dtype=torch.int32)
-    _plan[(per_row,)](
-        plan,
-        length,
-        segment_length,
-        cu_seqlens,
-        cu_seqlens.stride(0),
-        count,
-        TILE=1024,
-        **LAUNCH_OPTIONS,
-    )
-    return Cuts(plan, length, segment_length, heads)
-
-
+@entry_point
 @triton.jit(do_not_specialize=["rows", "H", "D", "row_stride", "head_stride", "rows_are_tokens"])
-def _fill(
+def varlen_fill(
     plan: tl.tensor,
     x: tl.tensor,  # [rows, H, D], with D contiguous
     rows: tl.tensor,
@@ -202,18 +250,28 @@ def _fill(
                 tl.store(head + offsets(row, row_stride, d, 1), value, inside)
 
 
-def _launch_fill(cuts: Cuts, x: Tensor, rows_are_tokens: int) -> None:
-    tile = 64
-    _fill[(cdiv(x.shape[0], tile),)](
-        cuts.plan, x, *x.shape, *x.stride()[:2], rows_are_tokens, TILE=tile, **LAUNCH_OPTIONS
+def fill(segments: Segments, x: Tensor, *, tokens: bool) -> None:
+    """Fill [rows, H, D] with NaN if any offset is bad. Tokens past the last offset get zeros."""
+    (rows, heads, width), tile = x.shape, 64
+    varlen_fill[(cdiv(rows, tile),)](
+        segments.plan, x, rows, heads, width, x.stride(0), x.stride(1), int(tokens), TILE=tile
     )
 
 
-def fill_tokens(cuts: Cuts, x: Tensor) -> None:
-    """Write what no piece does in [T, H, D]: zeros past the last offset, or NaN if any is bad."""
-    _launch_fill(cuts, x, rows_are_tokens=1)
+def fill_outputs(segments: Segments, inputs: LinearInputs, outputs: LinearOutputs) -> None:
+    """Write what the spans of a forward pass leave out. A StateCache's rows are never spoiled."""
+    if inputs.cu_seqlens is None:
+        return
+    fill(segments, outputs.out[0], tokens=True)
+    if outputs.denominator is not None:
+        fill(segments, outputs.denominator.permute(2, 1, 0), tokens=True)
+    if outputs.final_state is not None and inputs.state_rows is None:
+        fill(segments, outputs.final_state.flatten(2), tokens=False)
 
 
-def fill_if_bad(cuts: Cuts, x: Tensor) -> None:
-    """Fill [N, H, D] with NaN if the offsets are bad."""
-    _launch_fill(cuts, x, rows_are_tokens=0)
+def fill_gradients(segments: Segments, found: QKV, d_initial: Tensor | None) -> None:
+    """The same for a backward pass over packed sequences, but for the gates' gradients."""
+    for x in found:
+        fill(segments, x.data[0], tokens=True)
+    if d_initial is not None:
+        fill(segments, d_initial.flatten(2), tokens=False)

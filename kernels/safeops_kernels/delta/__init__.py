@@ -1,1 +1,1 @@
-"""The gated delta rule. It takes the problems, tokens and states of `safeops_kernels.linear`."""
+"""The gated delta rule. `launch` says which kernels run, and in what order."""

@@ -1,168 +1,151 @@
-"""The delta rule's forward and backward passes. Their kernels run in this order:
+"""The forward and backward passes of the delta rule. Their kernels run in this order:
 
-    varlen.cut, rows     as for the additive variants: offsets, and l2norm
-    solve                  each chunk's triangular system, all at once, unless it was kept
-    sweep_forward          the pass itself; or in the backward pass, each chunk's state
-    sweep_backward         each chunk's state's gradient, and dv
-    differentiate          the other gradients, all at once
-    sum_shares             completes those of log_decay and beta
-    rows                   sums dq and dk over grouped heads, and goes back through l2norm
+    l2norm_fwd               with qk_l2norm
+    varlen_plan              for packed sequences
+    delta_wy_fwd             the UT transform of every chunk, unless the forward pass kept it
+    delta_chunk_fwd          the forward pass itself; or in the backward pass, each chunk's state
+    delta_chunk_bwd_state    the gradient of each chunk's state, and dv
+    delta_chunk_bwd          dq and dk, for all chunks at once
+    delta_gates_bwd          the gradients of log_decay and beta
+    varlen_fill              for packed sequences
+    l2norm_gqa_bwd           in the backward pass, with qk_l2norm or grouped value heads
 
-No kernel uses atomics: every run gives the same bits.
+A forward pass over a few tokens is fused_recurrent_fwd. No kernel uses atomics: every run gives the
+same bits.
 """
 
 import torch
-import triton
 from torch import Tensor
 
-from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs
-from safeops_kernels.common import hardware, varlen
+from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs, StateShape
+from safeops_kernels.common import l2norm, recurrent, varlen
 from safeops_kernels.common.hardware import cdiv
-from safeops_kernels.common.primitives import LAUNCH_OPTIONS, launching_on, or_absent
-from safeops_kernels.delta import sweeps, systems, tiles
-from safeops_kernels.delta.chunks import Numbering
-from safeops_kernels.delta.gradients import SHARES, differentiate, sum_shares
-from safeops_kernels.delta.solve import solve
-from safeops_kernels.linear import recurrent, rows, tokens
-from safeops_kernels.linear.tokens import Tokens
+from safeops_kernels.common.launch import launcher
+from safeops_kernels.common.padding import honouring_status
+from safeops_kernels.common.primitives import ABSENT, or_absent
+from safeops_kernels.common.state_io import row_arguments
+from safeops_kernels.common.tile_io import allocate, as_input, as_output, copy_back, read_qkv
+from safeops_kernels.delta import configs, wy
+from safeops_kernels.delta.chunk_bwd import (
+    PARTIALS,
+    delta_chunk_bwd,
+    delta_chunk_bwd_state,
+    delta_gates_bwd,
+)
+from safeops_kernels.delta.chunk_fwd import delta_chunk_fwd, run_scan
 
 
-class _Solved:
-    """A problem whose chunks are ready to be swept."""
-
-    def __init__(self, problem: LinearInputs, *, backward: bool = False) -> None:
-        (batch, length, heads, value_dim), key_dim = problem.v.shape, problem.q.shape[3]
-        self.problem, self.gpu = problem, hardware.describe(problem.v.device)
-        count, dtype = problem.packed or batch, problem.v.dtype
-        self.tiles = tiles.choose(self.gpu, dtype, key_dim, value_dim, count * heads)
-        self.block_k, chunk = tiles.block_k_for(key_dim), self.tiles.chunk
-        self.blocks = cdiv(value_dim, self.tiles.sweep.block_v)
-        self.cuts = varlen.cut(problem.v, problem.cu_seqlens, length)
-        chunks = systems.count_chunks(batch, length, problem.packed, chunk)
-        group, self.slots = heads // problem.q.shape[2], heads * chunks
-        self.numbering = Numbering(self.cuts.plan, length, count, heads, chunks, group)
-
-        self.q, self.k, self.v = self.given = tuple(map(tokens.readable, problem[:3]))
-        if problem.qk_l2norm:
-            self.q, self.k = rows.l2norm(self.q), rows.l2norm(self.k)
-        kept, size = problem.systems, systems.count_bytes(self.slots, chunk, dtype)
-        room = problem.v.new_empty(size, dtype=torch.uint8) if kept is None else kept
-        self.gates, self.matrices = systems.unpack(room, self.slots, chunk, dtype)
-        if kept is None or not backward:
-            self._solve()
-            if size < len(room):
-                room[size:].zero_()  # an op's result must be the same on every run
-
-    def _solve(self) -> None:
-        problem = self.problem
-        assert problem.beta is not None
-        decay_strides = (0, 0, 0) if problem.log_decay is None else problem.log_decay.stride()
-        solve[(self.slots,)](
-            *(*self.numbering, self.q, self.k, or_absent(problem.log_decay), *decay_strides),
-            *(problem.beta, *problem.beta.stride(), self.gates, self.matrices, problem.scale),
-            K=problem.q.shape[3],
-            C=self.tiles.chunk,
-            BLOCK_K=self.block_k,
-            maxnreg=self.tiles.solving_registers,
-            **LAUNCH_OPTIONS,
-        )
-
-    def new_history(self) -> Tensor:
-        value_rows = self.blocks * self.tiles.sweep.block_v
-        return self.problem.v.new_empty(self.slots, value_rows, self.block_k)
-
-    def sweep(
-        self,
-        kernel: triton.JITFunction,
-        source: Tokens,
-        target: Tokens,
-        states: tuple[Tensor | None, Tensor | None],
-        history: Tensor | None,
-    ) -> None:
-        homes = self.problem.rows if kernel is sweeps.sweep_forward else ()
-        chosen, numbering = self.tiles.sweep, self.numbering
-        kernel[(numbering.sequences * numbering.heads * self.blocks,)](
-            *(*numbering, self.q, self.k, source, target, self.gates, self.matrices),
-            *(*map(or_absent, states), *homes, history, self.problem.scale),
-            SHAPE=self.problem.state_shape,
-            C=self.tiles.chunk,
-            BLOCK_K=self.block_k,
-            BLOCK_V=chosen.block_v,
-            STAGES=chosen.stages,
-            TMA=self.gpu.uses_tma and self.matrices.itemsize == 2,
-            num_warps=chosen.warps,
-            **LAUNCH_OPTIONS,
-        )
-
-    def fill(self, token_results: list[Tensor], states: Tensor | None) -> None:
-        """For packed sequences, write what no chunk does."""
-        if self.problem.packed:
-            for x in token_results:
-                varlen.fill_tokens(self.cuts, x)
-            if states is not None:
-                varlen.fill_if_bad(self.cuts, states.flatten(2))
-
-
-def forward(problem: LinearInputs, outputs: LinearOutputs) -> None:
-    launching_on(problem.v, _forward, problem, outputs)
-
-
-def _forward(problem: LinearInputs, outputs: LinearOutputs) -> None:
-    if recurrent.suits(problem):
-        recurrent.forward(problem, outputs)
-        if problem.systems is not None:
-            _Solved(problem)  # for the backward pass, which always goes by chunks
+def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
+    if not recurrent.suits(inputs):
+        honouring_status(_chunk_forward, inputs, outputs)
         return
-    solved, out = _Solved(problem), tokens.writable(outputs.out)
-    states = problem.initial_state, outputs.final_state
-    solved.sweep(sweeps.sweep_forward, solved.v, out, states, None)
-    solved.fill([out.data[0]], outputs.final_state if problem.state_rows is None else None)
-    tokens.deliver(out, outputs.out)
+    recurrent.forward(inputs, outputs)
+    if inputs.wy is not None:
+        _fill_wy(inputs)  # for the backward pass, which always goes by chunks
+
+
+@launcher
+def _fill_wy(inputs: LinearInputs) -> None:
+    wy.transform(inputs, l2norm.forward(inputs, read_qkv(inputs)))
+
+
+@launcher
+def _chunk_forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
+    chunked = wy.transform(inputs, l2norm.forward(inputs, read_qkv(inputs)))
+    out = as_output(outputs.out)
+    run_scan(
+        delta_chunk_fwd,
+        chunked,
+        vs=chunked.tokens.v,
+        outs=out,
+        initial=or_absent(inputs.initial_state),
+        final=or_absent(outputs.final_state),
+        states=None,
+        **row_arguments(inputs),
+    )
+    varlen.fill_outputs(chunked.segments, inputs, outputs._replace(out=out.data))
+    copy_back(out, outputs.out)
 
 
 def backward(
-    problem: LinearInputs,
-    _: None,
+    inputs: LinearInputs,
+    outputs: LinearOutputs | None,
     d_out: Tensor,
     d_final: Tensor | None,
     gradients: LinearGradients,
 ) -> None:
-    launching_on(problem.v, _backward, problem, d_out, d_final, gradients)
-
-
-def _backward(
-    problem: LinearInputs, d_out: Tensor, d_final: Tensor | None, gradients: LinearGradients
-) -> None:
-    solved, do = _Solved(problem, backward=True), tokens.readable(d_out)
     batch, length, heads, _ = d_out.shape
-    dq, dk, dv = results = tuple(map(tokens.writable, gradients[:3]))
-    errors, states, d_states = tokens.allocate(d_out), solved.new_history(), solved.new_history()
-    solved.sweep(sweeps.sweep_forward, solved.v, errors, (problem.initial_state, None), states)
-    solved.sweep(sweeps.sweep_backward, do, dv, (d_final, gradients.initial_state), d_states)
-
-    if solved.numbering.group > 1:
-        dq, dk = (tokens.allocate(x, heads) for x in gradients[:2])
-    blocks = solved.tiles.gradients
-    parts, chunk = cdiv(problem.q.shape[3], blocks.block_k), solved.tiles.chunk
-    shares = d_out.new_empty(solved.slots, parts, SHARES.value, chunk, dtype=torch.float32)
-    differentiate[(solved.slots * parts,)](
-        *(*solved.numbering, solved.q, solved.k, do, errors, dv, solved.gates, states, d_states),
-        *(dq, dk, shares, problem.scale),
-        HISTORY=tuple(states.shape[1:]),
-        SHAPE=problem.state_shape,
-        C=chunk,
-        BLOCK_K=blocks.block_k,
-        BLOCK_V=blocks.block_v,
-        **LAUNCH_OPTIONS,
-    )
-    d_gates = [shares.new_empty(batch, heads, length) for _ in range(2)]
-    sum_shares[(solved.slots,)](
-        *solved.numbering, shares, *d_gates, chunk, parts, num_warps=1, **LAUNCH_OPTIONS
-    )
-
-    swept = [x.data[0] for x in (dq, dk, dv)] + [x.permute(2, 1, 0) for x in d_gates]
-    solved.fill(swept, gradients.initial_state)
-    for target, found in zip((gradients.log_decay, gradients.beta), d_gates, strict=True):
+    d_decay, d_beta = (d_out.new_empty(batch, heads, length, dtype=torch.float32) for _ in range(2))
+    _chunk_backward(inputs, d_out, d_final, gradients, d_decay, d_beta)
+    for target, found in (gradients.log_decay, d_decay), (gradients.beta, d_beta):
         if target is not None:
             target.copy_(found.mT.sum_to_size(target.shape))
-    rows.deliver_gradients(problem, solved.given, (dq, dk), results, gradients)
+
+
+@launcher
+def _chunk_backward(
+    inputs: LinearInputs,
+    d_out: Tensor,
+    d_final: Tensor | None,
+    gradients: LinearGradients,
+    d_log_decay: Tensor,
+    d_beta: Tensor,
+) -> None:
+    """The gates' gradients go to the last two arguments, which are [B, H, T] in float32."""
+    given, do, shape = read_qkv(inputs), as_input(d_out), inputs.state_shape
+    chunked = wy.transform(inputs, l2norm.forward(inputs, given), reuse=True)
+    found, errors = l2norm.new_gradients(inputs, gradients), allocate(d_out)
+    config, slots = chunked.config, chunked.slots
+
+    # The two scans store every chunk's state and its gradient, padded to their whole tiles.
+    value_rows = cdiv(shape.V, config.scan.block_v) * config.scan.block_v
+    padded = StateShape(configs.block_k_for(shape.K), value_rows, value_rows)
+    states, d_states = (inputs.v.new_empty(slots, padded.V, padded.K) for _ in range(2))
+    run_scan(
+        delta_chunk_fwd,
+        chunked,
+        vs=given.v,
+        outs=errors,
+        initial=or_absent(inputs.initial_state),
+        final=ABSENT,
+        states=states,
+        **row_arguments(inputs),
+    )
+    run_scan(
+        delta_chunk_bwd_state,
+        chunked,
+        dos=do,
+        dvs=found.v,
+        d_final=or_absent(d_final),
+        d_initial=or_absent(gradients.initial_state),
+        d_states=d_states,
+    )
+
+    blocks = cdiv(shape.K, config.gradients.block_k)
+    partials = d_beta.new_empty(slots, blocks, PARTIALS.value, config.chunk)
+    delta_chunk_bwd[(slots * blocks,)](
+        **chunked.arguments,
+        dos=do,
+        es=errors,
+        dqs=found.q,
+        dks=found.k,
+        dvs=found.v,
+        states=states,
+        d_states=d_states,
+        partials=partials,
+        PADDED=padded,
+        K=shape.K,
+        V=shape.V,
+        BLOCK_K=config.gradients.block_k,
+        BLOCK_V=config.gradients.block_v,
+    )
+    d_gates = {"d_log_decay": d_log_decay, "d_beta": d_beta}
+    delta_gates_bwd[(slots,)](
+        **chunked.sizes, **d_gates, partials=partials, BLOCKS=blocks, num_warps=1
+    )
+
+    if inputs.cu_seqlens is not None:
+        varlen.fill_gradients(chunked.segments, found, gradients.initial_state)
+        for x in d_gates.values():
+            varlen.fill(chunked.segments, x.permute(2, 1, 0), tokens=True)
+    l2norm.backward(inputs, given, found, gradients)

@@ -1,4 +1,1 @@
-"""Linear attention. Start at `passes`, which says which kernels run in what order.
-
-`problem` imports without Triton.
-"""
+"""Linear attention without the delta rule. `launch` says which kernels run, and in what order."""

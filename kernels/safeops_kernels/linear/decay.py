@@ -1,34 +1,31 @@
-"""Turns log_decay into a chunk's weights.
+"""How the decay gate enters a chunk. The scans hand a `Decay` to these functions, or None.
 
-The decay from token j to token i is 2^(g_i − g_j), where g is a running sum of log₂ decays. A
-difference of sums loses what a huge term has pushed out of them. So terms are first clamped to
-where they forget everything anyway, sums restart with each block, and for float32 inputs they
-are float64.
+`linear_decay_cumsum` first takes the running sums g that `common.gate` describes.
 """
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.common.primitives import LAUNCH_OPTIONS, LOG2_E
+from safeops_kernels.args import LinearInputs
+from safeops_kernels.common.gate import cumsum_dtype, decay_between, split_decay, to_log2
+from safeops_kernels.common.launch import entry_point
+from safeops_kernels.common.primitives import LOG2_E, dot, times
+from safeops_kernels.common.tile_io import stride_names, strides
 from safeops_kernels.common.varlen import (
     BLOCK,
-    CUT_SIZES,
-    Cuts,
-    Piece,
-    count_blocks,
-    locate,
-    piece_of,
+    SEGMENT_SIZES,
+    Segments,
+    Span,
+    find_segment,
+    span_of,
 )
 
-FORGETS_ALL = tl.constexpr(-110.0)  # exp of it is 0 in float32
 
-
-class Weights(NamedTuple):
-    """In a sweep's own direction, so that the same step serves both."""
+class Decay(NamedTuple):
+    """A chunk's decays, in a scan's own direction, so that the same step serves both."""
 
     g: tl.tensor  # [C]: the sums, negated when going backward
     read: tl.tensor  # [C]: from the incoming state to each token
@@ -38,11 +35,11 @@ class Weights(NamedTuple):
 
 
 @triton.jit
-def load_weights(
-    sums: tl.tensor, piece: Piece, t: tl.tensor, reverse: tl.tensor, C: tl.constexpr
-) -> Weights:
-    """For a piece's chunk at t. Whole blocks need no masks, which would cost a tenth of a step."""
-    sums += piece.blocks + t
+def load_decay(
+    sums: tl.tensor, span: Span, t: tl.tensor, reverse: tl.tensor, C: tl.constexpr
+) -> Decay:
+    """For a span's chunk at t. Whole blocks need no masks, which would cost a tenth of a step."""
+    sums += span.padded_offset + t
     g, first, total = tl.load(sums + tl.arange(0, C)), tl.load(sums), tl.load(sums + C - 1)
     if C < BLOCK:
         before = tl.load(sums - 1, t % BLOCK != 0, 0.0)
@@ -51,64 +48,105 @@ def load_weights(
     read = tl.exp2((g + tl.where(reverse, total, 0.0)).to(tl.float32))
     write = (tl.where(reverse, 0.0, total) - g).to(tl.float32)
     largest_write = tl.where(reverse, first, 0.0).to(tl.float32)
-    return Weights(g, read, write, total.to(tl.float32), largest_write)
+    return Decay(g, read, write, total.to(tl.float32), largest_write)
 
 
 @triton.jit
-def between_tokens(weights: Weights, visible: tl.tensor) -> tl.tensor:
-    """[C, C]. The hidden half would overflow, so it is masked before the power is taken."""
-    exponents = (weights.g[:, None] - weights.g[None, :]).to(tl.float32)
-    return tl.exp2(tl.where(visible, exponents, float("-inf")))
+def mask_scores(A: tl.tensor, decay: Decay | None, visible: tl.tensor) -> tl.tensor:
+    """Q Kᵀ under the causal mask, with each term decayed from its key to its query."""
+    if decay is None:
+        A = tl.where(visible, A, 0.0)
+    else:
+        A *= decay_between(later=decay.g[:, None], earlier=decay.g[None, :], ordered=visible)
+    return A
 
 
 @triton.jit
-def split_decay(x: tl.tensor) -> tl.tuple:
-    """exp(x) as two terms, for S · kept + (S · lost + update).
-
-    A factor just under 1 rounds the same way at every step, and that adds up. Its distance from
-    1, taken from the series, doesn't.
-    """
-    slow = tl.abs(x) < 1 / 32
-    small = tl.where(slow, x, 0.0)
-    lost = small * (1 + small * (1 / 2 + small * (1 / 6 + small / 24)))
-    return tl.where(slow, 1.0, tl.exp(x)), lost
+def decay_from_start(o: tl.tensor, decay: Decay | None) -> tl.tensor:
+    """Q S, with S decayed from the chunk's start to each token."""
+    if decay is not None:
+        o *= decay.read[:, None]
+    return o
 
 
-@triton.jit(do_not_specialize=[*CUT_SIZES, "batch_stride", "time_stride", "head_stride"])
-def _sum_decays(
+@triton.jit
+def decay_to_end(v: tl.tensor, decay: Decay | None) -> tl.tensor:
+    """v decayed to the chunk's end, for `update_state`."""
+    if decay is not None:
+        # Going backward all the factors can be tiny, so in float16 their common part is left out.
+        exponents = decay.write - (decay.largest_write if v.dtype == tl.float16 else 0.0)
+        v = times(v, tl.exp2(exponents)[:, None])
+    return v
+
+
+@triton.jit
+def update_state(S: tl.tensor, kT: tl.tensor, v: tl.tensor, decay: Decay | None) -> tl.tensor:
+    """S decayed to the chunk's end, plus Kᵀ V."""
+    if decay is None:
+        S = dot(kT, v, S)
+    elif v.dtype == tl.float32:
+        kept, lost = split_decay(decay.total / LOG2_E)
+        S = S * kept + dot(kT, v, S * lost)
+    elif v.dtype == tl.float16:
+        S *= tl.exp2(decay.total - decay.largest_write)
+        S = dot(kT, v, S) * tl.exp2(decay.largest_write)
+    else:
+        S = dot(kT, v, S * tl.exp2(decay.total))
+    return S
+
+
+@triton.jit
+def as_written(v: tl.tensor, decay: Decay) -> tl.tensor:
+    """In float32, exactly what `decay_to_end` and `update_state` put in the state for v."""
+    written = decay_to_end(v, decay).to(tl.float32)
+    if v.dtype == tl.float16:
+        # Small factors underflow there. Their rounding is negligible, but their terms may not be.
+        exact = v.to(tl.float32) * tl.exp2(decay.write)[:, None]
+        small = (decay.write - decay.largest_write < -10)[:, None]
+        written = tl.where(small, exact, written * tl.exp2(decay.largest_write))
+    return written
+
+
+@entry_point
+@triton.jit(do_not_specialize=SEGMENT_SIZES + stride_names(log_decay="bth"))
+def linear_decay_cumsum(
     plan: tl.tensor,
     T: tl.tensor,
     L: tl.tensor,
     H: tl.tensor,
     log_decay: tl.tensor,
-    batch_stride: tl.int64,
-    time_stride: tl.int64,
-    head_stride: tl.int64,
+    log_decay_b: tl.int64,
+    log_decay_t: tl.int64,
+    log_decay_h: tl.int64,
     sums: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    segment = locate(plan, T, L, H, tl.program_id(0))
-    log_decay += segment.b.to(tl.int64) * batch_stride + segment.h.to(tl.int64) * head_stride
+    segment = find_segment(plan, T, L, H, tl.program_id(0))
+    log_decay += segment.b.to(tl.int64) * log_decay_b + segment.h.to(tl.int64) * log_decay_h
     tile = tl.arange(0, ROWS)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     for sequence in range(segment.first, segment.last + 1):
-        piece = piece_of(segment, sequence)
-        for start in range(0, piece.length, ROWS * BLOCK):
+        span = span_of(segment, sequence)
+        for start in range(0, span.length, ROWS * BLOCK):
             t = start + tile
-            inside = t < piece.length
-            x = tl.load(log_decay + (piece.start + t).to(tl.int64) * time_stride, inside, 0.0)
-            x = x.to(sums.dtype.element_ty)
-            x = tl.where(x < FORGETS_ALL, FORGETS_ALL, x) * LOG2_E  # keeps a NaN
-            tl.store(sums + piece.blocks + t, tl.cumsum(x, 1), t // BLOCK * BLOCK < piece.length)
+            inside = t < span.length
+            x = tl.load(log_decay + (span.start + t).to(tl.int64) * log_decay_t, inside, 0.0)
+            x = to_log2(x.to(sums.dtype.element_ty))
+            at = sums + span.padded_offset + t
+            tl.store(at, tl.cumsum(x, 1), t // BLOCK * BLOCK < span.length)
 
 
-def sum_decays(cuts: Cuts, log_decay: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """g, in blocks, for inputs of this dtype."""
-    if log_decay is None:
+def cumsum(inputs: LinearInputs, segments: Segments) -> Tensor | None:
+    """g, in blocks, for `load_decay`."""
+    if (log_decay := inputs.log_decay) is None:
         return None
-    batch, _, heads = log_decay.shape
-    wide = torch.float64 if dtype == torch.float32 else torch.float32
-    sums = log_decay.new_empty(batch, heads, count_blocks(cuts), BLOCK.value, dtype=wide)
-    _sum_decays[(batch * cuts.per_row * heads,)](
-        *cuts, log_decay, *log_decay.stride(), sums, ROWS=64, num_warps=8, **LAUNCH_OPTIONS
+    shape = segments.batch, segments.heads, segments.blocks, BLOCK.value
+    sums = log_decay.new_empty(shape, dtype=cumsum_dtype(inputs.v.dtype))
+    linear_decay_cumsum[(segments.tasks,)](
+        **segments.arguments,
+        **strides("bth", log_decay=log_decay),
+        log_decay=log_decay,
+        sums=sums,
+        ROWS=64,
+        num_warps=8,
     )
     return sums
