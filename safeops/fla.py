@@ -4,16 +4,14 @@ They all run `linear_attention`, which picks its own algorithm. So fla's chunk, 
 fused_recurrent forms differ here only in their arguments.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from safeops._backend import without_autocast
 from safeops._checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
-from safeops.linear import linear_attention
-from safeops.linear.ops import state_shape
+from safeops.linear.api import attend
+from safeops.linear.ops import Call, state_shape
 from safeops_kernels.args import state_dtype
 
 __all__ = [
@@ -43,16 +41,17 @@ def _check_tokens(q: Tensor, k: Tensor, v: Tensor, grouped: bool = False) -> Non
         )
 
 
-def _promoted(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """fla takes each in a dtype of its own. In one that holds all three, none is rounded."""
-    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
-    return q.to(dtype), k.to(dtype), v.to(dtype)
+def _promoted(call: Call) -> Call:
+    """fla takes q, k and v in any dtypes. In one that holds all three, none is rounded."""
+    dtype = torch.promote_types(torch.promote_types(call.q.dtype, call.k.dtype), call.v.dtype)
+    return call._replace(q=call.q.to(dtype), k=call.k.to(dtype), v=call.v.to(dtype))
 
 
-def _state_shape(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[int, int, int, int]:
-    if cu_seqlens is not None:
-        check_tensor("cu_seqlens", cu_seqlens, INDEX_DTYPES)
-    return state_shape(q, v, False, False, cu_seqlens)
+def _state_shape(call: Call) -> tuple[int, int, int, int]:
+    """Without normalize's extra column."""
+    if call.cu_seqlens is not None:
+        check_tensor("cu_seqlens", call.cu_seqlens, INDEX_DTYPES)
+    return state_shape(call._replace(normalize=False))
 
 
 def _widened(name: str, state: Tensor, shape: tuple[int, ...], q: Tensor) -> Tensor:
@@ -63,12 +62,13 @@ def _widened(name: str, state: Tensor, shape: tuple[int, ...], q: Tensor) -> Ten
     return state.to(state_dtype(q))
 
 
-def _join(state: State, q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tensor | None:
+def _join(state: State, call: Call) -> Tensor | None:
+    """fla's pair as one state, whose last column is the sum of keys."""
     products, keys = state if isinstance(state, tuple) else (state, None)
     if products is None and keys is None:
         return None
-    count, heads, key_dim, _ = shape = _state_shape(q, v, cu_seqlens)
-    keys_shape = count, 1, heads, key_dim
+    count, heads, key_dim, _ = shape = _state_shape(call)
+    q, keys_shape = call.q, (count, 1, heads, key_dim)
     products = q.new_zeros(shape) if products is None else products
     keys = q.new_zeros(keys_shape) if keys is None else keys
     products = _widened("initial_state[0]", products, shape, q)
@@ -76,31 +76,16 @@ def _join(state: State, q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tens
     return torch.cat([products, keys[:, 0, :, :, None]], dim=3)
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    state: Tensor | None,
-    output_final_state: bool,
-    state_v_first: bool,
-    cu_seqlens: Tensor | None,
-    **options: Any,
-) -> tuple[Tensor, Tensor | None]:
+def _attend(call: Call, state_v_first: bool) -> tuple[Tensor, Tensor | None]:
     """The output is in the dtype that holds q, k and v. As in fla, autocast has no effect."""
-    q, k, v = _promoted(q, k, v)
-    if state is not None:
-        count, heads, *sides = _state_shape(q, v, cu_seqlens)
-        shape = count, heads, *(reversed(sides) if state_v_first else sides)
-        state = _widened("initial_state", state, shape, q)
-        state = state.mT if state_v_first else state
-    with without_autocast(q.device):
-        out, state = linear_attention(
-            *(q, k, v),
-            initial_state=state,
-            output_final_state=output_final_state,
-            cu_seqlens=cu_seqlens,
-            **options,
-        )
+    call = _promoted(call)
+    if (state := call.initial_state) is not None:
+        count, heads, key_dim, value_dim = shape = _state_shape(call)
+        shape = (count, heads, value_dim, key_dim) if state_v_first else shape
+        state = _widened("initial_state", state, shape, call.q)
+        call = call._replace(initial_state=state.mT if state_v_first else state)
+    with without_autocast(call.q.device):
+        out, state = attend(call)
     return out, state.mT.contiguous() if state_v_first and state is not None else state
 
 
@@ -131,19 +116,13 @@ def chunk_linear_attn(
             q, k, v, None, None, scale, initial_state, output_final_state, cu_seqlens=cu_seqlens
         )
     _check_tokens(q, k, v)
-    dtype, (q, k, v) = q.dtype, _promoted(q, k, v)
+    call = _promoted(Call(q, k, v, scale=scale, cu_seqlens=cu_seqlens, normalize=True))
+    call = call._replace(initial_state=_join(initial_state, call), output_final_state=True)
     with without_autocast(q.device):
-        out, state = linear_attention(
-            *(q, k, v),
-            scale=scale,
-            initial_state=_join(initial_state, q, v, cu_seqlens),
-            output_final_state=True,
-            normalize=True,
-            cu_seqlens=cu_seqlens,
-        )
+        out, state = attend(call)
     assert state is not None
     products = state[..., :-1].contiguous() if output_final_state else None
-    return out.to(dtype), (products, state[:, None, :, :, -1].contiguous())
+    return out.to(q.dtype), (products, state[:, None, :, :, -1].contiguous())
 
 
 fused_chunk_linear_attn = chunk_linear_attn
@@ -190,9 +169,9 @@ def chunk_simple_gla(
     if g is not None and g_gamma is not None:
         raise ValueError("Pass g or g_gamma, not both.")
     _check_tokens(q, k, v)
-    states = initial_state, output_final_state, state_v_first
-    log_decay = g_gamma if g is None else g
-    out, state = _attend(q, k, v, *states, cu_seqlens, scale=scale, log_decay=log_decay)
+    call = Call(q, k, v, initial_state, log_decay=g_gamma if g is None else g, scale=scale)
+    call = call._replace(cu_seqlens=cu_seqlens, output_final_state=output_final_state)
+    out, state = _attend(call, state_v_first)
     return out.to(q.dtype), state
 
 
@@ -208,7 +187,7 @@ def fused_chunk_simple_gla(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     return chunk_simple_gla(
-        q, k, v, g, g_gamma, scale, initial_state, output_final_state, False, cu_seqlens
+        q, k, v, g, g_gamma, scale, initial_state, output_final_state, cu_seqlens=cu_seqlens
     )
 
 
@@ -248,7 +227,7 @@ def chunk_retention(
     heads = torch.arange(q.shape[2], dtype=state_dtype(q), device=q.device)
     g_gamma = torch.log1p(-torch.exp2(-5 - heads))
     return chunk_simple_gla(
-        q, k, v, None, g_gamma, scale, initial_state, output_final_state, False, cu_seqlens
+        q, k, v, None, g_gamma, scale, initial_state, output_final_state, cu_seqlens=cu_seqlens
     )
 
 
@@ -286,9 +265,9 @@ def fused_recurrent_gated_delta_rule(
     beta = v.new_ones(v.shape[:3]) if beta is None else beta
     if use_beta_sigmoid_in_kernel:
         beta = beta.to(wide).sigmoid() * (2 if allow_neg_eigval else 1)
-    options: dict[str, Any] = {"scale": scale, "log_decay": g, "beta": beta}
-    states = initial_state, output_final_state, state_v_first
-    out, state = _attend(q, k, v, *states, cu_seqlens, qk_l2norm=use_qk_l2norm_in_kernel, **options)
+    call = Call(q, k, v, initial_state, log_decay=g, beta=beta, qk_l2norm=use_qk_l2norm_in_kernel)
+    call = call._replace(scale=scale, cu_seqlens=cu_seqlens, output_final_state=output_final_state)
+    out, state = _attend(call, state_v_first)
     return out.to(v.dtype), state  # fla's other operators return q's dtype
 
 
@@ -323,9 +302,23 @@ def chunk_gated_delta_rule(
     if cp_context is not None or return_intermediate_states:
         raise NotImplementedError("cp_context and return_intermediate_states aren't served.")
     _check_tokens(q, k, v, grouped=True)
+    wide = _promoted(Call(q, k, v))  # so that out isn't rounded to v's dtype on its way to q's
     out, state = fused_recurrent_gated_delta_rule(
-        *(*_promoted(q, k, v), g, None, None, beta, scale, initial_state, output_final_state),
-        *(use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log, dt_bias),
-        *(use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, cu_seqlens),
+        wide.q,
+        wide.k,
+        wide.v,
+        g=g,
+        beta=beta,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
     )
     return out.to(q.dtype), state

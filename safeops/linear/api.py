@@ -1,7 +1,7 @@
 """The public function: checks and defaults."""
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from safeops._backend import Backend, autocast_dtype, check_backend
 from safeops._checks import (
@@ -15,6 +15,7 @@ from safeops._checks import (
 from safeops._compat import constant, is_dtensor, is_exporting
 from safeops._varlen import check_cu_seqlens
 from safeops.linear import ops
+from safeops.linear.ops import Call, Keep
 from safeops_kernels.args import state_dtype
 
 
@@ -63,58 +64,72 @@ def linear_attention(
     >>> out.flatten().tolist(), state.item()
     ([1.0, 2.0, 3.0], 3.0)
     """
-    given = scale, initial_state, log_decay, normalize, eps, head_first, backend, beta, cu_seqlens
-    q, k, v = check_arguments(q, k, v, *given)
-    if any(map(is_dtensor, (q, k, v, initial_state, log_decay, beta, cu_seqlens))):
-        from safeops.distributed.rules import sharded_linear_attention
-
-        tensors = {"q": q, "k": k, "v": v, "initial_state": initial_state, "log_decay": log_decay}
-        options = {"scale": scale, "output_final_state": output_final_state, "eps": eps}
-        modes = {"normalize": normalize, "qk_l2norm": qk_l2norm, "head_first": head_first}
-        return sharded_linear_attention(
-            tensors | {"beta": beta}, cu_seqlens, {**options, **modes, "backend": backend}
-        )
-    keep_systems = _trains_delta_kernels(backend, q, k, v, initial_state, log_decay, beta=beta)
-    out, final_state, _, _ = ops.forward(
-        *(q, k, v, initial_state, constant(scale), output_final_state, head_first, backend),
-        *(log_decay, normalize, constant(eps), qk_l2norm, cu_seqlens, beta, keep_systems),
+    call = Call(
+        q,
+        k,
+        v,
+        initial_state=initial_state,
+        log_decay=log_decay,
+        beta=beta,
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        eps=eps,
+        output_final_state=output_final_state,
+        normalize=normalize,
+        qk_l2norm=qk_l2norm,
+        head_first=head_first,
+        backend=backend,
     )
-    return out, final_state if output_final_state else None
+    return attend(call)
 
 
-def _trains_delta_kernels(
-    backend: Backend, q: Tensor, *others: Tensor | None, beta: Tensor | None
-) -> bool:
-    if beta is None or q.dtype == torch.float64 or not torch.is_grad_enabled() or is_exporting():
+def attend(call: Call) -> tuple[Tensor, Tensor | None]:
+    """`linear_attention`, for callers that hold its arguments as a record."""
+    call = check_call(call)
+    tensors = call.q, call.k, call.v, call.initial_state, call.log_decay, call.beta, call.cu_seqlens
+    if any(map(is_dtensor, tensors)):
+        from safeops.linear.sharded import attend_dtensors  # DTensor is slow to import
+
+        return attend_dtensors(attend, call)
+    if torch.compiler.is_compiling():
+        call = call._replace(scale=constant(call.scale), eps=constant(call.eps))
+    keep = Keep(_trains_delta_kernels(call, tensors), placeholders=False)
+    out, final_state, _, _ = ops.forward(call, keep)
+    return out, final_state if call.output_final_state else None
+
+
+def _trains_delta_kernels(call: Call, tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether the forward pass should keep its WY buffer for the backward one."""
+    if call.beta is None or not torch.is_grad_enabled():
         return False
-    on_kernels = backend == "triton" or (backend == "auto" and q.is_cuda)
-    return on_kernels and any(x is not None and x.requires_grad for x in (q, beta, *others))
+    if call.q.dtype == torch.float64 or is_exporting():
+        return False
+    on_kernels = call.backend == "triton" or (call.backend == "auto" and call.q.is_cuda)
+    return on_kernels and any(x is not None and x.requires_grad for x in tensors)
 
 
-def check_arguments(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float | None,
-    initial_state: Tensor | None,
-    log_decay: Tensor | None,
-    normalize: bool,
-    eps: float,
-    head_first: bool,
-    backend: Backend,
-    beta: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns q, k and v as autocast has them."""
-    check_backend(backend)
+def check_call(call: Call) -> Call:
+    """The same call, with q, k and v as autocast has them."""
+    check_backend(call.backend)
     refuse_forward_mode("linear_attention")
-    q, k, v = prepare_tokens(q, k, v, scale, log_decay, beta, normalize, eps, bool(head_first))
-    if cu_seqlens is not None:
-        check_cu_seqlens(cu_seqlens, q.shape[0], "q", q.device)
-    if initial_state is not None:
-        shape = ops.state_shape(q, v, head_first, normalize, cu_seqlens)
-        _check_state(initial_state, q, shape, normalize)
-    return q, k, v
+    q, k, v = prepare_tokens(
+        call.q,
+        call.k,
+        call.v,
+        scale=call.scale,
+        log_decay=call.log_decay,
+        beta=call.beta,
+        normalize=call.normalize,
+        eps=call.eps,
+        head_first=bool(call.head_first),
+    )
+    if call.cu_seqlens is not None:
+        check_cu_seqlens(call.cu_seqlens, q.shape[0], "q", q.device)
+    if call.initial_state is not None:
+        _check_state(call.initial_state, q, ops.state_shape(call), call.normalize)
+    if call.q.dtype == call.k.dtype == call.v.dtype == q.dtype:
+        return call
+    return call._replace(q=q, k=k, v=v)
 
 
 def prepare_tokens(
@@ -131,72 +146,81 @@ def prepare_tokens(
     """q, k and v as autocast has them. `head_first` is None where the caller has no such option."""
     check_scale(scale)
     check_eps(eps)
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        check_tensor(name, x, FLOAT_DTYPES)
-        check_device(name, x, "q", q.device)
-    if (dtype := autocast_dtype(q.device)) is not None:
+    check_tensor("q", q, FLOAT_DTYPES)
+    device = q.device
+    _check_float("k", k, device)
+    _check_float("v", v, device)
+    if (dtype := autocast_dtype(device)) is not None:
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(
             f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}. "
             "Convert them with .to()."
         )
-    _check_shapes(q, k, v, head_first)
+    v_shape = v.shape
+    _check_shapes(q.shape, k.shape, v_shape, head_first)
     if log_decay is not None:
-        _check_log_decay(log_decay, v, bool(head_first))
+        _check_float("log_decay", log_decay, device)
+        _check_decay_shape(log_decay.shape, v_shape, head_first)
     if beta is not None:
-        _check_beta(beta, v, bool(head_first), normalize)
+        _check_float("beta", beta, device)
+        _check_beta(beta.shape, v_shape, head_first, normalize)
     return q, k, v
 
 
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor, head_first: bool | None) -> None:
+def _check_float(name: str, x: Tensor, device: torch.device) -> None:
+    check_tensor(name, x, FLOAT_DTYPES)
+    check_device(name, x, "q", device)
+
+
+def _axes(head_first: bool | None, heads: str = "heads") -> str:
+    return f"batch, {heads}, time" if head_first else f"batch, time, {heads}"
+
+
+def _layout_hint(head_first: bool | None) -> str:
     if head_first:
-        axes, hint = "batch, heads, time", "For [batch, time, heads, dim] inputs drop head_first."
-    else:
-        axes, cure = "batch, time, heads", "head_first=True"
-        cure = "x.transpose(1, 2)" if head_first is None else cure
-        hint = f"For [batch, heads, time, dim] inputs pass {cure}."
-    if q.ndim != 4:
-        raise ValueError(f"q must be [{axes}, key_dim], got {list(q.shape)}.")
-    if k.shape != q.shape:
+        return "For [batch, time, heads, dim] inputs drop head_first."
+    cure = "x.transpose(1, 2)" if head_first is None else "head_first=True"
+    return f"For [batch, heads, time, dim] inputs pass {cure}."
+
+
+def _check_shapes(q: Size, k: Size, v: Size, head_first: bool | None) -> None:
+    if len(q) != 4:
+        raise ValueError(f"q must be [{_axes(head_first)}, key_dim], got {list(q)}.")
+    if k != q:
         raise ValueError(
-            f"k must be [{axes}, key_dim] = {list(q.shape)} like q, got {list(k.shape)}. {hint}"
+            f"k must be [{_axes(head_first)}, key_dim] = {list(q)} like q, got {list(k)}. "
+            f"{_layout_hint(head_first)}"
         )
     time, head = (2, 1) if head_first else (1, 2)
     if (
-        v.ndim != 4
-        or (v.shape[0], v.shape[time]) != (q.shape[0], q.shape[time])
-        or (v.shape[head] % q.shape[head] if q.shape[head] else v.shape[head]) != 0
-        or v.shape[head] < q.shape[head]
+        len(v) != 4
+        or (v[0], v[time]) != (q[0], q[time])
+        or (v[head] % q[head] if q[head] else v[head]) != 0
+        or v[head] < q[head]
     ):
         raise ValueError(
-            f"v must be [{axes}, value_dim], starting {list(q.shape[:3])} like q or with a "
-            f"multiple of its heads, got {list(v.shape)}. {hint}"
+            f"v must be [{_axes(head_first)}, value_dim], starting {list(q[:3])} like q or with a "
+            f"multiple of its heads, got {list(v)}. {_layout_hint(head_first)}"
         )
-    if q.shape[3] == 0 or v.shape[3] == 0:
+    if q[3] == 0 or v[3] == 0:
+        raise ValueError(f"key_dim and value_dim must be at least 1, got {q[3]} and {v[3]}.")
+
+
+def _check_decay_shape(shape: Size, v: Size, head_first: bool | None) -> None:
+    heads = v[1 if head_first else 2]
+    if shape != ((heads,) if len(shape) == 1 else (v[0], v[1], v[2])):
         raise ValueError(
-            f"key_dim and value_dim must be at least 1, got {q.shape[3]} and {v.shape[3]}."
+            f"log_decay must be [value_heads] = [{heads}] or "
+            f"[{_axes(head_first, 'value_heads')}] = {list(v[:3])}, got {list(shape)}. "
+            "There is no decay for each key dimension."
         )
 
 
-def _check_log_decay(log_decay: Tensor, v: Tensor, head_first: bool) -> None:
-    check_tensor("log_decay", log_decay, FLOAT_DTYPES)
-    check_device("log_decay", log_decay, "q", v.device)
-    heads = v.shape[1 if head_first else 2]
-    if log_decay.shape != ((heads,) if log_decay.ndim == 1 else v.shape[:3]):
-        axes = "batch, value_heads, time" if head_first else "batch, time, value_heads"
-        raise ValueError(
-            f"log_decay must be [value_heads] = [{heads}] or [{axes}] = {list(v.shape[:3])}, "
-            f"got {list(log_decay.shape)}. There is no decay for each key dimension."
-        )
-
-
-def _check_beta(beta: Tensor, v: Tensor, head_first: bool, normalize: bool) -> None:
-    check_tensor("beta", beta, FLOAT_DTYPES)
-    check_device("beta", beta, "q", v.device)
-    if beta.shape != v.shape[:3]:
-        axes = "batch, value_heads, time" if head_first else "batch, time, value_heads"
-        raise ValueError(f"beta must be [{axes}] = {list(v.shape[:3])}, got {list(beta.shape)}.")
+def _check_beta(shape: Size, v: Size, head_first: bool | None, normalize: bool) -> None:
+    if shape != (v[0], v[1], v[2]):
+        axes = _axes(head_first, "value_heads")
+        raise ValueError(f"beta must be [{axes}] = {list(v[:3])}, got {list(shape)}.")
     if normalize:
         raise ValueError(
             "The delta rule has no sum of keys to divide by, so beta can't go with normalize=True. "

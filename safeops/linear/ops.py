@@ -1,33 +1,107 @@
 """The registered ops: they allocate the results, and have a back end fill them.
 
-An op can't return None, so a result that nobody wants is an empty tensor.
+An op can't return None, so a result that nobody wants is an empty tensor, a placeholder. The
+schemas call the delta rule's WY buffer `systems`.
 """
 
 import warnings
 from functools import cache
-from importlib import import_module
-from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from safeops._backend import use_triton
-from safeops._compat import define_op
+from safeops._backend import Backend, use_triton
+from safeops._ops import define_op, no_second_derivative, save_records, saved_records
 from safeops._varlen import check_offsets
 from safeops.linear import torch_chunk
 from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs, state_dtype
-from safeops_kernels.delta.systems import most_bytes
+from safeops_kernels.delta.configs import wy_bytes
 from safeops_kernels.limits import attention_obstacle
 
 MOST_PLAUSIBLE_HEADS = 256
 
 
-def state_shape(
-    q: Tensor, v: Tensor, head_first: bool, normalize: bool, cu_seqlens: Tensor | None
-) -> tuple[int, int, int, int]:
-    count = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    return count, v.shape[1 if head_first else 2], q.shape[3], v.shape[3] + int(normalize)
+class Call(NamedTuple):
+    """The arguments of `linear_attention`, in the user's layout."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    initial_state: Tensor | None = None
+    log_decay: Tensor | None = None
+    beta: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    scale: float | None = None
+    eps: float = 1e-10
+    output_final_state: bool = False
+    normalize: bool = False
+    qk_l2norm: bool = False
+    head_first: bool = False
+    backend: Backend = "auto"
+
+
+class Keep(NamedTuple):
+    """Which of the results that a call doesn't need are made all the same."""
+
+    keep_systems: bool = False  # the WY buffer, for the backward pass
+    # Whether the others are empty tensors rather than None, which takes microseconds. The schema
+    # lacks this field, so it is True whenever a call goes through the dispatcher, as it must be.
+    placeholders: bool = True
+
+
+class Saved(NamedTuple):
+    """The results that the backward pass needs: two with normalize, and one with beta."""
+
+    out: Tensor | None = None
+    denominator: Tensor | None = None
+    systems: Tensor | None = None
+
+
+class LinearBackend(Protocol):
+    """Each function fills in its last argument. There is at least one token."""
+
+    def forward(self, inputs: LinearInputs, outputs: LinearOutputs) -> None: ...
+
+    def backward(
+        self,
+        inputs: LinearInputs,
+        outputs: LinearOutputs | None,  # the forward pass's, given only with normalize
+        d_out: Tensor,
+        d_final: Tensor | None,
+        gradients: LinearGradients,
+    ) -> None: ...
+
+
+@cache
+def triton_backend(delta_rule: bool) -> LinearBackend:
+    """Imported on first use, because Triton is optional and slow to import."""
+    if delta_rule:
+        from safeops_kernels.delta import launch as delta
+
+        return delta
+    from safeops_kernels.linear import launch as linear
+
+    return linear
+
+
+def _select_backend(inputs: LinearInputs, backend: str) -> LinearBackend | None:
+    """None if no sequence has a token."""
+    (_, length, _, key_dim), v, cu_seqlens = inputs.q.shape, inputs.v, inputs.cu_seqlens
+    if cu_seqlens is not None and cu_seqlens.is_cpu:
+        check_offsets(cu_seqlens, length)
+    obstacle = attention_obstacle(v.dtype, length, key_dim, v.shape[3])
+    on_triton = use_triton(backend, v.device, obstacle)
+    if v.numel() == 0 or (cu_seqlens is not None and cu_seqlens.shape[0] == 1):
+        return None
+    return triton_backend(inputs.beta is not None) if on_triton else torch_chunk
+
+
+def state_shape(call: Call) -> tuple[int, int, int, int]:
+    (batch, _, _, key_dim), v_shape = call.q.shape, call.v.shape
+    count = batch if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
+    heads = v_shape[1 if call.head_first else 2]
+    return count, heads, key_dim, v_shape[3] + (1 if call.normalize else 0)
 
 
 def _time_first(x: Tensor, head_first: bool) -> Tensor:
@@ -42,227 +116,153 @@ def _new_like(x: Tensor) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
-@cache
-def _kernels(delta_rule: bool) -> ModuleType:
-    return import_module(f"safeops_kernels.{'delta' if delta_rule else 'linear'}.launch")
-
-
-def _pose(
-    tokens: tuple[Tensor, Tensor, Tensor],
-    initial_state: Tensor | None,
-    scale: float | None,
-    head_first: bool,
-    backend: str,
-    log_decay: Tensor | None,
-    normalize: bool,
-    eps: float,
-    qk_l2norm: bool,
-    cu_seqlens: Tensor | None,
-    beta: Tensor | None,
-) -> tuple[LinearInputs, ModuleType | None]:
-    """The problem and its back end, which is None if no sequence has a token."""
-    q, k, v = (x.transpose(1, 2) for x in tokens) if head_first else tokens
-    if log_decay is not None:
-        log_decay = _time_first(log_decay, head_first).expand(v.shape[:3])
-    if cu_seqlens is not None and cu_seqlens.is_cpu:
-        check_offsets(cu_seqlens, v.shape[1])
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    state = _contiguous(initial_state)
-    beta = None if beta is None else _time_first(beta, head_first)
-    problem = LinearInputs(
+def _as_inputs(call: Call) -> LinearInputs:
+    """What a back end takes: time comes first, and defaults are filled in."""
+    q, k, v, log_decay, beta = call.q, call.k, call.v, call.log_decay, call.beta
+    if call.head_first:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        log_decay = None if log_decay is None else _time_first(log_decay, True)
+        beta = None if beta is None else _time_first(beta, True)
+    if log_decay is not None and log_decay.ndim == 1:
+        log_decay = log_decay.expand(v.shape[:3])
+    state, cu_seqlens = _contiguous(call.initial_state), call.cu_seqlens
+    scale = q.shape[3] ** -0.5 if call.scale is None else float(call.scale)
+    normalize, eps, qk_l2norm = bool(call.normalize), float(call.eps), bool(call.qk_l2norm)
+    return LinearInputs(
         q, k, v, state, log_decay, cu_seqlens, scale, normalize, eps, qk_l2norm, beta
     )
 
-    obstacle = attention_obstacle(q.dtype, q.shape[1], q.shape[3], v.shape[3])
-    on_triton = use_triton(backend, q.device, obstacle)
-    if v.numel() == 0 or (cu_seqlens is not None and cu_seqlens.shape[0] == 1):
-        return problem, None
-    return problem, _kernels(beta is not None) if on_triton else torch_chunk
 
-
-def _pass_through(state: Tensor | None, target: Tensor | None, *others: Tensor) -> None:
-    for x in others:
-        x.zero_()
+def _pass_through(state: Tensor | None, target: Tensor | None, results: tuple[Any, ...]) -> None:
+    """With no tokens, the state or its gradient is unchanged, and all else is zeros."""
+    for x in results:
+        if x is not None:
+            x.zero_()
     if target is not None and state is not None:
         target.copy_(state)
 
 
-def _warn_of_swapped_axes(heads: int, length: int, head_first: bool) -> None:
-    # Called as the op runs: torch.compile can't trace a warning.
-    if heads > MOST_PLAUSIBLE_HEADS and length < heads:
-        warnings.warn(
-            f"linear_attention got {heads} heads and only {length} tokens. If those axes are "
-            f"swapped, pass head_first={not head_first}.",
-            stacklevel=2,
-        )
-
-
-def _new_outputs(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    initial_state: Tensor | None,
-    scale: float | None,
-    output_final_state: bool,
-    head_first: bool,
-    backend: str,
-    log_decay: Tensor | None = None,
-    normalize: bool = False,
-    eps: float = 1e-10,
-    qk_l2norm: bool = False,
-    cu_seqlens: Tensor | None = None,
-    beta: Tensor | None = None,
-    keep_systems: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    shape = state_shape(q, v, head_first, normalize, cu_seqlens) if output_final_state else 0
-    scalars = _time_first(v, not head_first).shape[:3] if normalize else 0
-    dtype = state_dtype(q)
-    packed = 0 if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    size = most_bytes(_time_first(v, head_first), packed) if keep_systems else 0
-    systems = v.new_empty(size, dtype=torch.uint8)
-    return _new_like(v), v.new_empty(shape, dtype=dtype), v.new_empty(scalars, dtype=dtype), systems
-
-
-def _forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    initial_state: Tensor | None,
-    scale: float | None,
-    output_final_state: bool,
-    head_first: bool,
-    backend: str,
-    log_decay: Tensor | None = None,
-    normalize: bool = False,
-    eps: float = 1e-10,
-    qk_l2norm: bool = False,
-    cu_seqlens: Tensor | None = None,
-    beta: Tensor | None = None,
-    keep_systems: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """out and the final state; and for the backward pass, denominators and solved systems."""
-    options = log_decay, normalize, eps, qk_l2norm, cu_seqlens, beta
-    problem, path = _pose((q, k, v), initial_state, scale, head_first, backend, *options)
-    _warn_of_swapped_axes(problem.v.shape[2], problem.v.shape[1], head_first)
-    inputs = q, k, v, initial_state, scale, output_final_state, head_first, backend
-    out, final_state, denominator, systems = results = _new_outputs(*inputs, *options, keep_systems)
-    if keep_systems and beta is not None and path is not torch_chunk:
-        problem = problem._replace(systems=systems)
-    elif keep_systems:
-        systems.zero_()
-    outputs = LinearOutputs(
-        _time_first(out, head_first),
-        final_state if output_final_state else None,
-        denominator if normalize else None,
-    )
-    if path is None:
-        _pass_through(initial_state, outputs.final_state, *results)
-    else:
-        path.forward(problem, outputs)
-    return results
-
-
 def _new_gradients(
-    d_out: Tensor,
-    d_final: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    initial_state: Tensor | None,
-    scale: float | None,
-    head_first: bool,
-    backend: str,
-    log_decay: Tensor | None = None,
-    decay_needs_gradient: bool = False,
-    out: Tensor | None = None,
-    denominator: Tensor | None = None,
-    eps: float = 1e-10,
-    qk_l2norm: bool = False,
-    cu_seqlens: Tensor | None = None,
-    beta: Tensor | None = None,
-    systems: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    dq, dk, dv, d_initial, d_log_decay, d_beta = (
-        q.new_empty(0) if x is None else _new_like(x)
-        for x in (q, k, v, initial_state, log_decay if decay_needs_gradient else None, beta)
+    d_out: Tensor, d_final: Tensor | None, call: Call, saved: Saved, decay_needs_gradient: bool
+) -> tuple[Tensor, ...]:
+    log_decay = call.log_decay if decay_needs_gradient else None
+    sources = call.q, call.k, call.v, call.initial_state, log_decay, call.beta
+    return tuple(call.q.new_empty(0) if x is None else _new_like(x) for x in sources)
+
+
+@define_op(
+    "linear_attention_backward(Tensor d_out, Tensor? d_final, Tensor q, Tensor k, Tensor v, "
+    "Tensor? initial_state, float? scale, bool head_first, str backend, Tensor? log_decay=None, "
+    "bool decay_needs_gradient=False, Tensor? out=None, Tensor? denominator=None, "
+    "float eps=1e-10, bool qk_l2norm=False, Tensor? cu_seqlens=None, Tensor? beta=None, "
+    "Tensor? systems=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    fake=_new_gradients,
+    backward=no_second_derivative("linear_attention"),
+)
+def backward(
+    d_out: Tensor, d_final: Tensor | None, call: Call, saved: Saved, decay_needs_gradient: bool
+) -> tuple[Tensor, ...]:
+    """The gradients of q, k, v, initial_state, log_decay and beta."""
+    inputs = _as_inputs(call)._replace(normalize=saved.out is not None, wy=saved.systems)
+    backend, swapped = _select_backend(inputs, call.backend), call.head_first
+    results = _new_gradients(d_out, d_final, call, saved, decay_needs_gradient)
+    dq, dk, dv, d_initial, d_log_decay, d_beta = results
+    gradients = LinearGradients(
+        q=_time_first(dq, swapped),
+        k=_time_first(dk, swapped),
+        v=_time_first(dv, swapped),
+        initial_state=None if call.initial_state is None else d_initial,
+        log_decay=_time_first(d_log_decay, swapped) if decay_needs_gradient else None,
+        beta=None if call.beta is None else _time_first(d_beta, swapped),
     )
-    return dq, dk, dv, d_initial, d_log_decay, d_beta
-
-
-def _backward(
-    d_out: Tensor,
-    d_final: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    initial_state: Tensor | None,
-    scale: float | None,
-    head_first: bool,
-    backend: str,
-    log_decay: Tensor | None = None,
-    decay_needs_gradient: bool = False,
-    out: Tensor | None = None,
-    denominator: Tensor | None = None,
-    eps: float = 1e-10,
-    qk_l2norm: bool = False,
-    cu_seqlens: Tensor | None = None,
-    beta: Tensor | None = None,
-    systems: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of q, k, v, initial_state, log_decay and beta. Pass out only with normalize."""
-    options = log_decay, out is not None, eps, qk_l2norm, cu_seqlens, beta
-    problem, path = _pose((q, k, v), initial_state, scale, head_first, backend, *options)
-    inputs = q, k, v, initial_state, scale, head_first, backend, log_decay
-    results = _new_gradients(d_out, d_final, *inputs, decay_needs_gradient, beta=beta)
-    dq, dk, dv = (_time_first(x, head_first) for x in results[:3])
-    d_initial = None if initial_state is None else results[3]
-    d_log_decay = _time_first(results[4], head_first) if decay_needs_gradient else None
-    d_beta = None if beta is None else _time_first(results[5], head_first)
-    if path is None:
-        _pass_through(d_final, d_initial, *results)
+    if backend is None:
+        _pass_through(d_final, gradients.initial_state, results)
         return results
     outputs = None
-    if out is not None:
-        outputs = LinearOutputs(_time_first(out, head_first), None, _contiguous(denominator))
-    gradients = LinearGradients(dq, dk, dv, d_initial, d_log_decay, d_beta)
-    problem = problem._replace(systems=systems)
-    path.backward(problem, outputs, _time_first(d_out, head_first), _contiguous(d_final), gradients)
+    if saved.out is not None:
+        outputs = LinearOutputs(
+            _time_first(saved.out, swapped), None, _contiguous(saved.denominator)
+        )
+    backend.backward(inputs, outputs, _time_first(d_out, swapped), _contiguous(d_final), gradients)
     return results
 
 
-def _save(ctx: Any, inputs: list[Any], output: tuple[Tensor, ...]) -> None:
-    q, k, v, initial_state, scale, ctx.has_final_state, head_first, backend = inputs[:8]
-    log_decay, normalize, ctx.eps, ctx.qk_l2norm, cu_seqlens, beta, keep_systems = inputs[8:]
-    quotient = (output[0], output[2]) if normalize else (None, None)
-    systems = output[3] if keep_systems else None
-    ctx.save_for_backward(q, k, v, initial_state, log_decay, cu_seqlens, beta, *quotient, systems)
-    ctx.options = scale, head_first, backend
-    ctx.decay_needs_gradient = log_decay is not None and log_decay.requires_grad
-    ctx.mark_non_differentiable(output[2])
+def _save(ctx: Any, results: tuple[Tensor, ...], call: Call, keep: Keep) -> None:
+    out, _, denominator, systems = results
+    saved = Saved(out, denominator) if call.normalize else Saved()
+    save_records(ctx, call, saved._replace(systems=systems if keep.keep_systems else None))
+    ctx.decay_needs_gradient = call.log_decay is not None and call.log_decay.requires_grad
+    ctx.mark_non_differentiable(denominator)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(
     ctx: Any, d_out: Tensor | None, d_final: Tensor | None, *_: None
-) -> tuple[Tensor | None, ...]:
-    q, k, v, initial_state, log_decay, cu_seqlens, beta, *quotient, systems = ctx.saved_tensors
+) -> dict[str, Tensor | None]:
+    call, saved = saved_records(ctx)
     dq, dk, dv, d_initial, d_log_decay, d_beta = backward(
-        torch.zeros_like(v) if d_out is None else d_out,
-        d_final if ctx.has_final_state else None,
-        *(q, k, v, initial_state, *ctx.options, log_decay, ctx.decay_needs_gradient),
-        *(*quotient, ctx.eps, ctx.qk_l2norm, cu_seqlens, beta, systems),
+        torch.zeros_like(call.v) if d_out is None else d_out,
+        d_final if call.output_final_state else None,
+        call,
+        saved,
+        ctx.decay_needs_gradient,
     )
-    d_initial = None if initial_state is None else d_initial
-    d_log_decay = d_log_decay if ctx.decay_needs_gradient else None
-    d_beta = None if beta is None else d_beta
-    return dq, dk, dv, d_initial, *[None] * 4, d_log_decay, *[None] * 4, d_beta, None
+    return {
+        "q": dq,
+        "k": dk,
+        "v": dv,
+        "initial_state": None if call.initial_state is None else d_initial,
+        "log_decay": d_log_decay if ctx.decay_needs_gradient else None,
+        "beta": None if call.beta is None else d_beta,
+    }
 
 
-def _refuse(*_: object) -> NoReturn:
-    raise NotImplementedError("linear_attention has no second derivative.")
+def _new_results(call: Call, keep: Keep) -> tuple[Any, ...]:
+    v, wide = call.v, state_dtype(call.v)
+    final_state = denominator = systems = None
+    if call.output_final_state or keep.placeholders:
+        final_state = v.new_empty(state_shape(call) if call.output_final_state else 0, dtype=wide)
+    if call.normalize or keep.placeholders:
+        shape = _time_first(v, not call.head_first).shape[:3] if call.normalize else 0
+        denominator = v.new_empty(shape, dtype=wide)
+    if keep.keep_systems or keep.placeholders:
+        packed = 0 if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
+        size = wy_bytes(_time_first(v, call.head_first), packed) if keep.keep_systems else 0
+        systems = v.new_empty(size, dtype=torch.uint8)
+    return _new_like(v), final_state, denominator, systems
 
 
-forward = define_op("linear_attention", _forward, _new_outputs, _save, _differentiate)
-backward = define_op(
-    "linear_attention_backward", _backward, _new_gradients, lambda *_: None, _refuse
+@define_op(
+    "linear_attention(Tensor q, Tensor k, Tensor v, Tensor? initial_state, float? scale, "
+    "bool output_final_state, bool head_first, str backend, Tensor? log_decay=None, "
+    "bool normalize=False, float eps=1e-10, bool qk_l2norm=False, Tensor? cu_seqlens=None, "
+    "Tensor? beta=None, bool keep_systems=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    fake=_new_results,
+    setup_context=_save,
+    backward=_differentiate,
 )
+def forward(call: Call, keep: Keep) -> tuple[Any, ...]:
+    """out and the final state; and for the backward pass, the denominators and the WY buffer."""
+    inputs = _as_inputs(call)
+    backend, (_, length, heads, _) = _select_backend(inputs, call.backend), inputs.v.shape
+    if heads > MOST_PLAUSIBLE_HEADS and length < heads:
+        warnings.warn(  # here in the op, because torch.compile can't trace a warning
+            f"linear_attention got {heads} heads and only {length} tokens. If those axes are "
+            f"swapped, pass head_first={not call.head_first}.",
+            stacklevel=1,
+        )
+    out, final_state, denominator, systems = results = _new_results(call, keep)
+    if keep.keep_systems and call.beta is not None and backend is not torch_chunk:
+        inputs = inputs._replace(wy=systems)
+    elif keep.keep_systems:
+        systems.zero_()
+    outputs = LinearOutputs(
+        _time_first(out, call.head_first),
+        final_state if call.output_final_state else None,
+        denominator if call.normalize else None,
+    )
+    if backend is None:
+        _pass_through(call.initial_state, outputs.final_state, results)
+    else:
+        backend.forward(inputs, outputs)
+    return results

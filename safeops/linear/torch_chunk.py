@@ -1,4 +1,4 @@
-"""The PyTorch path: one chunk of all heads at a time.
+"""The chunked algorithm in PyTorch: one chunk of all heads at a time.
 
 With decays from the chunk's start to each token (lead), between tokens (pairs), and from each
 token to its end (tail):
@@ -6,7 +6,8 @@ token to its end (tail):
     O = scale · (lead · Q S + (pairs · Q Kᵀ) V)          S ← total · S + (tail · K)ᵀ V
 
 To normalize, V has an extra column of ones, so that O's last column is the denominator. For the
-delta rule, V is replaced by the corrections U, which solve a triangular system:
+delta rule, V is replaced by the corrections U. They solve a triangular system, which is the UT
+transform behind the WY representation:
 
     U = β (V − lead · K S − N U)                         N = pairs · K Kᵀ, below the diagonal
 """
@@ -21,7 +22,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from safeops._backend import without_autocast
-from safeops.linear.walks import Packed, Rows
+from safeops.linear.torch_varlen import Layout, VarlenLayout
 from safeops_kernels.args import (
     L2NORM_EPS,
     LinearGradients,
@@ -50,28 +51,29 @@ def _solve(matrix: Tensor, right: Tensor, *, upper: bool) -> Tensor:
 class _Chunk:
     """One step's tokens, as [B, HV, C, ·] in the state's dtype. Its methods leave scale out."""
 
-    def __init__(self, problem: LinearInputs, walk: Rows, step: int) -> None:
-        dtype = state_dtype(problem.v)
-        q, k, v = (walk.read(x, step).to(dtype).contiguous() for x in problem[:3])
-        self.given_q, self.given_k, self.l2norm = q, k, problem.qk_l2norm
+    def __init__(self, inputs: LinearInputs, layout: Layout, step: int) -> None:
+        dtype = state_dtype(inputs.v)
+        tokens = inputs.q, inputs.k, inputs.v
+        q, k, v = (layout.read(x, step).to(dtype).contiguous() for x in tokens)
+        self.given_q, self.given_k, self.l2norm = q, k, inputs.qk_l2norm
         if self.l2norm:
             q, k = q * _inverse_norm(q), k * _inverse_norm(k)
         self.group = v.shape[1] // q.shape[1]
         if self.group > 1:
             q, k = (x.repeat_interleave(self.group, dim=1) for x in (q, k))
-        self.q, self.k, self.v = q, k, pad(v, (0, 1), value=1) if problem.normalize else v
+        self.q, self.k, self.v = q, k, pad(v, (0, 1), value=1) if inputs.normalize else v
 
-        self.decays = problem.log_decay is not None
-        if problem.log_decay is not None:
-            g = walk.read(problem.log_decay[..., None], step).to(dtype)
+        self.decays = inputs.log_decay is not None
+        if inputs.log_decay is not None:
+            g = layout.read(inputs.log_decay[..., None], step).to(dtype)
             # Each pair gets a sum of its own. A difference of running sums would lose small
             # terms behind a huge one.
             self.pairs = _exp(g.expand(-1, -1, -1, g.shape[2]).tril(-1).cumsum(2)).tril_()
             self.lead, self.tail = _exp(g.cumsum(2)), self.pairs[:, :, -1:].mT
             self.log_total = g.sum(2, keepdim=True)
         self.beta = None
-        if problem.beta is not None:
-            self.beta = walk.read(problem.beta[..., None], step).to(dtype)
+        if inputs.beta is not None:
+            self.beta = layout.read(inputs.beta[..., None], step).to(dtype)
 
     def correct(self, state: Tensor) -> None:
         """For the delta rule, replace v. What each token's key got wrong is kept as `errors`."""
@@ -91,7 +93,7 @@ class _Chunk:
     def until_end(self, x: Tensor) -> Tensor:
         return x * self.tail if self.decays else x
 
-    def carry(self, state: Tensor, update: Tensor) -> Tensor:
+    def decay_and_add(self, state: Tensor, update: Tensor) -> Tensor:
         """total · state + update, in update's memory."""
         if not self.decays:
             return update.add_(state)
@@ -104,10 +106,10 @@ class _Chunk:
         return self.since_start(self.q @ state).add_(self.scores(self.q, self.k) @ self.v)
 
     def advance(self, state: Tensor) -> Tensor:
-        return self.carry(state, self.until_end(self.k).mT @ self.v)
+        return self.decay_and_add(state, self.until_end(self.k).mT @ self.v)
 
-    def gather(self, gradient: Tensor, x: Tensor) -> Tensor:
-        """The gradient of q or k as it was given, from that of each value head's copy."""
+    def input_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
+        """The gradient of q or k as it was given, back through GQA's copies and l2norm."""
         if self.group > 1:
             gradient = reduce(gradient, "b (h group) c d -> b h c d", "sum", group=self.group)
         if self.l2norm:
@@ -117,51 +119,52 @@ class _Chunk:
         return gradient
 
 
-def _start(problem: LinearInputs, *results: Tensor | None) -> tuple[Rows, Tensor]:
-    """The walk, with token results ready for it to write, and a state of zeros."""
-    (batch, length, heads, _), (key_dim, _, columns) = problem.v.shape, problem.state_shape
-    walk = Rows(length) if problem.cu_seqlens is None else Packed(length, problem.cu_seqlens)
+def _start(inputs: LinearInputs, results: list[Tensor | None]) -> tuple[Layout, Tensor]:
+    """The layout, with token results ready for it to write, and a state of zeros."""
+    (batch, length, heads, _), (key_dim, _, columns) = inputs.v.shape, inputs.state_shape
+    cu_seqlens = inputs.cu_seqlens
+    layout = Layout(length) if cu_seqlens is None else VarlenLayout(length, cu_seqlens)
     for result in results:
         if result is not None:
-            walk.clear(result)
-    return walk, problem.v.new_zeros(batch, heads, key_dim, columns, dtype=state_dtype(problem.v))
+            layout.clear(result)
+    return layout, inputs.v.new_zeros(batch, heads, key_dim, columns, dtype=state_dtype(inputs.v))
 
 
 def _states(
-    problem: LinearInputs, walk: Rows, state: Tensor, steps: range, final: Tensor | None = None
+    inputs: LinearInputs, layout: Layout, state: Tensor, steps: range, final: Tensor | None = None
 ) -> Iterator[tuple[int, _Chunk, Tensor]]:
     """Each step, with its chunk and the state before it."""
     for step in steps:
-        chunk = _Chunk(problem, walk, step)
-        state = walk.enter(state, problem.initial_state, step, reverse=False)
+        chunk = _Chunk(inputs, layout, step)
+        state = layout.enter(state, inputs.initial_state, step, reverse=False)
         chunk.correct(state)
         yield step, chunk, state
         state = chunk.advance(state)
-        walk.leave(state, final, step, reverse=False)
+        layout.leave(state, final, step, reverse=False)
 
 
-def forward(problem: LinearInputs, outputs: LinearOutputs) -> None:
+def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
     out, final_state, denominator = outputs
     denominator = None if denominator is None else denominator.mT[..., None]
-    walk, zeros = _start(problem, out, denominator)
-    walk.pass_through(problem.initial_state, final_state)
+    layout, zeros = _start(inputs, [out, denominator])
+    layout.pass_through(inputs.initial_state, final_state)
     with without_autocast(out.device):
-        for step, chunk, state in _states(problem, walk, zeros, range(walk.steps), final_state):
-            result = chunk.read(state).mul_(problem.scale)
+        for step, chunk, state in _states(inputs, layout, zeros, range(layout.steps), final_state):
+            result = chunk.read(state).mul_(inputs.scale)
             if denominator is not None:
-                walk.write(denominator, step, divisor := result[..., -1:] + problem.eps)
+                layout.write(denominator, step, divisor := result[..., -1:] + inputs.eps)
                 result = result[..., :-1] / divisor
-            walk.write(out, step, result)
-    walk.finish(*outputs)
+            layout.write(out, step, result)
+    layout.finish(outputs)
 
 
-class _Seeds:
+class _ResultGradient:
     """The gradient of `_Chunk.read`'s result, from that of out."""
 
     def __init__(
-        self, problem: LinearInputs, outputs: LinearOutputs | None, d_out: Tensor, walk: Rows
+        self, inputs: LinearInputs, outputs: LinearOutputs | None, d_out: Tensor, layout: Layout
     ) -> None:
-        self.scale, self.d_out, self.walk = problem.scale, d_out, walk
+        self.scale, self.d_out, self.layout = inputs.scale, d_out, layout
         self.denominator = None
         if outputs is not None and outputs.denominator is not None:
             self.denominator = outputs.denominator.mT[..., None]
@@ -169,18 +172,18 @@ class _Seeds:
 
     def __call__(self, step: int, chunk: _Chunk, state: Tensor | None = None) -> Tensor:
         """The first call for a step must pass the state before it."""
-        gradient = self.walk.read(self.d_out, step).to(chunk.v.dtype) * self.scale
+        gradient = self.layout.read(self.d_out, step).to(chunk.v.dtype) * self.scale
         if self.denominator is None:
             return gradient
-        denominator = self.walk.read(self.denominator, step)
+        denominator = self.layout.read(self.denominator, step)
         # Tokens beyond a packed sequence read as 0 / 0.
         denominator = denominator.masked_fill((denominator == 0) & (gradient == 0).all(3, True), 1)
         gradient = gradient / denominator
         if state is not None:
             # The two gradients largely cancel, so a 16-bit out is too coarse to use here.
             out = chunk.read(state)[..., :-1] * self.scale / denominator
-            self.walk.write(self.d_denominator, step, -(gradient * out).sum(3, keepdim=True))
-        return torch.cat([gradient, self.walk.read(self.d_denominator, step)], dim=3)
+            self.layout.write(self.d_denominator, step, -(gradient * out).sum(3, keepdim=True))
+        return torch.cat([gradient, self.layout.read(self.d_denominator, step)], dim=3)
 
 
 class _Read(NamedTuple):
@@ -204,68 +207,72 @@ def _d_log_decay(chunk: _Chunk, reads: list[_Read], state: Tensor, d_state: Tens
 
 
 def backward(
-    problem: LinearInputs,
+    inputs: LinearInputs,
     outputs: LinearOutputs | None,
     d_out: Tensor,
     d_final: Tensor | None,
     gradients: LinearGradients,
 ) -> None:
-    """`outputs` are the forward pass's, and are needed only with normalize.
+    """Find dq going forward in time, and the other gradients going backward.
 
-    dq is found going forward in time, and the rest going backward. Only the gates' gradients
-    need the states on the way back: they are recomputed, from one kept every √steps steps.
+    Only the gates' gradients need the states on the way back. They are recomputed from checkpoints,
+    which are √steps apart.
     """
     dq, dk, dv, d_initial, d_log_decay, d_beta = gradients
     per_token = None
     if d_log_decay is not None:
-        shape = (*problem.v.shape[:3], 1)
+        shape = (*inputs.v.shape[:3], 1)
         per_token = d_out.new_empty(shape, dtype=state_dtype(d_out))
     d_beta = None if d_beta is None else d_beta[..., None]
     needs_states = per_token is not None or d_beta is not None
-    walk, d_state = _start(problem, dq, dk, dv, per_token, d_beta)
-    walk.pass_through(d_final, d_initial)
-    seeds, span = _Seeds(problem, outputs, d_out, walk), math.isqrt(walk.steps)
-    kept: dict[int, Tensor] = {}
+    layout, d_state = _start(inputs, [dq, dk, dv, per_token, d_beta])
+    layout.pass_through(d_final, d_initial)
+    d_result_of, interval = (
+        _ResultGradient(inputs, outputs, d_out, layout),
+        math.isqrt(layout.steps),
+    )
+    checkpoints: dict[int, Tensor] = {}
 
     def backward_in_time() -> Iterator[tuple[int, _Chunk, Tensor | None]]:
-        for start in reversed(range(0, walk.steps, span)):
-            steps = range(start, min(start + span, walk.steps))
+        for start in reversed(range(0, layout.steps, interval)):
+            steps = range(start, min(start + interval, layout.steps))
             if not needs_states:
-                yield from ((step, _Chunk(problem, walk, step), None) for step in reversed(steps))
+                yield from ((step, _Chunk(inputs, layout, step), None) for step in reversed(steps))
             else:
-                yield from reversed(list(_states(problem, walk, kept.pop(start), steps)))
+                yield from reversed(list(_states(inputs, layout, checkpoints.pop(start), steps)))
 
     with without_autocast(d_out.device):
-        for step, chunk, state in _states(problem, walk, d_state, range(walk.steps)):
-            if needs_states and step % span == 0:
-                kept[step] = state
-            d_result = seeds(step, chunk, state)
+        for step, chunk, state in _states(inputs, layout, d_state, range(layout.steps)):
+            if needs_states and step % interval == 0:
+                checkpoints[step] = state
+            d_result = d_result_of(step, chunk, state)
             result = chunk.since_start(d_result @ state.mT)
             result += chunk.scores(d_result, chunk.v) @ chunk.k
-            walk.write(dq, step, chunk.gather(result, chunk.given_q))
+            layout.write(dq, step, chunk.input_gradient(result, chunk.given_q))
 
         for step, chunk, before in backward_in_time():
-            d_state = walk.enter(d_state, d_final, step, reverse=True)
-            d_result = seeds(step, chunk)
-            reads = [_Read(chunk.q, chunk.scores(chunk.q, chunk.k), d_result)]
+            d_state = layout.enter(d_state, d_final, step, reverse=True)
+            d_result = d_result_of(step, chunk)
+            scores = chunk.scores(chunk.q, chunk.k)
+            reads = [_Read(chunk.q, scores, d_result)]
             d_keys = chunk.until_end(chunk.v @ d_state.mT)
-            d_values = chunk.until_end(chunk.k @ d_state).add_(reads[0].scores.mT @ d_result)
+            d_values = chunk.until_end(chunk.k @ d_state).add_(scores.mT @ d_result)
             if chunk.beta is not None and d_beta is not None and before is not None:
                 adjoint = _solve((chunk.beta * chunk.overlaps).mT, d_values, upper=True)
-                walk.write(d_beta, step, (adjoint * chunk.errors).sum(3, keepdim=True))
+                layout.write(d_beta, step, (adjoint * chunk.errors).sum(3, keepdim=True))
                 d_values = chunk.beta * adjoint
                 reads.append(_Read(chunk.k, chunk.overlaps, -d_values))
                 erasing = chunk.scores(d_values, chunk.v).tril_(-1)
                 d_keys -= chunk.since_start(d_values @ before.mT) + (erasing + erasing.mT) @ chunk.k
             d_keys += chunk.scores(d_result, chunk.v).mT @ chunk.q
-            walk.write(dk, step, chunk.gather(d_keys, chunk.given_k))
-            walk.write(dv, step, d_values[..., : dv.shape[3]])
+            layout.write(dk, step, chunk.input_gradient(d_keys, chunk.given_k))
+            layout.write(dv, step, d_values[..., : dv.shape[3]])
             if per_token is not None and before is not None:
-                walk.write(per_token, step, _d_log_decay(chunk, reads, before, d_state))
+                layout.write(per_token, step, _d_log_decay(chunk, reads, before, d_state))
             updates = (chunk.since_start(read.query).mT @ read.gradient for read in reads)
-            d_state = chunk.carry(d_state, sum(updates, start=next(updates)))
-            walk.leave(d_state, d_initial, step, reverse=True)
+            d_state = chunk.decay_and_add(d_state, sum(updates, start=next(updates)))
+            layout.leave(d_state, d_initial, step, reverse=True)
 
     if d_log_decay is not None and per_token is not None:
         d_log_decay.copy_(per_token[..., 0].sum_to_size(d_log_decay.shape))
-    walk.finish(*gradients)
+    layout.finish(gradients)

@@ -1,4 +1,9 @@
-"""How the PyTorch path steps through time: a chunk of every row, or of one packed sequence."""
+"""Which tokens the PyTorch path takes at each step: a chunk of every row, or of one sequence.
+
+Token tensors are [B, T, H, D], chunks are [B, H, C, D] and states are [B, H, K, V].
+"""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -9,8 +14,8 @@ from safeops_kernels.common.hardware import cdiv
 CHUNK = 64
 
 
-class Rows:
-    """Token tensors are [B, T, H, D], chunks [B, H, C, D] and states [B, H, K, V]."""
+class Layout:
+    """Sequences of one length, a row each."""
 
     def __init__(self, length: int) -> None:
         self.steps = max(1, cdiv(length, CHUNK))
@@ -33,17 +38,19 @@ class Rows:
         return given if at_edge and given is not None else state
 
     def leave(self, state: Tensor, wanted: Tensor | None, step: int, *, reverse: bool) -> None:
+        """Store the state that a step ends with, if it is a sequence's last."""
         if wanted is not None and step == (0 if reverse else self.steps - 1):
             wanted.copy_(state)
 
-    def finish(self, *results: Tensor | None) -> None:
-        """Called with all that a pass has written."""
+    def finish(self, results: Iterable[Tensor | None]) -> None:
+        """Fill all that a pass has written with NaN, if the offsets are bad."""
 
 
-class Packed(Rows):
-    """Each sequence takes a step for each of its chunks.
+class VarlenLayout(Layout):
+    """Packed sequences, each of which takes a step for each of its chunks.
 
-    Off the CPU only a bound on their number is known, so steps with no tokens follow the last.
+    Reading `cu_seqlens` would sync on a GPU. There we know only a bound on the number of steps, so
+    steps with no tokens follow the last.
     """
 
     def __init__(self, length: int, cu_seqlens: Tensor) -> None:
@@ -95,7 +102,7 @@ class Packed(Rows):
         if wanted is not None:
             wanted.index_copy_(0, self.sequence[step, None], state)
 
-    def finish(self, *results: Tensor | None) -> None:
+    def finish(self, results: Iterable[Tensor | None]) -> None:
         for result in results:
             if result is not None:
                 result.masked_fill_(self.bad, torch.nan)
