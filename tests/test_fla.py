@@ -136,6 +136,7 @@ def test_half_a_pair_is_filled_with_zeros(missing):
     assert_near(fla.chunk_linear_attn(q, k, v, initial_state=given)[0], expected)
 
 
+@pytest.mark.quick_cases("token-g-chunk_simple_gla")
 @pytest.mark.parametrize("function", GATED)
 @pytest.mark.parametrize(("decay", "name"), [("token", "g"), ("head", "g_gamma")])
 def test_gates_compile_to_one_graph(function, decay, name):
@@ -146,6 +147,7 @@ def test_gates_compile_to_one_graph(function, decay, name):
     assert_matches(compiled, make_call(SHAPE, decay=decay, offsets=[0, 30, 70], scale=0.5))
 
 
+@pytest.mark.thorough
 def test_normalize_and_retention_compile_to_one_graph():
     def both(q, k, v):
         _, pair = fla.chunk_linear_attn(q, k, v, output_final_state=True)
@@ -179,6 +181,7 @@ def call_any(name, q, k, v, compiled=False):
     return out, state[0] if isinstance(state, tuple) else state
 
 
+@pytest.mark.quick_cases("*-False-*")
 @pytest.mark.parametrize("name", fla.__all__)
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=short_id)

@@ -11,8 +11,9 @@ from torch.distributed import init_device_mesh
 from torch.distributed.tensor.parallel import parallelize_module
 
 from safeops import linear_attention, watch
-from safeops.distributed import TimeParallel, sequence
+from safeops.distributed import TimeParallel
 from safeops.distributed import sequence_parallel_linear_attention as across
+from safeops.linear import sharded
 from safeops.nn import GatedDeltaNet, LinearAttention
 from tests.distributed.ranks import BACKEND, make_inputs, run_checks, summed
 from tests.helpers import assert_near
@@ -74,7 +75,7 @@ def check_one_graph_serves_all_lengths():
 def check_the_bytes_sent_are_the_documented_ones():
     for length in (3, 300):
         inputs = make_inputs(length, dtype=torch.float32)
-        with mock.patch.object(sequence, "all_to_all", side_effect=sequence.all_to_all) as sent:
+        with mock.patch.object(sharded, "all_to_all", side_effect=sharded.all_to_all) as sent:
             across(**inputs, group=dist.group.WORLD)
         per_peer = sum(call.args[0][0].nbytes for call in sent.call_args_list)
         assert per_peer == 4 * (2 * 4) * (2 * -(-5 * 7 // 3) + 1)

@@ -9,12 +9,10 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs distributed")
 
 
-@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("script", "ranks"), [("sequence", 3), ("sharding", 4), ("layers", 2)])
-def test_ranks_agree_with_one_process(script, ranks, backend):
+def run_ranks(script, ranks, backend="eager"):
     launch = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launch, f"--nproc-per-node={ranks}", "-m", f"tests.distributed.{script}"]
     settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "COMPILE_BACKEND": backend}
@@ -28,3 +26,14 @@ def test_ranks_agree_with_one_process(script, ranks, backend):
     )
     assert process.returncode == 0, process.stdout + process.stderr
     assert process.stdout.count("all checks passed") == ranks
+
+
+def test_each_way_to_shard_on_two_ranks():
+    run_ranks("basics", 2)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("script", "ranks"), [("sequence", 3), ("sharding", 4), ("layers", 2)])
+def test_ranks_agree_with_one_process(script, ranks, backend):
+    run_ranks(script, ranks, backend)

@@ -12,7 +12,7 @@ from tests.helpers import (
     needs_triton,
     short_id,
 )
-from tests.linear.cases import EVERYTHING, assert_matches_when_long, cut_every, make_call, on
+from tests.linear.cases import EVERYTHING, assert_matches_when_long, make_call, on, split_every
 
 pytestmark = needs_triton
 every_size = pytest.mark.parametrize("size", [64, 128, 256])
@@ -31,29 +31,31 @@ LINEAR_VARIANTS = [
 @pytest.mark.parametrize("options", LINEAR_VARIANTS, ids=short_id)
 @pytest.mark.cuda
 def test_linear_attention(play_gpu, size, dtype, options, monkeypatch):
-    """Each width of the state, with cuts, marks, and more chunks than pipeline stages."""
-    from safeops_kernels.linear import tiles
+    """Each width of the state, with segments, checkpoints, and more chunks than pipeline stages."""
+    from safeops_kernels.linear import configs
 
     play_gpu(1)
     call = make_call((1, 700, 4, size, size), dtype, offsets=[0, 30, 30, 690], **options)
-    widest = tiles.choices(hardware.describe(DEVICE), dtype, size, size).lean.block_v
+    widest = configs.choose(hardware.describe(DEVICE), dtype, size, size).plain.block_v
     for width in {widest, min(widest, 64), min(widest, 32)}:
-        cut_every(monkeypatch, 333, span=128, block_v=width)
+        split_every(monkeypatch, 333, interval=128, block_v=width)
         assert_matches_when_long(on("triton"), call)
 
 
+@pytest.mark.quick_cases("*-bfloat16-plain-128")
 @every_size
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [(torch.bfloat16, {}), (torch.float32, {"decay": "token", "normalize": True})],
     ids=short_id,
 )
-def test_linear_attention_uncut(play_gpu, size, dtype, options):
+def test_linear_attention_in_one_segment(play_gpu, size, dtype, options):
     play_gpu(1)
     length = 333 if DEVICE == "cuda" else 66 if dtype == torch.bfloat16 else 18
     assert_matches_when_long(on("triton"), make_call((1, length, 1, size, size), dtype, **options))
 
 
+@pytest.mark.quick_cases("small-plain-float16")
 @every_dtype
 @pytest.mark.parametrize("options", [{}, {"decay": "token", "normalize": True}], ids=short_id)
 def test_linear_attention_with_partial_tiles(play_gpu, dtype, options):
@@ -61,6 +63,7 @@ def test_linear_attention_with_partial_tiles(play_gpu, dtype, options):
     assert_matches_when_long(on("triton"), make_call((2, 67, 1, 80, 20), dtype, **options))
 
 
+@pytest.mark.quick_cases("*-256")
 @every_size
 @every_dtype
 @pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
@@ -85,6 +88,7 @@ def test_delta_rule(play_gpu, size, dtype, width):
     assert_matches_when_long(on("triton"), make_call((1, 400, 2, size, size), dtype, **options))
 
 
+@pytest.mark.quick_cases("small-(80,72)-wide")
 @pytest.mark.parametrize("multiprocessors", [1, 99], ids=["wide", "narrow"])
 @pytest.mark.parametrize(
     "sizes",

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 
 from safeops import linear_attention
@@ -10,6 +11,11 @@ from tests.helpers import DEVICE, assert_near, randn
 
 DIFFERENTIABLE = ("q", "k", "v", "initial_state", "log_decay", "beta")
 EVERYTHING = {"decay": "token", "normalize": True, "qk_l2norm": True, "group": 2}
+
+
+def quick_on_triton(*patterns):
+    """The PyTorch path's cases are all quick. The interpreter is slow, so of its only these are."""
+    return pytest.mark.quick_cases("*torch*", *patterns)
 
 
 def make_call(
@@ -97,13 +103,13 @@ def assert_matches_when_long(function, call):
     return assert_matches(function, call, exact=on("torch"))
 
 
-def cut_every(monkeypatch, tokens, span=None, block_v=256):
-    """Make the kernels cut time, and leave marks, where a test can afford to reach."""
-    from safeops_kernels.linear import gradients, tiles
+def split_every(monkeypatch, tokens, interval=None, block_v=256):
+    """Make the kernels split time, and store checkpoints, where a test can afford to reach."""
+    from safeops_kernels.linear import configs
 
-    def schedule(_, chosen, *__):
-        return tiles.Schedule(chosen._replace(block_v=min(block_v, chosen.block_v)), tokens)
+    def schedule(_, config, *__):
+        return configs.Schedule(config._replace(block_v=min(block_v, config.block_v)), tokens)
 
-    monkeypatch.setattr(tiles, "schedule", schedule)
-    if span is not None:
-        monkeypatch.setattr(gradients, "SPAN", span)
+    monkeypatch.setattr(configs, "schedule", schedule)
+    if interval is not None:
+        monkeypatch.setattr(configs, "CHECKPOINT_INTERVAL", interval)

@@ -6,23 +6,24 @@ from torch.nn.functional import elu, softplus
 
 from safeops import linear_attention
 from tests.helpers import BACKENDS, DEVICE, assert_near, randn, short_id
-from tests.linear.cases import assert_matches_when_long, cut_every, make_call, on
+from tests.linear.cases import assert_matches_when_long, make_call, on, quick_on_triton, split_every
 
 # Errors grow with the length, but the interpreter can afford only so much.
 LENGTH, HEADS, SIZE = (16_384, 8, 128) if DEVICE == "cuda" else (512, 2, 16)
-each_cut = pytest.mark.parametrize("cut", [LENGTH, LENGTH // 4], ids=["uncut", "cut"])
+each_split = pytest.mark.parametrize("step", [LENGTH, LENGTH // 4], ids=["whole", "split"])
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
 
-@each_cut
+@quick_on_triton("plain-whole-triton")
+@each_split
 @pytest.mark.parametrize(
     "options",
     [{}, {"decay": "token", "offsets": [0, 100, LENGTH - 9], "eps": 0.5}, {"decay": "head"}],
     ids=short_id,
 )
-def test_normalize_with_values_far_from_zero(backend, cut, options, monkeypatch):
+def test_normalize_with_values_far_from_zero(backend, step, options, monkeypatch):
     if backend == "triton":
-        cut_every(monkeypatch, cut)
+        split_every(monkeypatch, step)
     shape = (1, LENGTH, HEADS, SIZE, SIZE)
     call = make_call(shape, torch.bfloat16, normalize=True, state=False, **options)
     call["q"], call["k"] = (elu(torch.randn_like(call[name])) + 1 for name in "qk")
@@ -32,12 +33,13 @@ def test_normalize_with_values_far_from_zero(backend, cut, options, monkeypatch)
     assert_matches_when_long(on(backend), call)
 
 
-@each_cut
+@quick_on_triton()
+@each_split
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short_id)
-def test_a_rate_behind_each_tokens_decay(backend, cut, dtype, monkeypatch):
+def test_a_rate_behind_each_tokens_decay(backend, step, dtype, monkeypatch):
     """As Mamba-2 trains it. Its gradient sums those of all tokens, and any error they share."""
     if backend == "triton":
-        cut_every(monkeypatch, cut)
+        split_every(monkeypatch, step)
     q, k, v, seed = randn(4, 1, LENGTH, 2 * HEADS, SIZE, dtype=dtype)
     steps = softplus(randn(1, LENGTH, 2 * HEADS) - 1)
     rates = torch.tensor([4, 0.25], device=DEVICE).repeat_interleave(HEADS)

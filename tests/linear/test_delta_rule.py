@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from safeops import linear_attention
-from safeops.linear import ops, reference
+from safeops.linear import reference
 from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, assert_near, randn, short_id
-from tests.linear.cases import assert_matches, differentiate, make_call, on
+from tests.linear.cases import assert_matches, differentiate, make_call, on, quick_on_triton
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
@@ -21,6 +21,7 @@ def test_a_key_that_is_written_again_holds_its_last_value(backend):
     assert_near(state[0, 0, :7], v[0, [98, 99, 93, 94, 95, 96, 97], 0])
 
 
+@quick_on_triton("state=False-float16-triton")
 @every_dtype
 @pytest.mark.parametrize(
     "options",
@@ -35,6 +36,7 @@ def test_values_and_gradients(backend, dtype, options):
     assert_matches(on(backend), make_call(SHAPE, dtype, beta=2, **options))
 
 
+@quick_on_triton("0-triton", "1-triton")
 @pytest.mark.parametrize("length", [0, 1, 2, 8, 9, 63, 64, 65])
 def test_lengths(backend, length):
     assert_matches(
@@ -42,11 +44,13 @@ def test_lengths(backend, length):
     )
 
 
+@quick_on_triton("(1,3)-triton")
 @pytest.mark.parametrize("sizes", [(1, 3), (8, 100), (100, 60), (130, 1)], ids=short_id)
 def test_head_sizes(backend, sizes):
     assert_matches(on(backend), make_call((1, 70, 2, *sizes), beta=1, decay="token"))
 
 
+@quick_on_triton("?0,3,3,8?-bfloat16-triton")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_id)
 @pytest.mark.parametrize(
     "offsets", [[0, 3, 3, 8], [0, 0, 64, 65, 130, 150, 150], [0, 150], [0, 0]], ids=short_id
@@ -67,6 +71,7 @@ def test_bad_offsets_give_nan_on_a_gpu(backend, monkeypatch):
     assert all(x.isnan().all() for x in differentiate(on(backend), call)[0].values())
 
 
+@quick_on_triton()
 @every_dtype
 @pytest.mark.parametrize(("distinct", "beta"), [(1, 1.0), (3, 0.99)])
 def test_repeated_keys(backend, dtype, distinct, beta):
@@ -83,6 +88,7 @@ def test_a_key_that_flips_the_state_at_every_token(backend):
     assert_near(on(backend)(**call)[0], reference.linear_attention(**call)[0])
 
 
+@quick_on_triton()
 @pytest.mark.parametrize("beta", [0.0, 2.0])
 def test_the_ends_of_betas_range(backend, beta):
     call = make_call(SHAPE, beta=1, decay="token")
@@ -95,6 +101,7 @@ def test_small_betas_dont_underflow_float16(backend):
     assert_near(on(backend)(**call)[0], reference.linear_attention(**call)[0])
 
 
+@quick_on_triton("-inf-bfloat16-triton")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_id)
 @pytest.mark.parametrize("strong", [-20.0, -1e4, -torch.inf])
 def test_strong_decay(backend, dtype, strong):
@@ -104,6 +111,7 @@ def test_strong_decay(backend, dtype, strong):
     assert_matches(on(backend), call)
 
 
+@quick_on_triton()
 def test_layouts_and_narrow_gates(backend):
     call = make_call(SHAPE, torch.bfloat16, beta=1, decay="token", group=2)
     call |= {name: call[name].bfloat16() for name in ("beta", "log_decay")}
@@ -116,6 +124,7 @@ def test_layouts_and_narrow_gates(backend):
     assert_matches(head_first, call)
 
 
+@quick_on_triton()
 def test_pieces_equal_one_call(backend):
     def in_pieces(initial_state, **tokens):
         outs, state = [], initial_state
@@ -129,6 +138,7 @@ def test_pieces_equal_one_call(backend):
     assert_matches(in_pieces, make_call((1, 71, 2, 16, 16), beta=2, decay="token"))
 
 
+@quick_on_triton()
 def test_every_run_gives_the_same_bits(backend):
     call = make_call(SHAPE, torch.bfloat16, beta=1, decay="head", group=2)
     first, seeds = differentiate(on(backend), call)
@@ -136,12 +146,14 @@ def test_every_run_gives_the_same_bits(backend):
     assert all(torch.equal(first[name], again[name]) for name in first)
 
 
+@quick_on_triton("None-triton")
 @pytest.mark.parametrize("offsets", [None, [0, 3, 3, 70]], ids=short_id)
-def test_the_kept_systems_are_defined_and_change_no_gradient(backend, offsets):
+def test_the_kept_wy_buffer_is_defined_and_changes_no_gradient(backend, offsets):
     call = make_call((1, 70, 1, 16, 16), torch.bfloat16, beta=1, state=False, offsets=offsets)
     *qkv, beta = (call[name] for name in ("q", "k", "v", "beta"))
     options = {"cu_seqlens": call.get("cu_seqlens"), "beta": beta}
-    forward = partial(ops.forward, *qkv, None, None, False, False, backend, **options)
+    ops = torch.ops.safeops
+    forward = partial(ops.linear_attention, *qkv, None, None, False, False, backend, **options)
     out, *_, systems = forward(keep_systems=True)
     assert torch.equal(out, forward()[0])
     torch.use_deterministic_algorithms(True, warn_only=True)  # fills what is left empty
@@ -149,7 +161,9 @@ def test_the_kept_systems_are_defined_and_change_no_gradient(backend, offsets):
         assert torch.equal(forward(keep_systems=True)[3], systems)
     finally:
         torch.use_deterministic_algorithms(False)
-    backward = partial(ops.backward, out, None, *qkv, None, None, False, backend, **options)
+    backward = partial(
+        ops.linear_attention_backward, out, None, *qkv, None, None, False, backend, **options
+    )
     assert all(map(torch.equal, backward(systems=systems), backward()))
 
 

@@ -9,7 +9,7 @@ import torch
 from safeops import linear_attention
 from safeops.linear import reference
 from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, assert_near, randn, short_id
-from tests.linear.cases import assert_matches, make_call
+from tests.linear.cases import assert_matches, make_call, quick_on_triton
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -30,6 +30,7 @@ def assert_matches_reference(function, inputs, scale=None):
     assert_matches(lambda **call: function(*call.values()), call, exact)
 
 
+@quick_on_triton("(2,0,*", "(1,63,*")
 @pytest.mark.parametrize(
     "shape",
     [
@@ -45,6 +46,7 @@ def test_awkward_sizes(backend, shape):
     assert_matches_reference(with_state(backend), make_inputs(*shape))
 
 
+@pytest.mark.quick_cases("64-bfloat16-torch")
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_compiled_with_transposed_inputs(backend, dtype, size):
@@ -54,9 +56,20 @@ def test_compiled_with_transposed_inputs(backend, dtype, size):
     assert_matches_reference(compiled, (q, k, v, state.mT.contiguous().mT))
 
 
+@quick_on_triton("0.0-triton", "2-triton")
 @pytest.mark.parametrize("scale", [1.0, -0.3, 0.0, 1e-20, 2, np.float32(0.5)])
 def test_scale(backend, scale):
     assert_matches_reference(with_state(backend, scale=scale), make_inputs(1, 9, 2, 16, 16), scale)
+
+
+def test_any_truth_value_serves_as_a_flag(backend):
+    call = make_call((1, 3, 1, 16, 16), normalize=True)
+    flags = {"normalize": 2, "qk_l2norm": np.True_, "output_final_state": 1, "head_first": None}
+    expected = reference.linear_attention(**call, qk_l2norm=True, eps=1.0)
+    for change in {}, {"qk_l2norm": 1}:  # numpy's types go through the dispatcher, and ints don't
+        results = linear_attention(**call | flags | change, eps=1, backend=backend)
+        for result, wanted in zip(results, expected, strict=True):
+            assert_near(result, wanted)
 
 
 def test_head_first(backend):
@@ -69,6 +82,7 @@ def test_head_first(backend):
     assert_matches_reference(swapped, make_inputs(2, 37, 3, 16, 32))
 
 
+@quick_on_triton("1-triton")
 @pytest.mark.parametrize("offset", [0, 1])
 def test_slices_of_one_projection_read_nothing_beside_them(backend, offset):
     q, k, v, state = make_inputs(2, 37, 2, 16, 16)
@@ -79,6 +93,7 @@ def test_slices_of_one_projection_read_nothing_beside_them(backend, offset):
     assert_matches_reference(with_state(backend), (*views, state))
 
 
+@quick_on_triton()
 @pytest.mark.parametrize("axis", range(4))
 def test_broadcast_inputs(backend, axis):
     inputs = [x.narrow(axis, 0, 1).expand_as(x) for x in make_inputs(2, 70, 2, 16, 16)]
@@ -130,6 +145,7 @@ def test_a_second_derivative_is_refused(backend):
         dq.sum().backward()
 
 
+@quick_on_triton()
 def test_no_state_and_a_broadcast_gradient(backend):
     inputs = [x.requires_grad_() for x in make_inputs(2, 70, 2, 16, 32)[:3]]
     out, state = linear_attention(*inputs, backend=backend)
@@ -139,6 +155,13 @@ def test_no_state_and_a_broadcast_gradient(backend):
     gradients = [torch.autograd.grad(x.sum(), inputs) for x in (out, expected)]
     for result, wanted in zip(*gradients, strict=True):
         assert_near(result, wanted)
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(backend):
+    """sgn's backward pass gives one, which only the dispatcher fills in."""
+    q, k, v, _ = (x.requires_grad_() for x in make_inputs(1, 12, 1, 16, 16))
+    linear_attention(q, k, v, backend=backend)[0].sgn().sum().backward()
+    assert not q.grad.any()
 
 
 def test_gradient_from_the_final_state_alone(backend):
@@ -160,6 +183,7 @@ def test_float16_sums_may_leave_its_range(backend, q_size, k_size, v_size):
     )
 
 
+@pytest.mark.quick_cases("False-*")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_autocast(backend, compiled):
     q, k, v, state = make_inputs(1, 70, 2, 16, 16)
@@ -191,6 +215,7 @@ def test_no_sequences_or_no_heads(backend, shape):
     assert_matches_reference(with_state(backend), make_inputs(*shape))
 
 
+@pytest.mark.quick_cases("False-*")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_swapped_axes_draw_a_warning(backend, compiled):
     function = torch.compile(linear_attention, fullgraph=True) if compiled else linear_attention

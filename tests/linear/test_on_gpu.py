@@ -11,10 +11,10 @@ from tests.helpers import KERNEL_DTYPES, assert_near, randn, require_memory, sho
 from tests.linear.cases import (
     EVERYTHING,
     assert_matches_when_long,
-    cut_every,
     differentiate,
     make_call,
     on,
+    split_every,
 )
 
 pytestmark = pytest.mark.cuda
@@ -85,8 +85,8 @@ def test_long_positive_sums(dtype):
 @every_dtype
 @pytest.mark.parametrize("decay", ["head", "token"])
 def test_each_rate_of_decay_over_many_tokens(dtype, decay, monkeypatch):
-    """Rate by rate, or the slowest would hide the rest. Uncut, so that errors can grow."""
-    cut_every(monkeypatch, 2**15)
+    """Rate by rate, or the slowest would hide the rest. In one segment, so errors can grow."""
+    split_every(monkeypatch, 2**15)
     rates = torch.tensor([20, 3, 0.7, 0.05, 1e-3, 1e-5], device="cuda").repeat_interleave(4)
     call = make_call((1, 20_000, len(rates), 64, 64), dtype, decay=decay)
     call["log_decay"] = -rates * (
@@ -130,7 +130,7 @@ def test_a_new_length_compiles_no_kernel(size, head_first, options, packed, monk
                 call[name] = call[name].transpose(1, 2).contiguous()
         differentiate(on("triton", head_first=head_first), call)
 
-    for length in (5, 100, 20_000):  # a few tokens, time uncut, and time cut
+    for length in (5, 100, 20_000):  # a few tokens, time whole, and time split
         train(length)
     compiled = []
     monkeypatch.setattr(

@@ -1,14 +1,21 @@
 """Decay, normalize, qk_l2norm and grouped heads: alone, together, and at their edges."""
 
-import random
-
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from safeops import linear_attention
 from safeops.linear import reference
 from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, assert_near, randn, short_id
-from tests.linear.cases import EVERYTHING, assert_matches, differentiate, make_call, on
+from tests.linear.cases import (
+    EVERYTHING,
+    assert_matches,
+    differentiate,
+    make_call,
+    on,
+    quick_on_triton,
+)
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
@@ -34,6 +41,7 @@ def test_the_reference_by_hand():
     assert state.flatten().tolist() == pytest.approx([14.5, 2.5])
 
 
+@quick_on_triton("decay=head-float32-triton", "decay=token,*-float16-triton")
 @every_backend
 @every_dtype
 @every_option
@@ -46,35 +54,42 @@ def test_float64(options):
     assert_matches(on("auto"), make_call((2, 300, 2, 5, 7), torch.float64, **options))
 
 
+@quick_on_triton("0-triton", "1-triton", "9-triton")
 @every_backend
 @pytest.mark.parametrize("length", [0, 1, 8, 9, 63, 65])
 def test_everything_at_awkward_sizes(backend, length):
     assert_matches(on(backend), make_call((1, length, 1, 60, 8), **EVERYTHING))
 
 
-@every_backend
-@pytest.mark.parametrize("seed", range(12))
-def test_random_shapes_strides_and_options(backend, seed):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    batch, length = rng.randint(1, 2), rng.choice([rng.randint(2, 8), rng.randint(9, 100)])
-    offsets = None
-    if rng.random() < 0.4:
-        batch, offsets = 1, [0, *sorted(rng.choices(range(length + 1), k=rng.randint(1, 3)))]
-    call = make_call(
-        (batch, length, rng.randint(1, 2), rng.randint(4, 48), rng.randint(4, 48)),
-        rng.choice(KERNEL_DTYPES),
-        decay=rng.choice([None, "head", "token"]),
-        group=rng.randint(1, 2),
-        offsets=offsets,
-        state=rng.random() < 0.5,
-        normalize=rng.random() < 0.4,
-        qk_l2norm=rng.random() < 0.4,
+@st.composite
+def calls(draw):
+    """All but those whose gradients the manual says may cancel, and so miss the bound."""
+    batch, length = draw(st.integers(1, 2)), draw(st.integers(2, 8) | st.integers(9, 100))
+    ends = draw(st.none() | st.lists(st.integers(0, length), min_size=1, max_size=3))
+    decay, normalize = draw(st.sampled_from([None, "head", "token"])), draw(st.booleans())
+    heads = 3 if decay == "head" else draw(st.integers(1, 2))
+    few_values = normalize and max(ends or [length]) < 9
+    key_dim, value_dim = draw(st.integers(4, 48)), draw(st.integers(4, 48))
+    torch.manual_seed(draw(st.integers(0, 99)))
+    return make_call(
+        (1 if ends else batch, length, heads, key_dim, value_dim),
+        draw(st.sampled_from(KERNEL_DTYPES)),
+        decay=decay,
+        group=draw(st.integers(1, 2)),
+        offsets=ends and [0, *sorted(ends)],
+        state=few_values or draw(st.booleans()),
+        normalize=normalize,
+        qk_l2norm=draw(st.booleans()),
     )
-    head_first = rng.random() < 0.5
 
+
+@quick_on_triton()
+@every_backend
+@settings(max_examples=12)
+@given(call=calls(), head_first=st.booleans(), data=st.data())
+def test_random_shapes_strides_and_options(backend, call, head_first, data):
     def shuffled(x):
-        order = rng.sample(range(x.ndim), x.ndim)
+        order = data.draw(st.permutations(range(x.ndim)))
         return x.permute(order).contiguous().permute([order.index(n) for n in range(x.ndim)])
 
     def function(**call):
@@ -88,6 +103,7 @@ def test_random_shapes_strides_and_options(backend, seed):
     assert_matches(function, call)
 
 
+@quick_on_triton("65-token-float16-triton")
 @every_backend
 @every_dtype
 @pytest.mark.parametrize("decay", ["head", "token"])
@@ -98,6 +114,7 @@ def test_a_strong_decay_keeps_even_its_tiny_gradient_accurate(backend, dtype, de
     assert_matches(on(backend), call)
 
 
+@quick_on_triton("-inf-bfloat16-triton")
 @every_backend
 @every_dtype
 @pytest.mark.parametrize("huge", [-torch.inf, -1e4, -1e30])
@@ -110,6 +127,7 @@ def test_a_huge_decay_costs_later_tokens_no_accuracy(backend, dtype, huge):
     assert not results["initial_state"].any()
 
 
+@quick_on_triton("3-triton")
 @every_backend
 @pytest.mark.parametrize("length", [3, 70])
 def test_a_head_that_forgets_all(backend, length):
@@ -128,6 +146,7 @@ def test_a_nan_decay_shows(backend, length):
     assert out[:, :, 1].isfinite().all()
 
 
+@quick_on_triton("8-*")
 @every_backend
 @pytest.mark.parametrize(("length", "log_decay"), [(8, -2e-8), (640, -1e-9)])
 def test_a_decay_too_slow_for_a_float32_factor_still_counts(backend, length, log_decay):
@@ -141,6 +160,7 @@ def test_a_decay_too_slow_for_a_float32_factor_still_counts(backend, length, log
     assert abs(drift) < abs(length * log_decay) / 4
 
 
+@quick_on_triton()
 @every_backend
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=short_id)
 @pytest.mark.parametrize("decay", ["head", "token"])
@@ -150,6 +170,7 @@ def test_log_decay_has_a_dtype_of_its_own(backend, dtype, decay):
     assert assert_matches(on(backend), call)["log_decay"].dtype == dtype
 
 
+@quick_on_triton()
 @every_backend
 def test_a_fixed_decay_leaves_the_other_gradients_as_they_are(backend):
     call = make_call((1, 70, 2, 16, 16), decay="token")
@@ -159,6 +180,7 @@ def test_a_fixed_decay_leaves_the_other_gradients_as_they_are(backend):
         assert_near(result, expected[name])
 
 
+@quick_on_triton("plain-triton")
 @every_backend
 @pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
 def test_pieces_chained_through_the_state(backend, options):
@@ -189,6 +211,7 @@ def test_normalize_averages_v_so_k_has_no_effect_on_a_constant(backend, length):
     assert torch.autograd.grad(out.sum(), k)[0].abs().max() < 1e-4  # the numerator's share is ~10
 
 
+@quick_on_triton("float32-250.0-*")
 @every_backend
 @pytest.mark.parametrize("length", [3, 70])
 @pytest.mark.parametrize("eps", [0, 250.0])
@@ -207,6 +230,7 @@ def test_a_zero_query_gives_zero(backend, option):
     assert not assert_matches(on(backend), call)["out"][:, 5].any()
 
 
+@quick_on_triton()
 @every_backend
 @every_dtype
 def test_normalize_when_v_has_a_mean(backend, dtype):
@@ -227,6 +251,7 @@ def test_float16_denominators_may_leave_its_range(backend):
     assert_matches(on(backend), call | {"q": call["q"] * 30, "k": call["k"] * 1000})
 
 
+@pytest.mark.quick_cases("False-torch")
 @every_backend
 @pytest.mark.parametrize("compiled", [False, True])
 def test_autocast_narrows_neither_the_decay_nor_the_state(backend, compiled):

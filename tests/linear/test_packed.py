@@ -4,12 +4,20 @@ import torch
 from safeops import linear_attention
 from safeops.linear import ops
 from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, randn, short_id
-from tests.linear.cases import EVERYTHING, assert_matches, differentiate, make_call, on
+from tests.linear.cases import (
+    EVERYTHING,
+    assert_matches,
+    differentiate,
+    make_call,
+    on,
+    quick_on_triton,
+)
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 BAD_OFFSETS = [[1, 4, 8], [0, 5, 3, 8], [0, 4, 9], [0, -1, 8], [0, 2**32 + 4, 8], [0, 4, 2**32 + 8]]
 
 
+@quick_on_triton("int32-triton")
 @every_backend
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=short_id)
 def test_an_empty_sequence_keeps_its_state(backend, index_dtype):
@@ -19,6 +27,7 @@ def test_an_empty_sequence_keeps_its_state(backend, index_dtype):
     assert torch.equal(results["final_state"][1], call["initial_state"][1])
 
 
+@quick_on_triton("plain-?0,1,70?-triton")
 @every_backend
 @pytest.mark.parametrize(
     "offsets", [[0, 64, 65, 130], [0, 0, 130, 130, 130], [0, 1, 70], [0, 0], [0]], ids=short_id
@@ -51,6 +60,7 @@ def test_no_tokens(backend):
     assert_matches(on(backend), make_call((1, 0, 2, 16, 16), offsets=[0, 0, 0]))
 
 
+@quick_on_triton("float32-triton")
 @every_backend
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -69,6 +79,7 @@ def test_nan_reaches_no_other_sequence_and_padding_gives_zeros(backend, dtype):
             assert not result[:, 30:].any()
 
 
+@quick_on_triton("head-?0,5,3,8?-triton", "token-?0,4,9?-triton")
 @every_backend
 @pytest.mark.parametrize("offsets", BAD_OFFSETS, ids=short_id)
 @pytest.mark.parametrize("decay", ["head", "token"])
