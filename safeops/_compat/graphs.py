@@ -1,16 +1,16 @@
-"""A graph that dynamo has traced, as plain data."""
+"""Describes a graph that dynamo has traced as plain data, for the diagnostics."""
 
 import copy
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
-Line = tuple[str, int]  # a file, and a line's number
+Line = tuple[str, int]  # a file and a line number; a stack lists them outermost first
 
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
 
@@ -20,7 +20,6 @@ def parse_stack(text: str | None) -> list[Line]:
 
 
 def stack_of(node: fx.Node) -> list[Line]:
-    """Outermost first, like every stack here."""
     return parse_stack(node.meta.get("stack_trace"))
 
 
@@ -29,8 +28,15 @@ class Input:
     source: str  # an expression over the frame's locals L and globals G
     holders: list[str]  # the expressions that it is reached through, nearest first
     stack: list[Line]  # of its first use
-    static: bool  # CUDA graphs take its address to be fixed
+    static: bool  # a static input, whose address CUDA graphs take to be fixed
     mutated: bool
+
+
+class Constant(NamedTuple):
+    """A module's integer attribute, whose value a guard checks."""
+
+    value: int
+    stack: list[Line]  # of its use
 
 
 @dataclass
@@ -40,31 +46,31 @@ class Graph:
     module: fx.GraphModule
     inputs: list[Input]
     weights: list[str]  # the shape and dtype of each parameter
-    constants: dict[str, tuple[int, list[Line]]]  # modules' integers, and their uses, by source
+    constants: dict[str, Constant]  # by source
     dynamic: set[str]  # the sources of the sizes and numbers that it takes as variables
-    floats: list[str]  # of the Python floats that have changed since an earlier graph
+    floats: list[str]  # the sources of the Python floats that have changed since an earlier graph
     on_cuda: bool
     wants_cuda_graphs: bool
 
 
 def copy_module(module: fx.GraphModule) -> fx.GraphModule:
-    """One that a back end's changes to the graph won't reach."""
+    """A copy that a back end's changes to the graph won't reach."""
     return fx.GraphModule(module, copy.deepcopy(module.graph))
 
 
 def version(x: Tensor) -> int | None:
-    """A count of the writes to x, where torch keeps one."""
+    """The version counter, which counts writes to x. An inference tensor has none."""
     return None if x.is_inference() else x._version
 
 
 def is_transformed(x: Tensor) -> bool:
-    """Whether torch.func stands between us and its storage."""
+    """Whether a torch.func transform keeps us from reading x's storage."""
     wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
     return wrapped or torch._C._are_functorch_transforms_active()
 
 
 def describe(output: Any, module: fx.GraphModule, examples: list[Any], versions: Any) -> Graph:
-    """`versions` has each placeholder's example's, from when it was made."""
+    """`versions` has the version counter that each placeholder's fake tensor started with."""
     inputs = []
     for node, example in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
         source = getattr(node, "_dynamo_source", None) or node.meta["grapharg"].source
@@ -97,15 +103,15 @@ def describe(output: Any, module: fx.GraphModule, examples: list[Any], versions:
     )
 
 
-def _constants(output: Any) -> dict[str, tuple[int, list[Line]]]:
+def _constants(output: Any) -> dict[str, Constant]:
     found, scope = {}, {"L": output.local_scope, "G": output.global_scope}
     for guard in output.guards:
         by_value = guard.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH")
         if by_value and guard.source.is_unspecialized_nn_module():
-            with suppress(Exception):  # it calls a helper of dynamo's
+            with suppress(Exception):  # the expression may call a helper that only dynamo has
                 if type(value := eval(guard.name, scope)) is int:
                     stack = [(frame.filename, frame.lineno) for frame in guard.user_stack or ()]
-                    found[guard.name] = value, stack
+                    found[guard.name] = Constant(value, stack)
     return found
 
 

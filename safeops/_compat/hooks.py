@@ -1,7 +1,8 @@
-"""Where `watch` listens to torch.compile. Each hook is a context manager that restores what it set.
+"""The hooks by which `watch` listens to torch.compile.
 
-One raises ImportError or AttributeError on entry if torch has moved what it needs. After that, its
-reading of torch's objects runs under the `guard` that it is given, which must swallow errors.
+Each hook is a context manager that restores what it replaced. It raises ImportError or
+AttributeError if torch has moved what it needs. Once in place, it reads torch's objects only inside
+`with catch():`, which must swallow errors so that the user's program goes on.
 """
 
 import inspect
@@ -11,37 +12,23 @@ from importlib import import_module
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from safeops._compat.graphs import Graph, Line, describe, version
+from safeops._compat.patching import replaced, wrapped
 
 T = TypeVar("T")
-Guard = Callable[[], AbstractContextManager[object]]
+Catch = Callable[[], AbstractContextManager[object]]
 Compiled = Callable[..., Any]
 
 
-@contextmanager
-def _wrapped(module: str, path: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Calls go to `wrapper(original, *arguments)`."""
-    owner: Any = import_module(module)
-    *parents, name = path.split(".")
-    for parent in parents:
-        owner = getattr(owner, parent)
-    original = getattr(owner, name)
+def _attached(make: Callable[[], T]) -> Callable[[Any], T]:
+    """A function that gives each of dynamo's objects a value of ours, made on first use.
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    call.__wrapped__ = original  # type: ignore[attr-defined]
-    with mock.patch.object(owner, name, call):
-        yield
-
-
-def _notebook(make: Callable[[], T]) -> Callable[[Any], T]:
-    """Our note on one of dynamo's objects, kept on it: they can't be the keys of a weak dict."""
+    The value is kept on the object, since those objects can't be the keys of a weak dict.
+    """
 
     def note(owner: Any) -> T:
         if not hasattr(owner, "safeops_notes"):
@@ -54,13 +41,13 @@ def _notebook(make: Callable[[], T]) -> Callable[[Any], T]:
 
 
 def _is_torchs_own(code: CodeType) -> bool:
-    """In eager, torch runs some operators by compiling them. That is no doing of the user's."""
+    """Whether torch compiled this by itself, as it does to run some operators in eager."""
     folder = Path(torch.__file__).parent / "_higher_order_ops"
     return Path(code.co_filename).parent == folder or code.co_name == "_flex_attention_hop_wrapper"
 
 
 def forget_compiled_code() -> None:
-    """So that it compiles again at its next call. Unlike `reset`, it leaves callbacks and pools."""
+    """Make all code compile again. Unlike `reset`, this keeps callbacks and CUDA graph pools."""
     import_module("torch._dynamo").reset_code_caches()
 
 
@@ -69,24 +56,29 @@ def compiling_is_off() -> bool:
     return bool(dynamo.config.disable) or dynamo.eval_frame._stance.stance == "force_eager"
 
 
-def counts() -> tuple[int, int]:
-    """torch's own tallies of graphs and of graph breaks, which show a hook that is never called."""
+class Counts(NamedTuple):
+    graphs: int
+    graph_breaks: int
+
+
+def counts() -> Counts:
+    """torch's own counters. Comparing with them shows a hook that is never called."""
     counters = import_module("torch._dynamo.utils").counters
-    return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+    return Counts(counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()))
 
 
 @contextmanager
 def graphs(
-    guard: Guard,
+    catch: Catch,
     seen: Callable[[], None],
     compile: Callable[[Graph, Callable[[], Compiled]], Compiled],
 ) -> Iterator[None]:
     """`compile(graph, backend)` stands in for the user's back end, which `backend()` runs."""
-    versions = _notebook(dict[str, int | None])
+    versions = _attached(dict[str, int | None])
 
     def add_input(original: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
         proxy = original(tracer, *args, **kwargs)
-        with guard():
+        with catch():
             value = proxy.node.meta.get("example_value")
             if tracer.parent is None and isinstance(value, Tensor):
                 versions(tracer.output_graph)[proxy.node.name] = version(value)
@@ -95,23 +87,23 @@ def graphs(
     def call(original: Any, output: Any, module: Any, examples: Any) -> Any:
         graph = None
         seen()
-        with guard():
+        with catch():
             if not output.export and not _is_torchs_own(output.root_tx.f_code):
                 graph = describe(output, module, examples, versions(output))
         if graph is None:
             return original(output, module, examples)
         return compile(graph, lambda: original(output, module, examples))
 
-    place = "torch._dynamo.output_graph"
+    output_graph = import_module("torch._dynamo.output_graph")
     with (
-        _wrapped(place, "SubgraphTracer.create_graph_input", add_input),
-        _wrapped(place, "OutputGraph.call_user_compiler", call),
+        wrapped(output_graph.SubgraphTracer, "create_graph_input", add_input),
+        wrapped(output_graph.OutputGraph, "call_user_compiler", call),
     ):
         yield
 
 
 class Frame(NamedTuple):
-    """A call that none of its function's graphs can serve."""
+    """A call that must be compiled, because the guards of all its function's graphs failed."""
 
     code: CodeType
     scope: dict[str, Any]  # its locals as L, and its globals as G
@@ -120,7 +112,7 @@ class Frame(NamedTuple):
 
 @contextmanager
 def frames(
-    guard: Guard, around: Callable[[Frame], AbstractContextManager[object]]
+    catch: Catch, around: Callable[[Frame], AbstractContextManager[object]]
 ) -> Iterator[None]:
     """Each compilation of a function runs inside `around(frame)`."""
     explain = import_module("torch._dynamo.guards").get_guard_fail_reason_helper
@@ -128,7 +120,7 @@ def frames(
 
     def call(original: Any, code: CodeType, *args: Any, **kwargs: Any) -> Any:
         frame = Frame(code, {}, {})
-        with guard():
+        with catch():
             given = inspect.signature(original).bind(code, *args, **kwargs).arguments
             frame.scope.update(L=given["locals"], G=given["globals"])
             for entry in [] if _is_torchs_own(code) else entries(code):
@@ -137,7 +129,7 @@ def frames(
         with around(frame):
             return original(code, *args, **kwargs)
 
-    with _wrapped("torch._dynamo.convert_frame", "_compile", call):
+    with wrapped(import_module("torch._dynamo.convert_frame"), "_compile", call):
         yield
 
 
@@ -146,12 +138,17 @@ def hit_recompile_limit(error: BaseException) -> bool:
     return type(error).__name__ in names or "recompile limit" in getattr(error, "gb_type", "")
 
 
-def as_graph_break(error: BaseException) -> tuple[str, list[Line]] | None:
-    """The reason and the stack, if dynamo gave up on something that it can't trace."""
+class GraphBreak(NamedTuple):
+    reason: str
+    stack: list[Line]
+
+
+def as_graph_break(error: BaseException) -> GraphBreak | None:
+    """The graph break, if this error says that dynamo met something that it can't trace."""
     errors = import_module("torch._dynamo.exc")
     if not isinstance(error, errors.Unsupported) or hit_recompile_limit(error):
         return None
-    return str(getattr(error, "msg", error)), _stack_at(error)
+    return GraphBreak(str(getattr(error, "msg", error)), _stack_at(error))
 
 
 def _stack_at(error: BaseException) -> list[Line]:
@@ -159,43 +156,41 @@ def _stack_at(error: BaseException) -> list[Line]:
     return [(frame.filename, frame.lineno or 0) for frame in stack]
 
 
-def graph_breaks(
-    guard: Guard, found: Callable[[str, list[Line]], None]
-) -> AbstractContextManager[None]:
+def graph_breaks(catch: Catch, found: Callable[[GraphBreak], None]) -> AbstractContextManager[None]:
     def call(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with guard():
+        with catch():
             given = inspect.signature(original).bind(*args, **kwargs).arguments
-            found(given["reason"], _stack_at(given["exc"]))
+            found(GraphBreak(given["reason"], _stack_at(given["exc"])))
         return original(*args, **kwargs)
 
-    place = "torch._dynamo.symbolic_convert"
-    return _wrapped(place, "InstructionTranslatorBase.log_graph_break", call)
+    translator = import_module("torch._dynamo.symbolic_convert").InstructionTranslatorBase
+    return wrapped(translator, "log_graph_break", call)
 
 
-class Tracing(Protocol):
-    """Told of one attempt to trace a function."""
+class TraceListener(Protocol):
+    """Hears of one attempt to trace a function."""
 
     def operation(self, stack: list[Line]) -> None: ...
 
     def input(self) -> None: ...
 
     def jumped_back(self, state: dict[int, Any], target: int, stack: list[Line]) -> None:
-        """A loop goes round. `state` is the listener's, for this call of its function."""
+        """A loop starts another round. `state` is the listener's own, one for each traced call."""
 
     def check(self) -> None:
-        """Called between instructions, and may raise."""
+        """Called between bytecode instructions. It may raise to stop the tracing."""
 
 
 @contextmanager
-def tracing(guard: Guard, begin: Callable[[], Tracing]) -> Iterator[None]:
-    attempt, loops = _notebook(begin), _notebook(dict[int, Any])
+def tracing(catch: Catch, begin: Callable[[], TraceListener]) -> Iterator[None]:
+    attempt, loops = _attached(begin), _attached(dict[int, Any])
 
     def stack(frame: Any) -> list[Line]:
         above = [] if frame.parent is None else stack(frame.parent)
         return [*above, (frame.f_code.co_filename, frame.lineno)]
 
     def add_node(original: Any, tracer: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
-        with guard():
+        with catch():
             if kind.startswith("call_"):
                 attempt(tracer.output_graph).operation(stack(tracer.output_graph.current_tx))
             elif tracer.parent is None:
@@ -205,7 +200,7 @@ def tracing(guard: Guard, begin: Callable[[], Tracing]) -> Iterator[None]:
     def step(original: Any, frame: Any) -> Any:
         before, listener = getattr(frame, "instruction_pointer", None), None
         result = original(frame)
-        with guard():
+        with catch():
             listener, after = attempt(frame.output), frame.instruction_pointer
             if after is not None and before is not None and after <= before:
                 # In Python 3.11 a while loop jumps to its body, from a second copy of its test.
@@ -219,58 +214,59 @@ def tracing(guard: Guard, begin: Callable[[], Tracing]) -> Iterator[None]:
             listener.check()
         return result
 
-    with (
-        _wrapped("torch._dynamo.output_graph", "SubgraphTracer.create_node", add_node),
-        _wrapped("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.step", step),
-    ):
+    tracer = import_module("torch._dynamo.output_graph").SubgraphTracer
+    translator = import_module("torch._dynamo.symbolic_convert").InstructionTranslatorBase
+    with wrapped(tracer, "create_node", add_node), wrapped(translator, "step", step):
         yield
 
 
 @contextmanager
-def output_code(guard: Guard, found: Callable[[Path, str], None]) -> Iterator[None]:
-    """Each file that inductor generates, or takes from its cache, and its text."""
+def output_code(catch: Catch, found: Callable[[Path, str], None]) -> Iterator[None]:
+    """Call `found(path, text)` for each file that inductor generates or takes from its cache."""
     lowering = import_module("torch._inductor.graph").GraphLowering
     write, earlier = import_module("torch._inductor.codecache").write, lowering.save_output_code
 
     def save(code: str) -> None:
-        with guard():
-            found(Path(write(code, "py")[1]), code)
+        with catch():
+            _, path = write(code, "py")
+            found(Path(path), code)
         if earlier is not None:
             earlier(code)
 
-    with mock.patch.object(lowering, "save_output_code", staticmethod(save)):
+    with replaced(lowering, "save_output_code", staticmethod(save)):
         yield
 
 
 @contextmanager
-def cuda_graph_skips(guard: Guard, found: Callable[[str], None]) -> Iterator[None]:
+def cuda_graph_skips(catch: Catch, found: Callable[[str], None]) -> Iterator[None]:
     def call(original: Any, message: str) -> Any:
-        with guard():
+        with catch():
             found(message)
         return original(message)
 
     def partition(original: Any, examples: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        with guard():  # for these reasons torch skips a partitioned graph, and logs nothing
+        with catch():  # for these reasons torch skips a partitioned graph, and logs nothing
             for reason in graph.cudagraph_info.cudagraph_fail_reasons:
                 found(reason)
         return original(examples, graph, *args, **kwargs)
 
-    # Each of these has imported the function by name.
+    # Each of these modules has imported the function by name.
     places = ["_inductor.cudagraph_trees", "_inductor.output_code", "_inductor.compile_fx"]
     places += ["_dynamo.backends.cudagraphs", "_inductor.cudagraph_utils"]
-    modules = [import_module(f"torch.{place}").__name__ for place in places]
+    modules = [import_module(f"torch.{place}") for place in places]
     with ExitStack() as stack:
         for module in modules:
-            stack.enter_context(_wrapped(module, "log_cudagraph_skip_and_bump_counter", call))
-        place = "torch._inductor.output_code"
-        stack.enter_context(_wrapped(place, "cudagraph_partition_post_compile", partition))
+            stack.enter_context(wrapped(module, "log_cudagraph_skip_and_bump_counter", call))
+        module = import_module("torch._inductor.output_code")
+        stack.enter_context(wrapped(module, "cudagraph_partition_post_compile", partition))
         yield
 
 
-def cuda_graph_recordings(guard: Guard, found: Callable[[], None]) -> AbstractContextManager[None]:
+def cuda_graph_recordings(catch: Catch, found: Callable[[], None]) -> AbstractContextManager[None]:
     def call(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with guard():
+        with catch():
             found()
         return original(*args, **kwargs)
 
-    return _wrapped("torch._inductor.cudagraph_trees", "CUDAGraphTreeManager.record_function", call)
+    manager = import_module("torch._inductor.cudagraph_trees").CUDAGraphTreeManager
+    return wrapped(manager, "record_function", call)

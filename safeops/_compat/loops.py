@@ -1,16 +1,17 @@
-"""torch's loop operators, the settings that compile them rightly, and its pytrees."""
+"""torch's loop operators, the compiler settings that they need, and torch's pytrees."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils import _pytree
+
+from safeops._compat.patching import wrapped
 
 Leaves = list[Tensor]
 
@@ -42,49 +43,51 @@ def is_control_flow(node: Node) -> bool:
 
 
 @contextmanager
-def donate_nothing() -> Iterator[None]:
-    """Have a backward pass reuse none of its inputs' memory.
+def no_donated_buffers() -> Iterator[None]:
+    """Keep a backward pass from reusing the memory of its inputs.
 
-    Inductor takes the places of the inputs that it may overwrite for places in each subgraph too.
-    A loop's body then overwrites tensors that later steps, or the user, still need.
+    Inductor lists the inputs that it may overwrite by position, and applies that list to each
+    subgraph too. A loop's body then overwrites tensors that later steps, or the user, still need.
     """
     with import_module("torch._functorch.config").patch(donated_buffer=False):
         yield
 
 
 @contextmanager
-def keep_draws() -> Iterator[None]:
-    """Have the partitioner neither merge nor recompute what draws random numbers.
+def save_random_results() -> Iterator[None]:
+    """Keep the partitioner from merging or recomputing operations that draw random numbers.
 
-    It splits both the graph and scan's step into a forward and a backward. It doesn't see that a
-    loop draws, knows only some of the random ops, and under a small memory budget heeds no tag.
+    The partitioner splits both the graph and scan's step into a forward and a backward. It doesn't
+    see that a loop is random, it knows only some of the random ops, and under a small memory budget
+    it ignores the tag that says to save a result.
     """
     partitioners = import_module("torch._functorch.partitioners")
-    choose = partitioners.choose_saved_values_set
 
-    def choose_with_draws(graph: torch.fx.Graph, info: Any, *args: Any, **kwargs: Any) -> Any:
-        saved = list(choose(graph, info, *args, **kwargs))
+    def choose(original: Any, graph: torch.fx.Graph, info: Any, *args: Any, **kwargs: Any) -> Any:
+        saved = list(original(graph, info, *args, **kwargs))
         for node in graph.nodes:
             # For a checkpointed op, though not for a loop, torch restores the generator's state.
             restored = _is_random_op(node) and partitioners.must_recompute(node)
-            if info.is_required_fw(node) and _draws(node) and not restored:
+            if info.is_required_fw(node) and _draws_random_numbers(node) and not restored:
                 results = node.users if isinstance(node.meta["val"], (tuple, list)) else [node]
                 saved += [x for x in results if isinstance(x.meta.get("val"), Tensor)]
         return list(dict.fromkeys(saved))
 
     with (
         import_module("torch._functorch.config").patch(cse=False),
-        mock.patch.object(partitioners, "choose_saved_values_set", choose_with_draws),
+        wrapped(partitioners, "choose_saved_values_set", choose),
     ):
         yield
 
 
-def _draws(node: torch.fx.Node) -> bool:
+def _draws_random_numbers(node: torch.fx.Node) -> bool:
     """Whether this is a random op, or an operator with one in its subgraphs."""
     names = [str(x.target) for x in node.all_input_nodes if x.op == "get_attr"]
     attributes = [attrgetter(name)(node.graph.owning_module) for name in names]
     subgraphs = [x.graph for x in attributes if isinstance(x, torch.fx.GraphModule)]
-    return _is_random_op(node) or any(_draws(x) for graph in subgraphs for x in graph.nodes)
+    return _is_random_op(node) or any(
+        _draws_random_numbers(x) for graph in subgraphs for x in graph.nodes
+    )
 
 
 def _is_random_op(node: torch.fx.Node) -> bool:

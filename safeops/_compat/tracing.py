@@ -1,4 +1,11 @@
-"""What the loops need of dynamo, which is imported only once it is running."""
+"""Changes how dynamo traces a loop. Dynamo is imported only once it is already running.
+
+Both entry points, `in_one_graph` and `dry_run`, use `comptime`. Dynamo runs a function that is
+given to `comptime` instead of tracing it, and shows it the caller's variables. That function has
+the caller's `function` traced under other conditions, and appends to the caller's `results`.
+
+The ops `loop_copy` and `loop_keep_layout` are registered in safeops/loops/ops.py.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +14,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,7 +21,8 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safeops._compat.frames import skipped
-from safeops._compat.loops import donate_nothing, keep_draws
+from safeops._compat.loops import no_donated_buffers, save_random_results
+from safeops._compat.patching import wrapped
 
 T = TypeVar("T")
 
@@ -24,10 +31,6 @@ T = TypeVar("T")
 def dynamo_fell_back() -> bool:
     """Whether this runs as plain Python although a caller is under torch.compile."""
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
-
-
-# Dynamo runs a function given to `comptime` instead of tracing it, and shows it the caller's
-# variables. So it can have `function` traced under other conditions, and append to `results`.
 
 
 def in_one_graph(function: Callable[[], T]) -> T:
@@ -44,16 +47,17 @@ def in_one_graph(function: Callable[[], T]) -> T:
 
 def _trace_in_one_graph(context: Any) -> None:
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    if torch.__version__ < "2.12":  # it ships at DEBUG, and prints each graph of scan's backward
+    if torch.__version__ < "2.12":
+        # This logger ships at DEBUG, and would print each graph of scan's backward.
         logging.getLogger("torch._higher_order_ops.partitioner").setLevel(logging.NOTSET)
     if torch.__version__ < "2.16":
-        _compile_under(frame.output, donate_nothing)
+        _compile_under(frame.output, no_donated_buffers)
     # Inductor's loops read their index with .item(), long after tracing.
     shapes = frame.output.shape_env
     shapes.settings = dataclasses.replace(
         shapes.settings, allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True
     )
-    closures = _acceptable_closures(frame.fake_mode)
+    closures = _adapted_closures(frame.fake_mode)
     with torch._dynamo.config.patch(capture_scalar_outputs=True), closures:
         result = frame.symbolic_locals["function"].call_function(frame, [], {})
     frame.symbolic_locals["results"].call_method(frame, "append", [result], {})
@@ -74,28 +78,28 @@ def _compile_under(output: Any, patch: Callable[[], AbstractContextManager[Any]]
         run = patched(type(output).call_user_compiler, output, graph, *arguments)
         # With backend="eager", scan partitions its step at each call.
         uncompiled = getattr(run, "__self__", run) is graph
-        return (
-            (lambda *inputs: patched(run, *inputs)) if uncompiled and keep_draws in patches else run
-        )
+        if uncompiled and save_random_results in patches:
+            return lambda *inputs: patched(run, *inputs)
+        return run
 
     output.call_user_compiler = compile_graph
 
 
 @contextmanager
-def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
-    """Dynamo hands what a step closes over to the operator. Adapt what the operator would refuse.
+def _adapted_closures(fake_mode: Any) -> Iterator[None]:
+    """Adapt what a step closes over, as dynamo lifts it into an input of the loop operator.
 
-    - Symbolic floats, as dynamic=True makes even of a LayerNorm's eps, become constants.
-    - Tensors are copied. Views may alias each other, as `w.T` does at each unrolled step. And the
-      backward would see whatever is written to one after the loop. Without grad it costs nothing.
+    - Symbolic floats become constants, since the operator refuses them. Under dynamic=True even a
+      LayerNorm's eps is symbolic.
+    - Tensors are copied. Views may alias each other, as `w.T` does at each unrolled step, and the
+      backward would see whatever is written to one after the loop. Without grad, inductor removes
+      the copy.
     - In a branch of torch.cond, gradients get the layout that they have in the other branch.
     """
     from torch._dynamo.output_graph import SubgraphTracer
     from torch._dynamo.utils import set_example_value
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-    name = "maybe_lift_tracked_freevar_to_input"
-    lift = getattr(SubgraphTracer, name)
     applied: dict[object, Any] = {}
     copy = torch.ops.safeops.loop_copy.default if torch.is_grad_enabled() else torch.clone
 
@@ -110,7 +114,7 @@ def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
                 set_example_value(applied[key].node, function(value))
         return applied[key]
 
-    def adapt_and_lift(tracer: Any, x: Any) -> Any:
+    def adapt_and_lift(lift: Any, tracer: Any, x: Any) -> Any:
         if not isinstance(x, torch.fx.Proxy) or x.tracer is tracer:
             return lift(tracer, x)
         value = x.node.meta.get("example_value")
@@ -130,7 +134,7 @@ def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
 
     with (
         torch._dynamo.config.patch(specialize_float=True),  # for floats first read in the step
-        mock.patch.object(SubgraphTracer, name, adapt_and_lift),
+        wrapped(SubgraphTracer, "maybe_lift_tracked_freevar_to_input", adapt_and_lift),
     ):
         yield
 
@@ -138,7 +142,7 @@ def _acceptable_closures(fake_mode: Any) -> Iterator[None]:
 def _autograd_function_between(inner: Any, outer: Any) -> Any:
     """The tracer of an autograd.Function, if one lies from `inner` up to just within `outer`.
 
-    It must get the very tensors that `apply` got. Dynamo would drop the gradient of a copy.
+    That tracer must get the very tensors that `apply` got, since dynamo drops a copy's gradient.
     """
     while inner is not None and inner is not outer:
         if inner.source_target == "autograd.Function":
@@ -148,14 +152,13 @@ def _autograd_function_between(inner: Any, outer: Any) -> Any:
 
 
 def _lifted_later(tracer: Any, x: torch.fx.Proxy) -> AbstractContextManager[Any]:
-    """Keep `x` from becoming an input of the step around an autograd.Function: a copy will be."""
+    """Keep the step around an autograd.Function from lifting `x`. It will lift a copy instead."""
     while tracer.source_target == "autograd.Function":
         tracer = tracer.parent
-    lift = tracer.lift_tracked_freevar_to_input
-    return mock.patch.object(tracer, "lift_tracked_freevar_to_input", lambda y: y is x or lift(y))
+    return wrapped(tracer, "lift_tracked_freevar_to_input", lambda lift, y: y is x or lift(y))
 
 
-class Habits(NamedTuple):
+class Effects(NamedTuple):
     """What a function does that a loop operator would get wrong."""
 
     mutates: bool = False
@@ -163,27 +166,29 @@ class Habits(NamedTuple):
     differentiates_complex: bool = False
 
 
-class Reads(NamedTuple):
-    """Where the gradients of a function's outputs go."""
+class Dependencies(NamedTuple):
+    """Which inputs the gradient of each of a function's outputs can reach."""
 
     closures: list[Tensor]  # the loop's own copies of what the function closes over
-    matrix: list[int]  # a flattened [outputs, inputs + closures]
+    matrix: list[int]  # a flattened [outputs, inputs + closures] of zeros and ones
 
 
-def rehearse(
+def dry_run(
     function: Callable[[], tuple[T, list[Tensor], list[Tensor]]],
-) -> tuple[T, Habits, Reads | None]:
-    """Trace `function` but leave it out of the graph.
+) -> tuple[T, Effects, Dependencies | None]:
+    """Trace `function` to see what it does, but leave it out of the graph.
 
-    It returns a result that holds no tensor and no size, then a step's inputs and its outputs.
+    `function` returns a result that holds no tensor and no size, a step's inputs, and its outputs.
     """
     if not torch.compiler.is_dynamo_compiling():
-        return function()[0], Habits(), None
+        return function()[0], Effects(), None
     from torch._dynamo.comptime import comptime
 
     results: list[Any] = []
     comptime(_trace_and_discard)
-    return results[0], Habits(*results[1]), Reads(results[2], list(results[3]))
+    result, mutates, draws_random_numbers, differentiates_complex, closures, matrix = results
+    effects = Effects(mutates, draws_random_numbers, differentiates_complex)
+    return result, effects, Dependencies(closures, list(matrix))
 
 
 def _trace_and_discard(context: Any) -> None:
@@ -191,40 +196,44 @@ def _trace_and_discard(context: Any) -> None:
     from torch._dynamo.variables.higher_order_ops import discard_graph_changes
 
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    watch = _HabitWatch()  # type: ignore[no-untyped-call]
-    with discard_graph_changes(frame), watch:
-        result, *ends = frame.symbolic_locals["function"].call_function(frame, [], {}).items
+    effects = _EffectsMode()  # type: ignore[no-untyped-call]
+    with discard_graph_changes(frame), effects:
+        returned = frame.symbolic_locals["function"].call_function(frame, [], {})
+        result, inputs, outputs = returned.items
         tracer = frame.output.current_tracer
-        step_inputs, step_outputs = ([x.as_proxy().node for x in end.items] for end in ends)
-    if watch.draws:
-        _compile_under(frame.output, keep_draws)
-    inputs = [node.meta["example_value"] for node in tracer.graph.find_nodes(op="placeholder")]
-    habits = (
-        tracer.has_input_mutation().has_mutation or watch.updates_statistics,
-        watch.draws,
-        any(isinstance(x, Tensor) and x.is_complex() and x.requires_grad for x in inputs),
+        input_nodes = [x.as_proxy().node for x in inputs.items]
+        output_nodes = [x.as_proxy().node for x in outputs.items]
+    if effects.draws_random_numbers:
+        _compile_under(frame.output, save_random_results)
+    mutates = tracer.has_input_mutation().has_mutation or effects.updates_statistics
+    lifted = [node.meta["example_value"] for node in tracer.graph.find_nodes(op="placeholder")]
+    differentiates_complex = any(
+        isinstance(x, Tensor) and x.is_complex() and x.requires_grad for x in lifted
     )
-    closures = [  # within another operator, the copies may be shared
+    closures = [  # within another operator the copies may be shared, so they are left out
         x
         for x in tracer.lifted_freevars
         if tracer.parent.parent is None and x.node.target is torch.ops.safeops.loop_copy.default
     ]
-    matrix = _read_matrix(tracer.graph, step_inputs + [x.node for x in closures], step_outputs)
+    closure_variables: list[Any] = [
+        TensorVariable(x, **TensorVariable.specialize(x.node.meta["example_value"]))
+        for x in closures
+    ]
+    matrix = _dependency_matrix(
+        tracer.graph, input_nodes + [x.node for x in closures], output_nodes
+    )
     for entry in (
         result,
-        ConstantVariable.create(habits),
-        ListVariable(
-            [
-                TensorVariable(x, **TensorVariable.specialize(x.node.meta["example_value"]))
-                for x in closures
-            ]
-        ),
+        ConstantVariable.create(mutates),
+        ConstantVariable.create(effects.draws_random_numbers),
+        ConstantVariable.create(differentiates_complex),
+        ListVariable(closure_variables),
         ConstantVariable.create(matrix),
     ):
         frame.symbolic_locals["results"].call_method(frame, "append", [entry], {})
 
 
-def _read_matrix(
+def _dependency_matrix(
     graph: torch.fx.Graph, inputs: list[torch.fx.Node], outputs: list[torch.fx.Node]
 ) -> tuple[int, ...]:
     """Whether each output's gradient can reach each input, by the fake tensors' autograd graph."""
@@ -261,9 +270,11 @@ def _read_matrix(
     return tuple(flag for output in outputs for flag in row(output))
 
 
-class _HabitWatch(TorchDispatchMode):
+class _EffectsMode(TorchDispatchMode):
+    """Notes the effects that a traced graph doesn't show."""
+
     supports_higher_order_operators = True
-    draws = False
+    draws_random_numbers = False
     updates_statistics = False  # batch norm's schema doesn't declare that it writes
 
     @classmethod
@@ -276,7 +287,8 @@ class _HabitWatch(TorchDispatchMode):
             defaults = {entry.name: entry.default_value for entry in func._schema.arguments}
             given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
             if torch.Tag.nondeterministic_seeded in func.tags:
-                self.draws |= given.get("dropout_p") != 0  # attention has the tag either way
+                # Attention has the tag even without dropout.
+                self.draws_random_numbers |= given.get("dropout_p") != 0
             if given.get("running_mean") is not None and given.get("training"):
                 self.updates_statistics = True
         return func(*args, **kwargs)

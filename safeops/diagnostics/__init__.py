@@ -1,4 +1,15 @@
-"""Names the faults that torch.compile keeps quiet about."""
+"""Finds the faults that torch.compile keeps quiet about.
+
+| Finding | Check |
+|---|---|
+| graph_break, unrolled_loop | tracing.py |
+| recompile | recompiles.py |
+| moving_input | addresses.py |
+| cudagraph_skipped | cuda_graphs.py |
+| mismatch | compare.py, which runs graphs in eager with replay.py |
+
+watcher.py connects the checks to torch. cli.py and program.py are the command safeops-check.
+"""
 
 from safeops.diagnostics.report import CompileFaultError, Finding, Report, UnrolledLoopError
 from safeops.diagnostics.watcher import watch

@@ -1,8 +1,9 @@
-"""moving_input: a tensor that CUDA graphs take to be fixed, but whose address keeps changing.
+"""moving_input: a static input whose address keeps changing, so its CUDA graph is re-recorded.
 
-One graph that serves many layers rightly sees many addresses, so each is counted for the module
-that holds the tensor. And an allocator may hand out a freed address again, by luck, so a new
-storage counts as a new place wherever it lies.
+A static input is a tensor that is reached through a module. CUDA graphs take its address to be
+fixed. One graph that serves many layers rightly sees many addresses, so each address is counted for
+the module that holds the tensor. An allocator may hand out a freed address again by luck, so a new
+storage counts as a new address wherever it lies.
 """
 
 import inspect
@@ -18,84 +19,88 @@ import torch
 from torch import Tensor, nn
 
 from safeops._compat.graphs import Graph, Input, Line
-from safeops.diagnostics.places import locate, plain_name
 from safeops.diagnostics.replay import is_plain
-from safeops.diagnostics.report import Recorder, counted, make_finding
+from safeops.diagnostics.report import Recorder, counted
+from safeops.diagnostics.source import locate, plain_name
 
-MOST_ABANDONED = 8  # places of one module's tensor that no longer exist
-MOST_PLACES = 32  # that still exist; or that don't, over all modules
-MOST_REMEMBERED = 4096
+_MAX_FREED = 8  # freed addresses of one module's tensor
+_MAX_ADDRESSES = 32  # live addresses of one module's tensor, or freed ones over all modules
+_MAX_REMEMBERED = 4096
 
-CURE = (
+_FIX = (
     "Pass it to the compiled call as an argument, as a safeops.CacheIndex is passed. Or keep one "
     "buffer, and write to it with .copy_()."
 )
 
 
 @dataclass
-class _Places:
-    """Where one input has been."""
+class _History:
+    """The addresses that one input has had."""
 
-    living: dict[int, "weakref.ref[torch.UntypedStorage]"] = field(default_factory=dict)
-    abandoned: int = 0
+    live: dict[int, "weakref.ref[torch.UntypedStorage]"] = field(default_factory=dict)
+    freed: int = 0
 
-    def visit(self, x: Tensor, on_death: Callable[[object], None]) -> None:
+    def visit(self, x: Tensor, on_free: Callable[[object], None]) -> None:
         storage, address = x.untyped_storage(), x.data_ptr()
-        if (known := self.living.get(address)) is None or known() is not storage:
-            kept = {at: ref for at, ref in self.living.items() if ref() is not None}
-            self.abandoned += len(self.living) - len(kept)
-            self.living = kept | {address: weakref.ref(storage, on_death)}
+        if (known := self.live.get(address)) is None or known() is not storage:
+            kept = {at: ref for at, ref in self.live.items() if ref() is not None}
+            self.freed += len(self.live) - len(kept)
+            self.live = kept | {address: weakref.ref(storage, on_free)}
 
 
 @dataclass
-class _Track:
-    input: Input
-    overall: _Places = field(default_factory=_Places)
-    by_module: dict[int, tuple["weakref.ref[nn.Module]", _Places]] = field(default_factory=dict)
+class _StaticInput:
+    """One static input's history, over all modules and for each module that has held it."""
 
-    def moves(
-        self, x: Tensor, module: nn.Module | None, on_death: Callable[[object], None]
-    ) -> bool:
-        self.overall.visit(x, on_death)
+    input: Input
+    overall: _History = field(default_factory=_History)
+    by_module: dict[int, tuple["weakref.ref[nn.Module]", _History]] = field(default_factory=dict)
+
+    def moves(self, x: Tensor, module: nn.Module | None, on_free: Callable[[object], None]) -> bool:
+        self.overall.visit(x, on_free)
         if module is not None:
-            if id(module) not in self.by_module or self.by_module[id(module)][0]() is not module:
-                self.by_module[id(module)] = weakref.ref(module), _Places()
-            own = self.by_module[id(module)][1]
-            own.visit(x, on_death)
-            if own.abandoned >= MOST_ABANDONED or len(own.living) >= MOST_PLACES:
+            known, own = self.by_module.get(id(module), (None, _History()))
+            if known is None or known() is not module:  # a new module may reuse an id
+                own = _History()
+                self.by_module[id(module)] = weakref.ref(module), own
+            own.visit(x, on_free)
+            if own.freed >= _MAX_FREED or len(own.live) >= _MAX_ADDRESSES:
                 return True
-        return self.overall.abandoned >= MOST_PLACES
+        return self.overall.freed >= _MAX_ADDRESSES
 
 
 class Addresses:
-    """Follows one graph's calls."""
+    """Follows the addresses of one graph's static inputs from call to call."""
 
     def __init__(self, recorder: Recorder, graph: Graph) -> None:
         self.recorder, self.code, self.recordings = recorder, graph.code, 0
-        self.tracks = {n: _Track(x) for n, x in enumerate(graph.inputs) if x.static}
+        self.inputs = {n: _StaticInput(x) for n, x in enumerate(graph.inputs) if x.static}
         self.moving: list[tuple[str, list[Line]]] = []
-        self.known: set[int] = set()  # hashes of calls' addresses, while those storages all live
+        # A hash of the addresses of each earlier call, kept until one of the storages is freed.
+        self.known: set[int] = set()
 
     def call(self, arguments: Sequence[Any]) -> None:
-        """A warm call does no more than hash its addresses."""
+        """Note a call. If its addresses were seen before, this costs only their hash."""
         try:
-            addresses = hash(tuple([arguments[n].data_ptr() for n in self.tracks]))
+            addresses = hash(tuple([arguments[n].data_ptr() for n in self.inputs]))
         except (RuntimeError, AttributeError):  # a sparse tensor, or a wrapper of others
-            self.tracks = {n: x for n, x in self.tracks.items() if is_plain(arguments[n])}
+            self.inputs = {n: x for n, x in self.inputs.items() if is_plain(arguments[n])}
             return
         if addresses not in self.known:
-            if len(self.known) > MOST_REMEMBERED:
+            if len(self.known) > _MAX_REMEMBERED:
                 self.known.clear()
             self.known.add(addresses)
             scope = self._scope()
-            for n, track in list(self.tracks.items()):
+            for n, static in list(self.inputs.items()):
                 x = arguments[n]
-                if is_plain(x) and track.moves(x, _holder(track.input, scope), self._forget):
-                    del self.tracks[n]
-                    self.moving.append((plain_name(track.input.source), locate(track.input.stack)))
+                if is_plain(x) and static.moves(x, _holder(static.input, scope), self._forget):
+                    del self.inputs[n]
+                    name, where = plain_name(static.input.source), locate(static.input.stack)
+                    self.moving.append((name, where))
                     self._report()
 
     def recorded(self) -> None:
+        """Note that torch recorded a CUDA graph during a call."""
         self.recordings += 1
         self._report()
 
@@ -118,18 +123,18 @@ class Addresses:
                 "fixed, but it keeps being replaced. Each new address records the graph again"
             )
             what += f": {counted(self.recordings, 'recording')} so far." if self.recordings else "."
-            self.recorder.add((name, *where), make_finding("moving_input", what, where, CURE))
+            self.recorder.add("moving_input", what, where, _FIX, key=(name, *where))
 
 
 def _holder(input: Input, scope: dict[str, Any]) -> nn.Module | None:
     """The nearest module on the way to an input. The graph's guards evaluate the same names."""
     for expression in input.holders:
-        with suppress(Exception):  # it calls a helper of dynamo's
+        with suppress(Exception):  # the expression may call a helper that only dynamo has
             if isinstance(found := eval(_compiled(expression), scope), nn.Module):
                 return found
     return None
 
 
-@lru_cache(maxsize=MOST_REMEMBERED)
+@lru_cache(maxsize=_MAX_REMEMBERED)
 def _compiled(expression: str) -> CodeType:
     return compile(expression, "<input>", "eval")

@@ -1,4 +1,4 @@
-"""safeops-check: runs a script under `watch`, and reports."""
+"""The command safeops-check, which runs a program under `watch` and prints the report."""
 
 import json
 import os
@@ -7,13 +7,20 @@ from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from io import StringIO
 from pathlib import Path
 
-from safeops.diagnostics import generated
-from safeops.diagnostics.endings import Ending
-from safeops.diagnostics.output import Output, fill_standard_descriptors, flush_standard_streams
-from safeops.diagnostics.program import Program, is_importable, run
+from safeops.diagnostics.program import (
+    Output,
+    Program,
+    Supervisor,
+    fill_standard_descriptors,
+    flush_standard_streams,
+    is_importable,
+    run_program,
+)
 from safeops.diagnostics.report import Recorder
+from safeops.diagnostics.source import printable
 from safeops.diagnostics.watcher import attach
 
 FOUND, INCOMPLETE, FAILED = 1, 3, 4  # exit statuses; argparse has 2
@@ -70,15 +77,50 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     return options
 
 
+def _save_code(recorder: Recorder, folder: Path) -> None:
+    """Copy inductor's files. It names each by its content, so no other file is overwritten."""
+    files = dict(recorder.code)  # a daemon thread may still be adding to it
+    try:
+        folder.mkdir(parents=True, exist_ok=True)  # the program may have removed it
+        for path, code in files.items():
+            (folder / path.name).write_text(code, encoding="utf-8")
+    except OSError as error:
+        recorder.mark_unchecked(
+            "code_paths", f"the code couldn't be saved in --code-dir ({error})."
+        )
+    else:
+        recorder.code = {folder / path.name: code for path, code in files.items()}
+        recorder.report.code_paths[:] = recorder.code
+
+
+def _render_code(files: dict[Path, str], *, terminal: bool) -> str:
+    from rich.console import Console
+    from rich.syntax import Syntax
+    from rich.text import Text
+
+    console = Console(file=(shown := StringIO()), force_terminal=terminal or None, soft_wrap=True)
+    for path, code in files.items():
+        console.print(Text(f"# {printable(str(path))}", style="bold"))
+        # Kernels are strings in a Python file: Triton in Python, or C++.
+        for n, part in enumerate(printable(code, keep="\n\t").split("'''")):
+            language = "cpp" if n % 2 and "#include" in part else "python"
+            text = Syntax("", language, theme="ansi_dark").highlight(part)
+            if not part.endswith("\n"):
+                text.remove_suffix("\n")  # the lexer's
+            console.print(Text("'''" * (n > 0)) + text, end="")
+        console.print()
+    return shown.getvalue()
+
+
 def _report(
     options: Namespace, recorder: Recorder, stdout: Output, stderr: Output, failed: bool
 ) -> int:
     report = recorder.report
     if options.code_dir is not None:
-        generated.save(recorder, options.code_dir)
+        _save_code(recorder, options.code_dir)
     if options.show_code:
         output = stderr if options.json else stdout
-        output.write(generated.render(dict(recorder.code), terminal=output.is_terminal))
+        output.write(_render_code(dict(recorder.code), terminal=output.is_terminal))
     if options.json:
         text = json.dumps(report.to_dict() | {"program_failed": failed}, indent=1) + "\n"
     else:
@@ -91,9 +133,10 @@ def _report(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Without `argv` it is the command, and the process is the program's until it exits.
+    """Run safeops-check, and return its exit status.
 
-    With `argv` the process is the caller's: its threads, signals and exit handlers are left alone.
+    Without `argv` this is the command, and it follows the program until the process exits. With
+    `argv` the process is the caller's, so its threads, signals and exit handlers are left alone.
     """
     options = _parse(argv)
     fill_standard_descriptors()
@@ -102,7 +145,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     hooks, undo = ExitStack(), ExitStack()
     undo.callback(stdout.close)
     undo.callback(stderr.close)
-    if options.json:  # also for C code and child processes
+    if options.json:  # send the program's stdout to stderr, also for C code and child processes
         if argv is not None:
             undo.callback(os.close, saved := os.dup(1))
             undo.callback(os.dup2, saved, 1)
@@ -116,12 +159,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:  # as when a pager has stopped reading
             return FOUND if recorder.report.findings else FAILED
 
-    ending = Ending(recorder, stderr, report)
-    start = partial(run, Program(options.command, options.module is not None), undo)
+    supervisor = Supervisor(recorder, stderr, report)
+    start = partial(run_program, Program(options.command, options.module is not None), undo)
     if argv is not None:
         with undo:
-            return ending.follow(start)
+            return supervisor.follow(start)
     if hasattr(os, "register_at_fork"):  # our copies would keep a pipe open after a child detaches
         for output in (stdout, stderr):
             os.register_at_fork(after_in_child=output.close)
-    return ending.follow_to_exit(start)
+    return supervisor.follow_to_exit(start)

@@ -1,4 +1,4 @@
-"""mismatch: a compiled graph's results, and its writes to its inputs, against eager's.
+"""mismatch: compares a compiled graph's outputs, and its writes to its inputs, with eager's.
 
 Compiled code rounds differently, and how far that carries depends on the graph and the data. So a
 difference is a fault only if eager runs with a rounding's worth of noise don't differ as much.
@@ -12,14 +12,14 @@ from torch import Tensor, fx, nn
 
 from safeops._compat.graphs import Graph, Line, copy_module, stack_of
 from safeops._compat.loops import tree_flatten
-from safeops.diagnostics.places import locate, plain_name
-from safeops.diagnostics.precision import rounding
-from safeops.diagnostics.replay import Replay, copy_inputs, is_custom_op, unwritten
-from safeops.diagnostics.report import Recorder, make_finding
+from safeops.diagnostics.replay import Replay, copy_inputs, is_custom_op, rounding, unwritten
+from safeops.diagnostics.report import Recorder
+from safeops.diagnostics.source import locate, plain_name
 
-FLOAT_TRIES = 4  # each with one rounding's noise
-DISCRETE_NOISES = (1, 2, 4, *[8] * 13)  # an argmax flips only by chance, so it gets more tries
-MARGIN = 4
+# The noise of each try, in roundings. An argmax flips only by chance, so integers get many tries.
+_INTEGER_NOISES = (1, 2, 4, *[8] * 13)
+_FLOAT_TRIES = 4  # each with one rounding's noise
+_MARGIN = 4  # a fault differs from eager by more than this many times what noise does
 
 
 def _values(result: Any) -> Tensor:
@@ -30,7 +30,7 @@ def _values(result: Any) -> Tensor:
 
 
 def _differences(result: Any, expected: Any) -> Tensor:
-    """For each entry. It is infinite where only one of the two is a number."""
+    """The absolute difference at each entry. It is infinite where only one side is a number."""
     a, b = _values(result), _values(expected)
     if not b.is_floating_point():
         return (a != b).float()
@@ -67,8 +67,28 @@ def _describe(result: Any, expected: Any) -> str:
     return f"is {ours:.6g} compiled, and {theirs:.6g} in eager{where}"
 
 
+class _Snapshot:
+    """A call's inputs as they were before it, from which the graph can be replayed many times."""
+
+    def __init__(self, graph: Graph, arguments: Sequence[Any]) -> None:
+        self.inputs = copy_inputs(arguments)
+        # One copy of a weight that the graph doesn't write to serves every replay.
+        self.is_shared = [
+            isinstance(x, nn.Parameter) and not input.mutated
+            for x, input in zip(arguments, graph.inputs, strict=True)
+        ]
+
+    def run(self, replay: Replay) -> list[Any]:
+        """Return the outputs, followed by the inputs as the replay leaves them."""
+        pairs = list(zip(self.inputs, self.is_shared, strict=True))
+        copies = copy_inputs([None if shared else x for x, shared in pairs])
+        inputs = [x if shared else copy for (x, shared), copy in zip(pairs, copies, strict=True)]
+        outputs = replay(inputs, shared=[x for x, shared in pairs if shared])
+        return [x.detach() if isinstance(x, Tensor) else x for x in (*outputs, *inputs)]
+
+
 class Comparison:
-    """Checks one graph's calls, until one fails."""
+    """Checks one graph's calls against eager, until one fails."""
 
     def __init__(self, recorder: Recorder, graph: Graph) -> None:
         self.recorder, self.graph, self.module = recorder, graph, copy_module(graph.module)
@@ -80,26 +100,21 @@ class Comparison:
         if self.done or (self.graph.on_cuda and torch.cuda.is_current_stream_capturing()):
             return compiled(*arguments)
         try:
-            before = copy_inputs(arguments)
-            # Weights are seldom written, so one copy of them serves every eager run.
-            weights = [isinstance(x, nn.Parameter) for x in arguments]
-            weights = [a and not x.mutated for a, x in zip(weights, self.graph.inputs, strict=True)]
-            eager = Replay(self.module)
-            expected = self._replay(eager, before, weights)
+            before, eager = _Snapshot(self.graph, arguments), Replay(self.module)
+            expected = before.run(eager)
         except Exception as error:
             results = compiled(*arguments)  # if the fault is the program's, this raises it too
             self._give_up(error)
             return results
-        if eager.wrong_fake is not None:  # first, as inductor may raise at it
+        if eager.wrong_fake is not None:  # reported first, since inductor's code may raise on it
             node, real, fake = eager.wrong_fake
             what = f"`{node.target}` returns {_outline(real)}, but its fake gives {_outline(fake)}."
-            self._add(
-                what, stack_of(node), "Correct the fake: the graph is compiled for its result."
-            )
+            fix = "Correct the fake: the graph is compiled for its result."
+            self._add(what, stack_of(node), fix)
             return compiled(*arguments)
         results = compiled(*arguments)
         try:
-            self._check([*results, *arguments], expected, eager, before, weights)
+            self._check([*results, *arguments], expected, eager, before)
         except Exception as error:
             self._give_up(error)
         return results
@@ -107,29 +122,12 @@ class Comparison:
     def _give_up(self, error: Exception) -> None:
         name = self.graph.code.co_name
         reason = f"a call of `{name}` couldn't be compared ({type(error).__name__}: {error})."
-        self.recorder.miss("mismatch", reason)
-
-    @staticmethod
-    def _replay(replay: Replay, before: list[Any], weights: list[bool]) -> list[Any]:
-        """The outputs, and then the inputs as it leaves them."""
-        copies = copy_inputs(
-            [None if shared else x for x, shared in zip(before, weights, strict=True)]
-        )
-        inputs = [
-            x if shared else copy for x, copy, shared in zip(before, copies, weights, strict=True)
-        ]
-        outputs = replay(inputs, [x for x, shared in zip(before, weights, strict=True) if shared])
-        return [x.detach() if isinstance(x, Tensor) else x for x in (*outputs, *inputs)]
+        self.recorder.mark_unchecked("mismatch", reason)
 
     def _check(
-        self,
-        results: list[Any],
-        expected: list[Any],
-        eager: Replay,
-        before: list[Any],
-        weights: list[bool],
+        self, results: list[Any], expected: list[Any], eager: Replay, before: _Snapshot
     ) -> None:
-        nodes = [*self.outputs, *[None] * len(before)]
+        nodes = [*self.outputs, *[None] * len(before.inputs)]
         distances = {}
         for n, (result, wanted, node) in enumerate(zip(results, expected, nodes, strict=True)):
             if isinstance(wanted, (Tensor, int, float)) and not eager.is_random(wanted, node):
@@ -137,20 +135,20 @@ class Comparison:
                     return self._report(n, result, wanted)
                 if distance := _distance(result, wanted):
                     distances[n] = distance
-        for turn, noise in enumerate(DISCRETE_NOISES):
+        # Drop each difference that a noisy replay explains, and report one that is left.
+        for turn, noise in enumerate(_INTEGER_NOISES):
             for n in distances:
-                if _values(expected[n]).is_floating_point() and turn == FLOAT_TRIES:
+                if _values(expected[n]).is_floating_point() and turn == _FLOAT_TRIES:
                     return self._report(n, results[n], expected[n])
             if not distances:
                 return None
             floats = any(_values(expected[n]).is_floating_point() for n in distances)
-            replay = Replay(self.module, 1 if floats else noise, seed=turn << 32)
-            noisy = self._replay(replay, before, weights)
+            noisy = before.run(Replay(self.module, 1 if floats else noise, seed=turn << 32))
             distances = {
                 n: distance
                 for n, distance in distances.items()
                 if _outline(noisy[n]) == _outline(expected[n])
-                and distance > MARGIN * _distance(noisy[n], expected[n])
+                and distance > _MARGIN * _distance(noisy[n], expected[n])
             }
         for n in list(distances)[:1]:
             self._report(n, results[n], expected[n])
@@ -164,31 +162,31 @@ class Comparison:
             written = self.graph.inputs[n - len(self.outputs)]
             subject, stack = f"After the call, `{plain_name(written.source)}`", written.stack
         what = f"{subject} {_describe(result, expected)}, in call {self.calls} of its graph."
-        self._add(what, stack, self._cure())
+        self._add(what, stack, self._fix())
 
-    def _add(self, what: str, stack: list[Line], cure: str) -> None:
-        self.done, where = True, locate(stack)
-        self.recorder.add(tuple(where), make_finding("mismatch", what, where, cure))
+    def _add(self, what: str, stack: list[Line], fix: str) -> None:
+        self.done = True
+        self.recorder.add("mismatch", what, locate(stack), fix)
 
-    def _cure(self) -> str:
-        cures = []
+    def _fix(self) -> str:
+        fixes = []
         if floats := self.graph.floats:
-            cures.append(
+            fixes.append(
                 f"torch can compile a stale value of the float `{plain_name(floats[0])}` into the "
                 "graph: keep it in a safeops.nn.Scalar."
             )
         if ops := sorted(filter(None, set(map(_custom_name, self.module.graph.nodes)))):
-            cures.append(
+            fixes.append(
                 f"Check {', '.join(ops[:4])}. A kernel belongs in a custom op, which must list "
                 "what it writes in mutates_args, and whose fake must give the real shapes, "
                 "strides and dtypes. torch.library.opcheck tests that."
             )
         bisect = "Try backend='aot_eager'. If that is right, report it to torch as inductor's."
-        return " ".join(cures) or bisect
+        return " ".join(fixes) or bisect
 
 
 def _custom_name(node: fx.Node) -> str | None:
-    """For an operation whose code isn't torch's."""
+    """What to call an operation in a message, or None if its code is torch's own."""
     name = str(node.target)
     if "triton_kernel" in name or "autograd_function" in name:
         return "its Triton kernels" if "triton" in name else "its autograd.Function"

@@ -1,4 +1,4 @@
-"""recompile: why a function needed another graph, from the guards that its earlier ones failed."""
+"""recompile: explains a recompilation by the guards that failed on the earlier graphs."""
 
 import inspect
 import re
@@ -9,10 +9,10 @@ from types import CodeType
 
 from safeops._compat.graphs import Graph, Line, parse_stack
 from safeops._compat.hooks import Frame
-from safeops.diagnostics.places import locate, plain_name, shorten
-from safeops.diagnostics.report import Recorder, counted, make_finding
+from safeops.diagnostics.report import Recorder, counted
+from safeops.diagnostics.source import locate, plain_name, shorten
 
-# Guards with few ways to go, so that their graphs soon stop coming.
+# These guards have only a few outcomes, so they cause only a few recompilations.
 _BOUNDED = re.compile(
     "|".join(
         [
@@ -31,11 +31,11 @@ _TENSOR = re.compile(
 _VALUE = re.compile(r"(.+?) == (.+)")
 _OBJECT = re.compile(r"___check_obj_id\((.+?), \d+\)|invalidated because (.+) got deallocated")
 
-_SHAPE_CURE = (
+_SHAPE_FIX = (
     "Compile with dynamic=True, and don't loop over that size or use it as a Python number. Or pad "
     "to one size."
 )
-_NUMBER_CURE = (
+_NUMBER_FIX = (
     "Keep the number in a tensor, as safeops.nn.Scalar does, or leave it out of the compiled code."
 )
 
@@ -44,9 +44,9 @@ _NUMBER_CURE = (
 class _Cause:
     subject: str
     change: str
-    cure: str
+    fix: str
     stack: list[Line]
-    normal: bool = False  # the new graph takes that size or number as a variable
+    expected: bool = False  # the new graph takes that size or number as a variable
 
 
 class Recompiles:
@@ -58,7 +58,7 @@ class Recompiles:
         self.latest: dict[CodeType, _Cause] = {}
 
     def add(self, frame: Frame, graph: Graph | None, *, gave_up: bool) -> None:
-        """`graph` is the new one, unless torch gave up."""
+        """Note a compilation. `graph` is its result, unless torch hit its recompile limit."""
         causes: list[_Cause] = []
         for name, failure in frame.failures.items():
             if graph is not None and (earlier := self.graphs.get(name)) is not None:
@@ -72,13 +72,13 @@ class Recompiles:
         for each in causes:
             if each.stack:  # not every graph's guard knows its line
                 self.stacks.setdefault((frame.code, each.subject), each.stack)
-        cause = next((x for x in causes if not x.normal), None)
-        if gave_up:  # the fault lies with what used up the graphs
+        cause = next((x for x in causes if not x.expected), None)
+        if gave_up:  # blame the cause that used up the limit
             cause = self.latest.get(frame.code, cause)
         if cause is None and gave_up and frame.failures:
-            cure = "Call it in fewer ways, or raise torch._dynamo.config.recompile_limit."
+            fix = "Call it in fewer ways, or raise torch._dynamo.config.recompile_limit."
             condition = _condition(next(iter(frame.failures.values())))
-            cause = _Cause("", f"this no longer held: {condition}", cure, [])
+            cause = _Cause("", f"this no longer held: {condition}", fix, [])
         if cause is None:
             return
         self.latest[frame.code] = cause
@@ -88,15 +88,19 @@ class Recompiles:
         what = f"`{name}` compiled again, {counted(self.counts[key], 'time')}: {cause.change}."
         what += " It has reached torch's limit, so new cases run uncompiled." * gave_up
         where = locate(self.stacks.get(key) or [(code.co_filename, code.co_firstlineno)])
-        self.recorder.add(key, make_finding("recompile", what, where, cause.cure))
+        self.recorder.add("recompile", what, where, cause.fix, key=key)
 
 
 def _changed_constants(earlier: Graph, graph: Graph) -> Iterator[_Cause]:
-    """torch names only the first guard that fails, which may merely follow from one of these."""
-    for source, (now, stack) in graph.constants.items():
-        if (before := earlier.constants.get(source, (now,))[0]) != now:
+    """The integer attributes that changed.
+
+    torch names only the first guard that fails, and that failure may merely follow from these.
+    """
+    for source, now in graph.constants.items():
+        if (before := earlier.constants.get(source, now)).value != now.value:
             name = plain_name(source)
-            yield _Cause(name, f"`{name}` went from {before} to {now}", _NUMBER_CURE, stack)
+            change = f"`{name}` went from {before.value} to {now.value}"
+            yield _Cause(name, change, _NUMBER_FIX, now.stack)
 
 
 def _condition(failure: str) -> str:
@@ -104,7 +108,7 @@ def _condition(failure: str) -> str:
 
 
 def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
-    """None for a guard whose failure is in the normal course of things."""
+    """The cause of a guard's failure, or None if the failure is expected."""
     condition, stack = _condition(failure), parse_stack(failure)
     dynamic = set() if graph is None else set(map(plain_name, graph.dynamic))
     if _BOUNDED.search(re.sub(r"== (['\"]).*", "== text", condition)):
@@ -113,9 +117,10 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
     if keywords and re.search(rf"(len\(|keys\(|KeyError on ){keywords}\b", plain_name(condition)):
         return None  # it is called with other keywords
     if match := _TENSOR.search(condition):
-        name, (aspect, axis, before, now) = plain_name(match[1]), match.groups()[1:]
+        source, aspect, axis, before, now = match.groups()
+        name = plain_name(source)
         if axis is not None:
-            # torch goes over to a dynamic size, but keeps a graph apart for 0 and for 1.
+            # With automatic dynamic shapes a size becomes symbolic, but 0 and 1 are specialized.
             symbolic = [x for x in dynamic if x.startswith(f"{name}.size()")]
             if (
                 f"{name}.{aspect}()[{axis}]" in dynamic
@@ -125,34 +130,35 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
                 return None
         inputs = [] if graph is None else [x for x in graph.inputs if plain_name(x.source) == name]
         subject = f"`{name}`'s {aspect}" + f" along axis {axis}" * (axis is not None)
-        cure = _SHAPE_CURE if aspect == "size" else f"Give it the same {aspect} at every call."
+        fix = _SHAPE_FIX if aspect == "size" else f"Give it the same {aspect} at every call."
         stack = inputs[0].stack if inputs else stack
-        return _Cause(subject, f"{subject} went from {before} to {now}", cure, stack)
+        return _Cause(subject, f"{subject} went from {before} to {now}", fix, stack)
     if match := _OBJECT.search(condition):
         name = plain_name(match[1] or match[2])
-        cure = "Make that object once, outside the loop, and pass the same one at every call."
-        return _Cause(name, f"`{name}` is another object", cure, stack)
+        fix = "Make that object once, outside the loop, and pass the same one at every call."
+        return _Cause(name, f"`{name}` is another object", fix, stack)
     if match := _VALUE.fullmatch(condition):
-        name = plain_name(match[1])
-        specialised_later = "tensor(" in match[1] or "tensorify" in failure
-        normal = name in dynamic and not specialised_later
-        cure = "Keep it the same at every call, or leave it out of the compiled code."
+        source, before = match.groups()
+        name = plain_name(source)
+        specialized_later = "tensor(" in source or "tensorify" in failure
+        expected = name in dynamic and not specialized_later
+        fix = "Keep it the same at every call, or leave it out of the compiled code."
         if ".size()" in name:
-            cure = _SHAPE_CURE
+            fix = _SHAPE_FIX
         elif name.startswith("len("):
-            cure = "Keep its length the same. For a history that grows, use a KVCache."
-        elif re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", match[2]):
-            cure = _NUMBER_CURE
-        change = f"`{name}` went from {shorten(match[2], 60)} to {_value_now(match[1], frame)}"
-        return _Cause(name, change, cure, stack, normal)
+            fix = "Keep its length the same. For a history that grows, use a KVCache."
+        elif re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", before):
+            fix = _NUMBER_FIX
+        change = f"`{name}` went from {shorten(before, 60)} to {_value_now(source, frame)}"
+        return _Cause(name, change, fix, stack, expected)
     change = f"this no longer held: {plain_name(condition)}"
     return _Cause(re.sub(r"\d+", "", condition), change, "Keep that the same at every call.", stack)
 
 
 def _value_now(expression: str, frame: Frame) -> str:
-    """The guard has just evaluated the same expression."""
+    """Evaluate a guard's expression. That is safe, since the guard has just done the same."""
     expression = re.sub(r"___as_tensor\((.*)\)\.item\(\)", r"\1", expression)
     try:
         return shorten(repr(eval(expression, dict(frame.scope), dict(frame.scope["L"]))), 60)
-    except Exception:  # it calls a helper of dynamo's
+    except Exception:  # the expression may call a helper that only dynamo has
         return "something else"

@@ -1,20 +1,26 @@
-"""Runs a graph in eager, on copies of its inputs, leaving no trace in the user's program."""
+"""Runs a graph in eager, on copies of its inputs, leaving no trace in the user's program.
 
+A run can add noise the size of a rounding error to each result, to show how far rounding carries.
+"""
+
+import re
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from safeops._compat.graphs import is_transformed, version
 from safeops._compat.loops import tree_flatten
-from safeops.diagnostics.precision import rounding_at
 
-_ALIGNMENT = 64  # bytes; a copy keeps its original's, so that the same kernels run
+_ALIGNMENT = 64  # in bytes; a copy keeps its original's alignment, so that the same kernels run
 _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_PRODUCT = re.compile(r"mm$|matmul|linear$|einsum|tensordot|attention|transformer")
+_CONVOLUTION = re.compile(r"conv(\d|_transpose|olution)")
+_REDUCED = {"tf32": 2**-10, "bf16": 2**-7}  # what torch may round float32 operands to
 
 
 def is_plain(x: object) -> bool:
@@ -25,7 +31,7 @@ def is_plain(x: object) -> bool:
 
 
 def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
-    """With the same strides, and sharing memory where the originals do."""
+    """Copies that have the originals' strides, and share memory where the originals do."""
     copies, groups = list(inputs), defaultdict(list)
     for n, x in enumerate(inputs):
         if is_plain(x) and x.numel() and not (x.is_conj() or x.is_neg()):
@@ -52,7 +58,7 @@ def _bytes_spanned(x: Tensor) -> range:
 
 
 def unwritten(dtype: torch.dtype) -> float:
-    """What a replay's torch.empty holds, so that entries which nothing wrote can be told."""
+    """The value that fills a replay's torch.empty, which marks the entries that nothing wrote."""
     return 5 * torch.finfo(dtype).tiny
 
 
@@ -60,8 +66,16 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in tree_flatten(tree)[0] if is_plain(x)]
 
 
+class WrongFake(NamedTuple):
+    """A custom op's result, which its fake implementation gave another shape or dtype."""
+
+    node: fx.Node
+    real: Tensor
+    fake: Tensor
+
+
 class Replay(fx.Interpreter):
-    """One run, which notes what depends on random numbers.
+    """One eager run of a graph, which notes the results that depend on random numbers.
 
     With a `noise` above 0, every result is disturbed by that many roundings.
     """
@@ -73,12 +87,12 @@ class Replay(fx.Interpreter):
         self.random_nodes: set[fx.Node] = set()
         self.random_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.shared: set[torch.UntypedStorage] = set()
-        self.wrong_fake: tuple[fx.Node, Tensor, Tensor] | None = None  # with real, and fake
+        self.wrong_fake: WrongFake | None = None
         fakes = [x for node in module.graph.nodes for x in _fakes(node)]
         self.gpus = sorted({x.device.index or 0 for x in fakes if x.is_cuda})
 
     def __call__(self, inputs: Sequence[Any], shared: Sequence[Tensor] = ()) -> list[Any]:
-        """`shared` are inputs that other runs need too, and so get no noise."""
+        """Return the outputs. The `shared` inputs get no noise, since other runs need them too."""
         self.shared = {x.untyped_storage() for x in _tensors(list(shared))}
         with self._isolated():
             return list(self.run(*inputs))
@@ -100,7 +114,8 @@ class Replay(fx.Interpreter):
                 x.data.fill_(unwritten(x.dtype))
         if self.wrong_fake is None and is_custom_op(n):
             pairs = zip(_tensors(result), _fakes(n), strict=False)
-            self.wrong_fake = next(((n, *pair) for pair in pairs if not _alike(*pair)), None)
+            wrong = (WrongFake(n, real, fake) for real, fake in pairs if not _alike(real, fake))
+            self.wrong_fake = next(wrong, None)
         random = not all(map(torch.equal, generators, self._generators()))
         random |= any(source in self.random_nodes for source in n.all_input_nodes)
         if random or any(self.is_random(x, None) for x in given):
@@ -115,16 +130,15 @@ class Replay(fx.Interpreter):
             old = self.shared | {x.untyped_storage() for x in given}
             for x in _tensors(result):
                 if x.is_floating_point() and x.itemsize > 1 and x.untyped_storage() not in old:
-                    self._disturb(x, self.noise * rounding_at(n, x))
+                    self._disturb(x, self.noise * _rounding_at(n, x))
         return result
 
     def _disturb(self, x: Tensor, by: float) -> None:
         self.seed += 1
         generator = torch.Generator(x.device).manual_seed(self.seed)
         wide = torch.promote_types(x.dtype, torch.float32)
-        factor = torch.empty(x.shape, dtype=wide, device=x.device).uniform_(
-            -1, 1, generator=generator
-        )
+        factor = torch.empty(x.shape, dtype=wide, device=x.device)
+        factor.uniform_(-1, 1, generator=generator)
         with suppress(RuntimeError):  # an expanded tensor can't be written to
             x.data.mul_(factor * by + 1)
 
@@ -133,7 +147,7 @@ class Replay(fx.Interpreter):
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
-        """A graph may draw random numbers, and leave grad mode or autocast changed."""
+        """Restore what a graph may change: the random generators, grad mode and autocast."""
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(self.gpus))
             stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
@@ -153,11 +167,44 @@ def is_custom_op(node: fx.Node) -> bool:
 
 
 def _fakes(node: fx.Node) -> list[Tensor]:
-    """What tracing took its results to be."""
+    """The fake tensors that stood for a node's results during tracing."""
     return [x for x in tree_flatten(node.meta.get("example_value"))[0] if isinstance(x, Tensor)]
 
 
 def _alike(real: Tensor, fake: Tensor) -> bool:
     sizes = zip(real.shape, fake.shape, strict=False)
-    same = all(a == b for a, b in sizes if type(b) is int)  # the others are variables
+    same = all(a == b for a, b in sizes if type(b) is int)  # the other sizes are symbolic
     return same and (real.ndim, real.dtype) == (fake.ndim, fake.dtype)
+
+
+def rounding(dtype: torch.dtype) -> float:
+    """The relative error of one operation. Wide types get more, for what they lose in long sums."""
+    return torch.finfo(dtype).eps * (64 if dtype.itemsize > 2 else 1)
+
+
+def _rounding_at(node: fx.Node, result: Tensor) -> float:
+    """The same for one node. If TF32 is allowed, eager and compiled code may differ in using it."""
+    own = rounding(result.dtype)
+    if result.dtype != torch.float32:
+        return own
+    backends: Any = torch.backends
+    settings = {
+        _PRODUCT: backends.cuda.matmul if result.is_cuda else backends.mkldnn.matmul,
+        _CONVOLUTION: backends.cudnn.conv if result.is_cuda else backends.mkldnn.conv,
+    }
+    names = _operations(node)
+    allowed = [x.fp32_precision for kind, x in settings.items() if any(map(kind.search, names))]
+    return max([own, *(_REDUCED.get(precision, own) for precision in allowed)])
+
+
+def _operations(node: fx.Node) -> list[str]:
+    """The name of a node's operation, and of those in its subgraphs, as of a checkpoint or loop."""
+    nodes = [node]
+    for source in node.all_input_nodes:
+        if source.op == "get_attr":
+            part = getattr(node.graph.owning_module, str(source.target), None)
+            if isinstance(part, fx.GraphModule):
+                graphs = [x.graph for x in part.modules() if isinstance(x, fx.GraphModule)]
+                nodes += [inner for graph in graphs for inner in graph.nodes]
+    calls = [x.target for x in nodes if x.op.startswith("call_")]
+    return [getattr(target, "__name__", str(target)).partition(".")[0] for target in calls]

@@ -1,4 +1,4 @@
-"""What `watch` found."""
+"""The report that `watch` returns, and the recorder through which the checks write to it."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from textwrap import indent
 from typing import Any, Literal
 
 from safeops._compat.graphs import Line
-from safeops.diagnostics.places import shorten, show
+from safeops.diagnostics.source import shorten, show
 
 Kind = Literal[
     "moving_input", "recompile", "graph_break", "unrolled_loop", "cudagraph_skipped", "mismatch"
@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 
 class CompileFaultError(AssertionError):
-    """From `Report.raise_if_any`."""
+    """Raised by `Report.raise_if_any`."""
 
 
 class UnrolledLoopError(RuntimeError):
@@ -37,17 +37,11 @@ class Finding:
         return f"{self.kind}: {indent(self.message, '  ').lstrip()}"
 
 
-def make_finding(kind: Kind, what: str, where: list[Line], cure: str) -> Finding:
-    places = [f"{word} {show(line)}" for word, line in zip(("At", "In"), where, strict=False)]
-    message = "\n".join([shorten(what, 600), *places, f"Fix: {shorten(cure, 600)}"])
-    return Finding(kind, message, *(where[0] if where else (None, None)))
-
-
 class Report:
-    """It can be read at any time, also after an error has ended the `watch`.
+    """What `watch` found. It can be read at any time, also after an error has ended the `watch`.
 
     Attributes:
-        graphs: How many were compiled.
+        graphs: How many graphs were compiled.
         code_paths: The files of Triton or C++ that inductor made for them, backward passes too.
         recordings: How many CUDA graphs torch recorded.
         unchecked: Why a check didn't see all that ran, by the check's name.
@@ -62,7 +56,7 @@ class Report:
 
     @property
     def findings(self) -> list[Finding]:
-        """In the order in which they were found."""
+        """The findings, in the order in which they were found."""
         return list(self._findings.values())
 
     def raise_if_any(self) -> None:
@@ -100,26 +94,35 @@ class Recorder:
 
     def __init__(self) -> None:
         self.report = Report()
-        self.code: dict[Path, str] = {}  # of each of `code_paths`, which torch may have deleted
+        self.code: dict[Path, str] = {}  # the text of `code_paths`, which torch may delete
 
-    def add(self, key: Hashable, finding: Finding) -> None:
-        """A later finding with the same key replaces this one."""
-        self.report._findings[finding.kind, key] = finding
+    def add(
+        self, kind: Kind, what: str, where: list[Line], fix: str, key: Hashable = None
+    ) -> Finding:
+        """Add a finding. It replaces one of the same kind and `key`, which defaults to `where`."""
+        places = [f"{word} {show(line)}" for word, line in zip(("At", "In"), where, strict=False)]
+        message = "\n".join([shorten(what, 600), *places, f"Fix: {shorten(fix, 600)}"])
+        file, line = where[0] if where else (None, None)
+        finding = Finding(kind, message, file, line)
+        self.report._findings[kind, tuple(where) if key is None else key] = finding
+        return finding
 
-    def has(self, kind: Kind, key: Hashable) -> bool:
-        return (kind, key) in self.report._findings
+    def has(self, kind: Kind, where: list[Line]) -> bool:
+        return (kind, tuple(where)) in self.report._findings
 
-    def miss(self, name: str, reason: str) -> None:
+    def mark_unchecked(self, name: str, reason: str) -> None:
         self.report.unchecked.setdefault(name, shorten(reason, 400))
 
     @contextmanager
-    def guard(self, *names: str) -> Iterator[None]:
-        """A check that fails must neither stop the user's program nor pass for clean."""
+    def catch(self, *names: str) -> Iterator[None]:
+        """Mark these checks as incomplete if the block raises, and let the user's program go on."""
         try:
             yield
         except Exception as error:
             for name in names:
-                self.miss(name, f"it fails on this torch ({type(error).__name__}: {error}).")
+                self.mark_unchecked(
+                    name, f"it fails on this torch ({type(error).__name__}: {error})."
+                )
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""Connects torch's hooks to the checks, for as long as a `watch` lasts."""
+"""`watch`, which connects the checks to torch's hooks for as long as its block lasts."""
 
 import mmap
 import os
@@ -14,15 +14,14 @@ import torch
 
 from safeops._checks import check_flag, check_size
 from safeops._compat import hooks
-from safeops._compat.graphs import Graph, Line
-from safeops._compat.hooks import Compiled, Frame
-from safeops.diagnostics import cuda_graphs
+from safeops._compat.graphs import Graph
+from safeops._compat.hooks import Compiled, Frame, GraphBreak
 from safeops.diagnostics.addresses import Addresses
-from safeops.diagnostics.breaks import add_break
 from safeops.diagnostics.compare import Comparison
-from safeops.diagnostics.loops import LoopCounter
+from safeops.diagnostics.cuda_graphs import report_mutated_inputs, report_skip
 from safeops.diagnostics.recompiles import Recompiles
 from safeops.diagnostics.report import Recorder, Report
+from safeops.diagnostics.tracing import LoopCounter, report_graph_break
 
 
 def attach(stack: ExitStack, compare: bool, max_nodes: int) -> Recorder:
@@ -58,7 +57,7 @@ def watch(compare: bool = False, max_nodes: int = 2000) -> AbstractContextManage
 
 
 class _Watched:
-    """A graph, and its checks."""
+    """A graph, and the checks that run at each of its calls."""
 
     def __init__(self, recorder: Recorder, graph: Graph, compare: bool) -> None:
         self.graph, self.addresses = graph, Addresses(recorder, graph)
@@ -66,8 +65,8 @@ class _Watched:
 
 
 class _Thread(threading.local):
-    running: _Watched | None = None  # the graph that it is compiling or calling
-    compiled: Graph | None = None  # the latest of the function that it is compiling
+    running: _Watched | None = None  # the graph that this thread is compiling or calling
+    compiled: Graph | None = None  # the latest graph of the function that it is compiling
     counter: LoopCounter | None = None
 
 
@@ -78,68 +77,76 @@ class _Watcher:
         self.recompiles = Recompiles(self.recorder)
         self.watched: dict[int, _Watched] = {}
         self.heard: set[str] = set()  # the hooks that torch has called
-        self.compiling: list[int] = []  # the threads that are
+        self.compiling: list[int] = []  # the threads that are compiling now
         self.pid, self.fork_compiled = os.getpid(), mmap.mmap(-1, 1)  # a flag that forks share
         self.graph_checks = ["moving_input", "recompile", "cudagraph_skipped"]
         self.graph_checks += ["mismatch"] * compare
 
     def attach(self, stack: ExitStack) -> None:
-        guard = self.recorder.guard
-        everything = [*self.graph_checks, "graph_break", "unrolled_loop"]
-        listeners: list[tuple[list[str], Callable[..., Any], list[Any]]] = [
-            (self.graph_checks, hooks.graphs, [partial(self.heard.add, "graphs"), self._compile]),
-            (["recompile"], hooks.frames, [self._around_frame]),
-            (["graph_break"], hooks.graph_breaks, [self._break]),
-            (["unrolled_loop"], hooks.tracing, [self._begin_tracing]),
-            (["code_paths"], hooks.output_code, [self._save_code]),
-            (["cudagraph_skipped"], hooks.cuda_graph_skips, [self._skip]),
-            (["recordings"], hooks.cuda_graph_recordings, [self._record]),
-        ]
+        def install(names: list[str], hook: Callable[..., Any], **callbacks: Any) -> None:
+            """If the hook fails, now or later, the checks in `names` are marked as incomplete."""
+            catch = partial(self.recorder.catch, *names)
+            with catch():
+                stack.enter_context(hook(catch, **callbacks))
+
         stack.callback(self.watched.clear)
         stack.callback(self._note_unseen_work)
-        for names, hook, callbacks in listeners:
-            with guard(*names):
-                stack.enter_context(hook(partial(guard, *names), *callbacks))
-        with guard(*everything):
+        seen = partial(self.heard.add, "graphs")
+        install(self.graph_checks, hooks.graphs, seen=seen, compile=self._compile)
+        install(["recompile"], hooks.frames, around=self._around_frame)
+        install(["graph_break"], hooks.graph_breaks, found=self._break)
+        install(["unrolled_loop"], hooks.tracing, begin=self._begin_tracing)
+        install(["code_paths"], hooks.output_code, found=self._save_code)
+        install(["cudagraph_skipped"], hooks.cuda_graph_skips, found=self._skip)
+        install(["recordings"], hooks.cuda_graph_recordings, found=self._record)
+        everything = [*self.graph_checks, "graph_break", "unrolled_loop"]
+        with self.recorder.catch(*everything):
             hooks.forget_compiled_code()
             stack.callback(self._cross_check, hooks.counts(), everything)
             if hooks.compiling_is_off():
-                self.recorder.miss("everything", "torch.compile is turned off.")
+                self.recorder.mark_unchecked("everything", "torch.compile is turned off.")
 
-    def _cross_check(self, before: tuple[int, int], everything: list[str]) -> None:
-        """A hook that torch no longer calls would otherwise pass for a clean run."""
-        with self.recorder.guard(*everything):
-            graphs, breaks = (now > then for now, then in zip(hooks.counts(), before, strict=True))
+    def _cross_check(self, before: hooks.Counts, everything: list[str]) -> None:
+        """Find the hooks that torch no longer calls, which would otherwise pass for a clean run."""
+        with self.recorder.catch(*everything):
+            now = hooks.counts()
+            compiled, broke = now.graphs > before.graphs, now.graph_breaks > before.graph_breaks
             for hook, expected, names in (
-                ("graphs", graphs, self.graph_checks),
-                ("frames", graphs, ["recompile"]),
-                ("tracing", graphs, ["unrolled_loop"]),
-                ("breaks", breaks, ["graph_break"]),
+                ("graphs", compiled, self.graph_checks),
+                ("frames", compiled, ["recompile"]),
+                ("tracing", compiled, ["unrolled_loop"]),
+                ("breaks", broke, ["graph_break"]),
             ):
-                for name in names * (expected and hook not in self.heard):
-                    self.recorder.miss(name, "this torch doesn't call the hook that it needs.")
+                if expected and hook not in self.heard:
+                    for name in names:
+                        self.recorder.mark_unchecked(
+                            name, "this torch doesn't call the hook that it needs."
+                        )
 
     def _note_unseen_work(self) -> None:
         if self.compiling:
-            self.recorder.miss("threads", "a thread was still compiling at the end.")
+            self.recorder.mark_unchecked("threads", "a thread was still compiling at the end.")
         if self.fork_compiled[0]:
-            self.recorder.miss("child processes", "a fork compiled a graph. Use watch inside it.")
+            self.recorder.mark_unchecked(
+                "child processes", "a fork compiled a graph. Use watch inside it."
+            )
 
     def _compile(self, graph: Graph, backend: Callable[[], Compiled]) -> Compiled:
         if os.getpid() != self.pid:
             self.fork_compiled[0] = 1
         watched = None
-        with self.recorder.guard(*self.graph_checks):
+        with self.recorder.catch(*self.graph_checks):
             watched = _Watched(self.recorder, graph, self.compare)
         with self._running(watched):
             compiled = backend()
         self.recorder.report.graphs += 1
         self.thread.compiled = graph
         if graph.wants_cuda_graphs and not graph.on_cuda:
-            cuda_graphs.add_mutation(self.recorder, graph)
+            report_mutated_inputs(self.recorder, graph)
         if watched is None:
             return compiled
-        # torch keeps this function after the watch, when it must hold and do nothing more.
+        # torch keeps `call` after the watch has ended. By then it must check nothing, and keep
+        # neither the watcher nor the report alive.
         key, live = id(watched), self.watched
         live[key], run = watched, weakref.WeakMethod(self._run)
 
@@ -156,7 +163,7 @@ class _Watcher:
                 results = compiled(*arguments)
             else:
                 results = watched.comparison.call(compiled, arguments)
-        with self.recorder.guard("moving_input"):  # afterwards, while a GPU is busy with the graph
+        with self.recorder.catch("moving_input"):  # afterwards, while a GPU is busy with the graph
             watched.addresses.call(arguments)
         return results
 
@@ -177,15 +184,15 @@ class _Watcher:
         try:
             yield
         except Exception as error:
-            with self.recorder.guard("recompile", "graph_break"):
+            with self.recorder.catch("recompile", "graph_break"):
                 gave_up = hooks.hit_recompile_limit(error)
                 if (found := hooks.as_graph_break(error)) is not None:
-                    self._break(*found)
-            self._raise_if_stopped()  # as it was, and not in dynamo's wrapping
+                    self._break(found)
+            self._raise_if_stopped()  # our own error, in place of dynamo's wrapper of it
             raise
         finally:
-            with self.recorder.guard("recompile"):
-                if gave_up or self.thread.compiled is not None:  # otherwise it cost no graph
+            with self.recorder.catch("recompile"):
+                if gave_up or self.thread.compiled is not None:  # otherwise no graph was made
                     self.recompiles.add(frame, self.thread.compiled, gave_up=gave_up)
             self.compiling.remove(threading.get_ident())
         self._raise_if_stopped()
@@ -199,9 +206,9 @@ class _Watcher:
         self.thread.counter = counter = LoopCounter(self.recorder, self.max_nodes)
         return counter
 
-    def _break(self, reason: str, stack: list[Line]) -> None:
+    def _break(self, graph_break: GraphBreak) -> None:
         self.heard.add("breaks")
-        add_break(self.recorder, reason, stack)
+        report_graph_break(self.recorder, graph_break)
 
     def _save_code(self, path: Path, code: str) -> None:
         if path not in self.recorder.code:
@@ -212,7 +219,7 @@ class _Watcher:
         graph = None if self.thread.running is None else self.thread.running.graph
         # With nothing on a GPU, there is no CUDA graph to lose.
         if graph.on_cuda if graph is not None else torch.cuda.is_initialized():
-            cuda_graphs.add_skip(self.recorder, graph, message)
+            report_skip(self.recorder, graph, message)
 
     def _record(self) -> None:
         self.recorder.report.recordings += 1

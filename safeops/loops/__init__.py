@@ -1,5 +1,5 @@
 """Loops that torch.compile doesn't unroll."""
 
-from safeops.loops.functions import scan, while_loop
+from safeops.loops.api import scan, while_loop
 
 __all__ = ["scan", "while_loop"]

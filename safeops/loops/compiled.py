@@ -1,24 +1,41 @@
-"""The loops as torch's operators, on flat lists of tensors, with the operators' faults cured."""
+"""The compiled loops: torch's operators on flat lists of tensors, with a workaround for each bug.
 
-from __future__ import annotations  # dynamo would trace those of nested functions
+docs/loops.md lists the bugs. Dynamo traces all of this file. Each loop first makes a dry run of its
+step, to learn the outputs' dtypes and which of them need a gradient.
+"""
+
+from __future__ import annotations  # or dynamo would trace nested functions' annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from safeops._compat import loops as operators
 from safeops._compat.loops import Leaves
-from safeops._compat.tracing import Habits, Reads, rehearse
+from safeops._compat.tracing import Dependencies, Effects, dry_run
 from safeops.loops import ops
-from safeops.loops.trees import Structure, copies
+from safeops.loops.pytrees import Structure, copies
 
 T = TypeVar("T")
-Step = Callable[[Leaves, Leaves], tuple[Leaves, Any]]
-# An iteration of the compiled scan. It returns the carry, the ys, and each unrolled step's outputs.
-Block = Callable[[Leaves, Leaves], tuple[Leaves, Leaves, Leaves]]
-Kind = tuple[torch.dtype, bool]  # a tensor's dtype, and whether it needs a gradient
+Step = Callable[[Leaves, Leaves], tuple[Leaves, Any]]  # (carry, x) -> (carry, y)
+
+
+class _Meta(NamedTuple):
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+class _Iteration(NamedTuple):
+    """The result of one iteration of a compiled scan, which runs `unroll` steps."""
+
+    carry: Leaves
+    ys: Leaves
+    step_outputs: Leaves  # of each of its steps, if it has several
+
+
+_Iterate = Callable[[Leaves, Leaves], _Iteration]
 
 
 def scan(
@@ -30,80 +47,86 @@ def scan(
         return [], ys, tree
     init, xs = copies(init), copies([x.flip(0) if reverse else x for x in xs])
 
-    def trial() -> tuple[tuple[Structure, list[Kind], list[Kind]], Leaves, Leaves]:
+    def first_step() -> tuple[tuple[Structure, list[_Meta], list[_Meta]], Leaves, Leaves]:
         first = [x[0] for x in xs]
-        carry, new, y = _settle(lambda carry: step(carry, first), init)
+        carry, new, y = _propagate_requires_grad(lambda carry: step(carry, first), init)
         tree = Structure("fn's y", y)
         ys = tree.flatten(y)
-        return (tree, _kinds(carry), _kinds(ys)), carry + first, copies(new + ys)
+        return (tree, _metas(carry), _metas(ys)), carry + first, copies(new + ys)
 
-    (tree, kinds, y_kinds), habits, reads = rehearse(trial)
-    training = _training(kinds + y_kinds)
-    _check_habits("fn", habits, training)
+    (tree, carry_metas, y_metas), effects, dependencies = dry_run(first_step)
+    training = _is_training(carry_metas + y_metas)
+    _check_effects("fn", effects, training)
 
-    def flat_step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
+    def one_step(carry: Leaves, x: Leaves) -> _Iteration:
         carry, y = step(carry, x)
-        return carry, tree.flatten(y)
+        return _Iteration(carry, tree.flatten(y), step_outputs=[])
 
-    def run(block: Block, xs: Leaves) -> tuple[Leaves, Leaves]:
+    def run(iterate: _Iterate, xs: Leaves) -> tuple[Leaves, Leaves]:
         if training:
-            return _autocast_inside(_scan_with_grad, [block], init, xs, kinds, y_kinds)
-        with torch.no_grad():
-            return _scan(lambda carry, x: block(carry, x)[:2], init, xs, len(y_kinds))
+            return _autocast_inside(_scan_with_grad, [iterate], init, xs, carry_metas, y_metas)
 
-    if unroll == 1:
-        carry, ys = run(lambda carry, x: (*flat_step(carry, x), []), xs)
-    else:
-        carry, ys = _unrolled(run, flat_step, xs, unroll)
+        def plain_step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
+            result = iterate(carry, x)
+            return result.carry, result.ys
+
+        with torch.no_grad():
+            return _scan(plain_step, init, xs, len(y_metas))
+
+    carry, ys = run(one_step, xs) if unroll == 1 else _unrolled(run, one_step, xs, unroll)
     if training:
-        outputs = _prune(carry + ys, init + xs, reads, len(init))
+        outputs = _prune(carry + ys, init + xs, dependencies, len(init))
         carry, ys = outputs[: len(init)], outputs[len(init) :]
     return carry, [y.flip(0) if reverse else y for y in ys], tree
 
 
 def _unrolled(
-    run: Callable[[Block, Leaves], tuple[Leaves, Leaves]], step: Step, xs: Leaves, unroll: int
+    run: Callable[[_Iterate, Leaves], tuple[Leaves, Leaves]],
+    one_step: _Iterate,
+    xs: Leaves,
+    unroll: int,
 ) -> tuple[Leaves, Leaves]:
-    """Run `step` over `xs`, with `unroll` steps an iteration.
+    """Scan over `xs` with `unroll` steps in each iteration.
 
     The padding goes first, where each dropped step repeats the first real one. At the end it
     would see a carry that no real step sees, and a NaN from that would reach the gradients.
     """
     length, device = xs[0].shape[0], xs[0].device
-    steps = ops.blocks(length, unroll, device)
+    steps = ops.step_indices(length, unroll, device)
 
-    def block(carry: Leaves, inputs: Leaves) -> tuple[Leaves, Leaves, Leaves]:
-        real, *columns = inputs
-        ys, marks = [], []
+    def iterate(carry: Leaves, inputs: Leaves) -> _Iteration:
+        is_real, *columns = inputs
+        ys, step_outputs = [], []
         for i in range(unroll):
-            new, y = step(carry, [x[i] for x in columns])
-            new, y = copies(new), copies(y)
-            marks += new + y
-            carry = [torch.where(real[i], a, b) for a, b in zip(new, carry, strict=True)]
+            result = one_step(carry, [x[i] for x in columns])
+            new, y = copies(result.carry), copies(result.ys)
+            step_outputs += new + y
+            carry = [torch.where(is_real[i], a, b) for a, b in zip(new, carry, strict=True)]
             carry = copies(carry)
             ys.append(y)
-        return carry, [torch.stack(column) for column in zip(*ys, strict=True)], marks
+        stacks = [torch.stack(column) for column in zip(*ys, strict=True)]
+        return _Iteration(carry, stacks, step_outputs)
 
-    carry, ys = run(block, [steps >= 0, *(x[steps.clamp(min=0)] for x in xs)])
-    places = torch.arange(length, device=device) - steps[0, :1]
-    return carry, [y[places // unroll, places % unroll] for y in ys]
+    carry, ys = run(iterate, [steps >= 0, *(x[steps.clamp(min=0)] for x in xs)])
+    padded = torch.arange(length, device=device) - steps[0, :1]  # each step's index, with padding
+    return carry, [y[padded // unroll, padded % unroll] for y in ys]
 
 
 def _scan_with_grad(
-    block: Block, init: Leaves, xs: Leaves, kinds: list[Kind], y_kinds: list[Kind]
+    iterate: _Iterate, init: Leaves, xs: Leaves, carry_metas: list[_Meta], y_metas: list[_Meta]
 ) -> tuple[Leaves, Leaves]:
-    x_kinds = _kinds(xs)
+    x_metas = _metas(xs)
 
-    def float_step(carry: Leaves, inputs: Leaves) -> tuple[Leaves, Leaves]:
-        new, y, marks = block(_from_floats(carry, kinds), _from_floats(inputs, x_kinds))
-        outputs = ops.gate(_to_floats(new + y), marks)
-        first, *rest = outputs[: len(new)]
+    def float_step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
+        result = iterate(_from_floats(carry, carry_metas), _from_floats(x, x_metas))
+        outputs = ops.mask_unused_nans(_to_floats(result.carry + result.ys), result.step_outputs)
+        first, *rest = outputs[: len(carry)]
         # torch 2.11 fails on an input whose gradient doesn't depend on some output's.
-        return [ops.tie(first, carry + inputs), *rest], outputs[len(new) :]
+        return [ops.tie(first, carry + x), *rest], outputs[len(carry) :]
 
     init, xs = _with_grad(_to_floats(init)), _with_grad(_to_floats(xs))
-    carry, ys = _scan(float_step, init, xs, len(y_kinds))
-    return _from_floats(carry, kinds), _from_floats(ys, y_kinds)
+    carry, ys = _scan(float_step, init, xs, len(y_metas))
+    return _from_floats(carry, carry_metas), _from_floats(ys, y_metas)
 
 
 def _scan(step: Step, init: Leaves, xs: Leaves, y_count: int) -> tuple[Leaves, Leaves]:
@@ -114,88 +137,93 @@ def _scan(step: Step, init: Leaves, xs: Leaves, y_count: int) -> tuple[Leaves, L
         return copies(carry), copies(y)
 
     carry, ys = operators.scan(copying_step, init, xs)
-    return _apart(carry), ys[:y_count]
+    return _unalias(carry), ys[:y_count]
 
 
 def while_loop(
-    proceed: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], init: Leaves
+    predicate: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], init: Leaves
 ) -> Leaves:
     init = copies(init)
 
-    def trial() -> tuple[list[Kind], Leaves, Leaves]:
-        proceed(init)
-        carry, new, _ = _settle(lambda carry: (step(carry), None), init)
+    def first_step() -> tuple[list[_Meta], Leaves, Leaves]:
+        predicate(init)
+        carry, new, _ = _propagate_requires_grad(lambda carry: (step(carry), None), init)
         # A result depends on the first carry too, since there may be no step.
         last = [torch.stack(pair) for pair in zip(new, carry, strict=True)]
-        return _kinds(carry), carry, last
+        return _metas(carry), carry, last
 
-    kinds, habits, reads = rehearse(trial)
-    training = _training(kinds)
-    _check_habits("cond and body", habits, training)
+    metas, effects, dependencies = dry_run(first_step)
+    training = _is_training(metas)
+    _check_effects("cond and body", effects, training)
     if not training:
         with torch.no_grad():
-            return _while_loop(proceed, step, init)
-    if habits.draws_random_numbers:
+            return _while_loop(predicate, step, init)
+    if effects.draws_random_numbers:
         raise NotImplementedError(
             "A compiled while_loop can't differentiate a step that draws random numbers: its "
             "backward would draw others. Draw them before the loop, or use scan."
         )
-    last = _autocast_inside(_while_loop_with_grad, [proceed, step], init, kinds)
-    return _prune(last, init, reads, len(init))
+    last = _autocast_inside(_while_loop_with_grad, [predicate, step], init, metas)
+    return _prune(last, init, dependencies, len(init))
 
 
 def _while_loop_with_grad(
-    proceed: Callable[[Leaves], Tensor],
+    predicate: Callable[[Leaves], Tensor],
     step: Callable[[Leaves], Leaves],
     init: Leaves,
-    kinds: list[Kind],
+    metas: list[_Meta],
 ) -> Leaves:
-    """After no iteration, the operator's backward still differentiates one, so that one is skipped.
+    """The operator differentiates one step even if it ran none, so a torch.cond skips that step.
 
-    Masking its result wouldn't do: cond may be all that keeps it from a NaN or a bad index.
+    Masking the step's result isn't enough. The user's cond may be all that keeps the step from a
+    NaN or a bad index.
     """
-    entered = proceed(init).clone()
+    entered = predicate(init).clone()
 
     def float_step(*carry: Tensor) -> Leaves:
-        return copies(ops.gate(_to_floats(step(_from_floats(copies(carry), kinds))), []))
+        new = step(_from_floats(copies(carry), metas))
+        return copies(ops.mask_unused_nans(_to_floats(new), marks=[]))
 
     last = _while_loop(
-        lambda carry: proceed(_from_floats(carry, kinds)),
+        lambda carry: predicate(_from_floats(carry, metas)),
         lambda carry: list(torch.cond(entered, float_step, lambda *x: copies(x), tuple(carry))),
         _with_grad(_to_floats(init)),
     )
-    return _from_floats(last, kinds)
+    return _from_floats(last, metas)
 
 
 def _while_loop(
-    proceed: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], init: Leaves
+    predicate: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], init: Leaves
 ) -> Leaves:
     last = operators.while_loop(
-        lambda *carry: proceed(list(carry)).clone(),
+        lambda *carry: predicate(list(carry)).clone(),
         lambda *carry: tuple(copies(step(list(carry)))),
         init,
     )
-    return _apart(last)
+    return _unalias(last)
 
 
-def _apart(carry: Leaves) -> Leaves:
-    """Where a step returns one tensor twice, inductor drops the copies, so the results alias."""
+def _unalias(carry: Leaves) -> Leaves:
+    """Copy the results that may alias. They do under inductor if a step returns a tensor twice."""
     dtypes = [x.dtype for x in carry]
-    return [ops.clone(x) if x.dtype in dtypes[:i] else x for i, x in enumerate(carry)]
+    return [ops.opaque_clone(x) if x.dtype in dtypes[:i] else x for i, x in enumerate(carry)]
 
 
-def _prune(outputs: Leaves, inputs: Leaves, reads: Reads | None, carried: int) -> Leaves:
-    if reads is None:
+def _prune(
+    outputs: Leaves, inputs: Leaves, dependencies: Dependencies | None, carried: int
+) -> Leaves:
+    if dependencies is None:
         return outputs
-    return list(ops.prune(outputs, inputs + reads.closures, reads.matrix, carried))
+    inputs = inputs + dependencies.closures
+    return list(ops.prune_unused_inputs(outputs, inputs, dependencies.matrix, carried))
 
 
 def _autocast_inside(
     loop: Callable[..., T], functions: list[Callable[..., Any]], *arguments: Any
 ) -> T:
-    """`loop(*functions, *arguments)`, with autocast on in the functions alone.
+    """Call `loop(*functions, *arguments)` with autocast turned on inside the functions alone.
 
-    Around an operator it also applies to the backward, and there with its default dtype.
+    Autocast around a loop operator would also apply to its backward, and with the default dtype.
     """
     for device in ("cpu", "cuda", "mps", "xpu"):
         if torch.is_autocast_enabled(device):
@@ -216,34 +244,39 @@ def _under_autocast(
     return call
 
 
-def _check_habits(name: str, habits: Habits, training: bool) -> None:
-    if habits.mutates:
+def _check_effects(name: str, effects: Effects, training: bool) -> None:
+    if effects.mutates:
         raise ValueError(
             f"{name} must be pure, got a write in place to an argument or a closed-over tensor. "
             "Return a new tensor in the carry instead."
         )
-    if training and habits.differentiates_complex:
+    if training and effects.differentiates_complex:
         raise NotImplementedError(
             "A compiled loop can't differentiate complex tensors. "
             "Pass their real and imaginary parts as real tensors."
         )
 
 
-def _kinds(tensors: Leaves) -> list[Kind]:
-    return [(x.dtype, x.requires_grad) for x in tensors]
+def _metas(tensors: Leaves) -> list[_Meta]:
+    return [_Meta(x.dtype, x.requires_grad) for x in tensors]
 
 
-def _training(kinds: list[Kind]) -> bool:
-    return torch.is_grad_enabled() and any(needs_grad for _, needs_grad in kinds)
+def _is_training(metas: list[_Meta]) -> bool:
+    return torch.is_grad_enabled() and any(meta.requires_grad for meta in metas)
 
 
-def _settle(step: Callable[[Leaves], tuple[Leaves, T]], carry: Leaves) -> tuple[Leaves, Leaves, T]:
-    """A carry and the step's results, once the need for a gradient has spread as far as it will."""
+def _propagate_requires_grad(
+    step: Callable[[Leaves], tuple[Leaves, T]], carry: Leaves
+) -> tuple[Leaves, Leaves, T]:
+    """Repeat a step until no more of the carry comes to need a gradient.
+
+    Returns the carry that the last step was given, and that step's carry and y.
+    """
     while True:
-        carry = [x.view_as(x) for x in carry]  # each with an autograd node of its own
+        carry = [x.view_as(x) for x in carry]  # gives each tensor an autograd node of its own
         new, y = step(carry)
         spread = [a if a.requires_grad else b for a, b in zip(new, carry, strict=True)]
-        if _kinds(spread) == _kinds(carry):
+        if [x.requires_grad for x in spread] == [x.requires_grad for x in carry]:
             return carry, new, y
         carry = spread
 
@@ -254,29 +287,29 @@ def _with_grad(init: Leaves) -> Leaves:
 
 
 def _to_floats(tensors: Leaves) -> Leaves:
-    """torch can't differentiate a scan or a cond that returns other dtypes, so they go in disguise.
+    """Encode tensors as floats. torch can't differentiate a scan or cond that returns other dtypes.
 
     Integers and bools are cut into 16-bit digits along a new axis, which float32 holds exactly.
     """
 
-    def disguise(x: Tensor) -> Tensor:
+    def encode(x: Tensor) -> Tensor:
         if x.is_complex():
             return torch.stack([x.real, x.imag], -1)
         return ((x.long()[..., None] >> _digit_shifts(x.device)) & 0xFFFF).float()
 
-    return [x if x.is_floating_point() else disguise(x) for x in tensors]
+    return [x if x.is_floating_point() else encode(x) for x in tensors]
 
 
-def _from_floats(tensors: Leaves, kinds: list[Kind]) -> Leaves:
-    def reveal(x: Tensor, dtype: torch.dtype, needs_grad: bool) -> Tensor:
-        x = x if needs_grad else x.detach()
-        if dtype.is_floating_point:
+def _from_floats(tensors: Leaves, metas: list[_Meta]) -> Leaves:
+    def decode(x: Tensor, meta: _Meta) -> Tensor:
+        x = x if meta.requires_grad else x.detach()
+        if meta.dtype.is_floating_point:
             return x
-        if dtype.is_complex:
+        if meta.dtype.is_complex:
             return torch.complex(x[..., 0], x[..., 1])
-        return (x.long() << _digit_shifts(x.device)).sum(-1).to(dtype)
+        return (x.long() << _digit_shifts(x.device)).sum(-1).to(meta.dtype)
 
-    return [reveal(x, *kind) for x, kind in zip(tensors, kinds, strict=True)]
+    return [decode(x, meta) for x, meta in zip(tensors, metas, strict=True)]
 
 
 def _digit_shifts(device: torch.device) -> Tensor:

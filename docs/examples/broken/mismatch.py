@@ -6,7 +6,7 @@ from torch import Tensor
 torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-# It stands for a kernel. The fault: it writes to `state`, and doesn't say so.
+# This op stands in for a kernel. The fault: it writes to `state`, which mutates_args doesn't list.
 @torch.library.custom_op("example::attend_chunk", mutates_args=())
 def attend_chunk(q: Tensor, k: Tensor, v: Tensor, state: Tensor) -> Tensor:
     out = q @ state + (q @ k.T).tril() @ v

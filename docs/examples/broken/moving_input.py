@@ -1,4 +1,4 @@
-"""A decode loop that records a new CUDA graph for every token."""
+"""A decode loop that re-records its CUDA graph for every token."""
 
 import torch
 from torch import nn
@@ -14,7 +14,8 @@ class Cache(nn.Module):
         self.register_buffer("values", torch.zeros(1, heads, slots, dim))
 
     def reserve(self, position):
-        self.reserved_indices = torch.tensor([position])  # the fault: a new tensor, on a module
+        # The fault: a tensor on a module is a static input, and this one is replaced each time.
+        self.reserved_indices = torch.tensor([position])
 
 
 @torch.compile(mode="reduce-overhead", fullgraph=True)

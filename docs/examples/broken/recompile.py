@@ -1,4 +1,4 @@
-"""Every instance of a module compiles again."""
+"""Every instance of a module causes a recompilation."""
 
 import torch
 from torch import nn

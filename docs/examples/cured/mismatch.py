@@ -1,4 +1,4 @@
-"""linear_attention is a registered op whose schema and fake are tested."""
+"""linear_attention is a registered op whose schema and fake implementation are tested."""
 
 import torch
 

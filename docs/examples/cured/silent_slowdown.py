@@ -1,4 +1,4 @@
-"""One graph, and one CUDA graph. safeops-check --show-code prints the code that it became."""
+"""The step is now one CUDA graph. safeops-check --show-code prints the generated code."""
 
 import torch
 from torch import nn

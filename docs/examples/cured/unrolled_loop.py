@@ -1,4 +1,4 @@
-"""The same machine as a table: one operation, whatever the length."""
+"""The same state machine as a TokenFSM, which is one operation whatever the length."""
 
 import torch
 

@@ -1,6 +1,6 @@
-"""The public functions: their checks, and the Python loops that they are in eager."""
+"""`scan` and `while_loop`: their argument checks, and the Python loops that they run in eager."""
 
-from __future__ import annotations  # dynamo would trace those of nested functions
+from __future__ import annotations  # or dynamo would trace nested functions' annotations
 
 import operator
 import warnings
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from safeops._checks import check_flag, check_size
-from safeops._compat import skipped, untraced
+from safeops._compat.frames import skipped, untraced
 from safeops._compat.loops import Leaves
 from safeops._compat.tracing import dynamo_fell_back, in_one_graph
 from safeops.loops import compiled
-from safeops.loops.trees import Structure, copies, shape_text
+from safeops.loops.pytrees import Structure, copies, shape_text
 
 Carry = TypeVar("Carry")
 
@@ -48,7 +48,7 @@ def scan(
     if isinstance(dim, bool) or not isinstance(dim, int):
         raise TypeError(f"dim must be an int, got {type(dim).__name__}.")
     check_flag("reverse", reverse)
-    dim, unroll = operator.index(dim), operator.index(unroll)  # torch.compile specialises on them
+    dim, unroll = operator.index(dim), operator.index(unroll)  # torch.compile specializes on them
     carry_tree, x_tree = Structure("init", init), Structure("xs", xs)
     first, sequences = carry_tree.flatten(init), _steps_first(x_tree, xs, dim)
 
@@ -56,13 +56,13 @@ def scan(
         result = fn(carry_tree.unflatten(carry), x_tree.unflatten(x))
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(
-                f"fn must return a pair (carry, y), got {_kind(result)}. "
+                f"fn must return a pair (carry, y), got {_type_text(result)}. "
                 "With nothing to stack, return (carry, None)."
             )
         return carry_tree.flatten_like("fn's carry", result[0], "init", carry), result[1]
 
     if sequences[0].shape[0] == 0:
-        last, ys, y_tree = _scan_nothing(step, first, sequences)
+        last, ys, y_tree = _empty_scan(step, first, sequences)
     elif torch.compiler.is_compiling():
         loop = partial(compiled.scan, step, first, sequences, reverse, unroll)
         last, ys, y_tree = in_one_graph(loop)
@@ -95,34 +95,35 @@ def while_loop(
     _check_callable("cond", cond)
     _check_callable("body", body)
     if not isinstance(init, tuple):
-        raise TypeError(f"init must be a tuple, got {_kind(init)}. For one tensor pass (x,).")
+        raise TypeError(f"init must be a tuple, got {_type_text(init)}. For one tensor pass (x,).")
     tree = Structure("init", init)
     first = tree.flatten(init)
     if not first:
         raise ValueError("init must hold a tensor, got none. Carry what cond depends on.")
 
-    def proceed(carry: Leaves) -> Tensor:
-        return _as_flag(cond(*tree.unflatten(carry)))
+    def predicate(carry: Leaves) -> Tensor:
+        return _as_predicate(cond(*tree.unflatten(carry)))
 
     def step(carry: Leaves) -> Leaves:
         result = body(*tree.unflatten(carry))
         if not isinstance(result, (tuple, list)):
             raise TypeError(
-                f"body must return a tuple like init, got {_kind(result)}. "
+                f"body must return a tuple like init, got {_type_text(result)}. "
                 "For one tensor return (x,)."
             )
         return tree.flatten_like("body's carry", result, "init", carry)
 
     if torch.compiler.is_compiling():
-        last = in_one_graph(partial(compiled.while_loop, proceed, step, first))
+        last = in_one_graph(partial(compiled.while_loop, predicate, step, first))
     else:
-        last = _python_while_loop(proceed, step, first)
+        last = _python_while_loop(predicate, step, first)
         _warn_if_compiled("while_loop")
     carry: tuple[Any, ...] = tree.unflatten(last)
     return carry
 
 
-@untraced  # or dynamo, having given up on the caller, would start here and unroll the loop
+# Having given up on the caller, dynamo would otherwise start again here and unroll the loop.
+@untraced
 def _python_scan(
     step: compiled.Step, carry: Leaves, xs: Leaves, reverse: bool
 ) -> tuple[Leaves, Leaves, Structure]:
@@ -139,10 +140,8 @@ def _python_scan(
     return copies(carry), stacks, tree
 
 
-def _scan_nothing(
-    step: compiled.Step, carry: Leaves, xs: Leaves
-) -> tuple[Leaves, Leaves, Structure]:
-    """Only a step can tell what the empty ys look like."""
+def _empty_scan(step: compiled.Step, carry: Leaves, xs: Leaves) -> tuple[Leaves, Leaves, Structure]:
+    """Run one step on zeros, since only that shows the structure and shapes of the empty ys."""
     _, y = step(copies(carry), [x.new_zeros(x.shape[1:]) for x in xs])
     tree = Structure("fn's y", y)
     return copies(carry), [leaf.new_empty(0, *leaf.shape) for leaf in tree.flatten(y)], tree
@@ -150,9 +149,9 @@ def _scan_nothing(
 
 @untraced
 def _python_while_loop(
-    proceed: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], carry: Leaves
+    predicate: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], carry: Leaves
 ) -> Leaves:
-    while proceed(carry):
+    while predicate(carry):
         carry = step(carry)
     return copies(carry)
 
@@ -187,7 +186,7 @@ def _steps_first(tree: Structure, xs: Any, dim: int) -> Leaves:
     return [x.movedim(dim, 0) for x in tensors]
 
 
-def _as_flag(flag: object) -> Tensor:
+def _as_predicate(flag: object) -> Tensor:
     if isinstance(flag, (bool, torch.SymBool)):
         return torch.scalar_tensor(flag, dtype=torch.bool, device="cpu")  # type: ignore[arg-type]
     if not isinstance(flag, Tensor):
@@ -209,6 +208,6 @@ def _check_callable(name: str, function: object) -> None:
         raise TypeError(f"{name} must be callable, got {type(function).__name__}.")
 
 
-def _kind(x: object) -> str:
+def _type_text(x: object) -> str:
     name = type(x).__name__
     return f"a {name} of {len(x)}" if isinstance(x, (tuple, list)) else name

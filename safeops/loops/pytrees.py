@@ -1,4 +1,4 @@
-"""Between the user's pytrees and the flat lists of tensors that the loops run on."""
+"""Converts between the user's pytrees and the flat lists of tensors that the loops run on."""
 
 import operator
 from collections.abc import Sequence
@@ -78,13 +78,13 @@ def _check_like(name: str, x: object, owner: str, expected: Tensor | None) -> No
 
 
 def copies(tensors: Sequence[Tensor]) -> Leaves:
-    """The operators refuse tensors that alias each other, and a carry whose strides change.
+    """New, contiguous tensors, which is what the loops return both eager and compiled.
 
-    So their results are new and contiguous, and the Python loops' results are made so too.
+    torch's operators refuse tensors that alias each other, and a carry whose strides change.
     """
     return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
 def shape_text(shape: Sequence[int]) -> str:
-    """With numbers in place of symbolic sizes, so only for errors."""
+    """A shape for an error message. Use it nowhere else, since it specializes symbolic sizes."""
     return str([operator.index(size) for size in shape])

@@ -1,10 +1,11 @@
-"""Names and source lines, as the user wrote them."""
+"""Finds the user's source lines, and shows them and dynamo's names as the user wrote them."""
 
 import inspect
 import linecache
 import re
 import site
 import sysconfig
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
 
@@ -12,7 +13,15 @@ import torch
 
 from safeops._compat.graphs import Line
 
-TORCH, SAFEOPS, LIBRARY, USER = range(4)  # whose a file is
+
+class Owner(IntEnum):
+    """Whose code a file holds, in order of nearness to the user."""
+
+    TORCH = 0
+    SAFEOPS = 1
+    LIBRARY = 2
+    USER = 3
+
 
 _REWRITES = [
     (r"___(?:as_tensor|from_numpy)\((.*?)\)(?:\.item\(\))?$", r"\1"),
@@ -24,7 +33,8 @@ _REWRITES = [
 
 
 def plain_name(source: str) -> str:
-    """
+    """Turn one of dynamo's source expressions into the Python that it stands for.
+
     >>> plain_name("L['self']._modules['layers']._modules['0']._buffers['slots']")
     'self.layers[0].slots'
     """
@@ -34,21 +44,21 @@ def plain_name(source: str) -> str:
 
 
 @cache
-def owner_of(file: str) -> int:
+def owner_of(file: str) -> Owner:
     if file.startswith("<eval_with_key>"):  # an fx graph's code
-        return TORCH
+        return Owner.TORCH
     path = Path(file).resolve()
     if path.is_relative_to(Path(torch.__file__).resolve().parent):
-        return TORCH
+        return Owner.TORCH
     if path.is_relative_to(Path(__file__).resolve().parents[1]):
-        return SAFEOPS
+        return Owner.SAFEOPS
     roots = [sysconfig.get_path(name) for name in ("stdlib", "scripts")]
     roots += [*site.getsitepackages(), site.getusersitepackages()]
     installed = any(path.is_relative_to(Path(root).resolve()) for root in roots)
-    return LIBRARY if installed or file.startswith("<frozen ") else USER
+    return Owner.LIBRARY if installed or file.startswith("<frozen ") else Owner.USER
 
 
-def live_stack() -> list[Line]:
+def _live_stack() -> list[Line]:
     lines, frame = [], inspect.currentframe()
     while frame is not None:
         lines.append((frame.f_code.co_filename, frame.f_lineno or 0))
@@ -56,31 +66,33 @@ def live_stack() -> list[Line]:
     return lines[::-1]
 
 
-def innermost(stack: list[Line], least: int) -> Line | None:
-    return next((line for line in reversed(stack) if owner_of(line[0]) >= least), None)
+def innermost(stack: list[Line], least: Owner) -> Line | None:
+    return next(((file, n) for file, n in reversed(stack) if owner_of(file) >= least), None)
 
 
 def locate(stack: list[Line]) -> list[Line]:
-    """The user's innermost line, and then a library's if the matter lies deeper, in one.
+    """The user's innermost line, followed by a library's line if the stack goes on into one.
 
-    `stack` is from tracing, so it starts at the compiled function. Its callers are still running.
+    `stack` comes from tracing, so it starts at the compiled function. If it has no line of the
+    user's, we look among that function's callers, which are still running.
     """
-    user = innermost(stack, USER) or innermost(live_stack(), USER)
-    library = innermost(stack, LIBRARY)
+    user = innermost(stack, Owner.USER) or innermost(_live_stack(), Owner.USER)
+    library = innermost(stack, Owner.LIBRARY)
     return list(dict.fromkeys(line for line in (user, library) if line is not None))
 
 
 def show(line: Line) -> str:
-    text = linecache.getline(*line).strip()
-    return f"{printable(line[0])}:{line[1]}" + f": {shorten(text)}" * bool(text)
+    file, number = line
+    text = linecache.getline(file, number).strip()
+    return f"{printable(file)}:{number}" + f": {shorten(text)}" * bool(text)
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With each control character that a terminal would obey spelt out, but for those in `keep`."""
+    """Escape the control characters that a terminal would obey, except for those in `keep`."""
     return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 
 def shorten(text: str, most: int = 200) -> str:
-    """Printable, and on one line."""
+    """Make the text one printable line of at most `most` characters."""
     text = printable(" ".join(text.split()))
     return text if len(text) <= most else text[: most - 1] + "…"
