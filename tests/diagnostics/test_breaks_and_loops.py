@@ -63,6 +63,7 @@ def comprehend(xs):
     return torch.stack([x.tanh() + 1 for x in xs])
 
 
+@pytest.mark.quick_cases("*-None")
 @pytest.mark.parametrize("default_device", [None, "cpu"])
 @pytest.mark.parametrize(
     ("function", "line"), [(recur, "for x in"), (count_down, "while n"), (comprehend, "for x in")]
@@ -78,6 +79,7 @@ def test_a_long_loop_is_named_with_its_count(function, line, default_device):
     assert "TokenFSM" in finding.message
 
 
+@pytest.mark.quick_cases("False")
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_past_max_nodes_it_raises_before_the_back_end_starts(fullgraph):
     def backend(graph, inputs):
@@ -110,6 +112,7 @@ def test_recursion_is_stopped_by_its_line():
     assert_at(only(report, "unrolled_loop"), halve, "return xs[0]")
 
 
+@pytest.mark.thorough
 def test_a_loop_over_layers_a_short_loop_and_a_scan_are_fine():
     layers = [nn.Linear(2, 2) for _ in range(80)]
 

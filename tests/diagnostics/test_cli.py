@@ -118,6 +118,7 @@ def test_the_program_runs_as_under_python(command, script, capsys):
     assert (sys.argv, sys.path) == before
 
 
+@pytest.mark.thorough
 def test_json_is_all_that_stdout_holds(script):
     noise = "import atexit, os\nprint('mine')\nos.system('echo a child')\n"
     program = script(BROKEN + noise + "atexit.register(print, 'at exit')")

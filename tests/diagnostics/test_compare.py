@@ -88,6 +88,7 @@ def test_a_wrong_fake():
     assert_at(finding, mean, "first_half(x)")
 
 
+@pytest.mark.thorough
 def test_a_stale_float_is_found_where_torch_has_it():
     class Clamp(nn.Module):
         def __init__(self, bound):
@@ -130,6 +131,7 @@ def test_the_program_gets_the_same_results_writes_gradients_and_random_numbers()
     assert all(map(torch.equal, results, expected))
 
 
+@pytest.mark.thorough
 def test_random_results_are_left_out_and_the_others_are_not():
     def noisy(x, buffer):
         buffer[:2].uniform_()
@@ -143,6 +145,7 @@ def test_random_results_are_left_out_and_the_others_are_not():
     only(report, "mismatch")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mode", ["bfloat16", "autocast"])
 def test_rounding_is_no_mismatch(mode):
     layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0).to(DEVICE)
@@ -171,6 +174,7 @@ def in_tf32(graph, _):
     )
 
 
+@pytest.mark.quick_cases("matmul")
 @pytest.mark.parametrize(
     ("function", "kind"),
     [
@@ -223,6 +227,7 @@ def test_the_programs_own_error_passes_through():
     assert_clean(report, graphs=1)
 
 
+@pytest.mark.thorough
 def test_torch_func_is_compared():
     function = torch.func.vmap(torch.func.grad(lambda x: x.sin().sum()))
     with watch(compare=True) as report:

@@ -75,6 +75,7 @@ KILL = "os.kill(os.getpid(), signal.{}); threading.Event().wait()".format
 FOREVER = "threading.Thread(target=threading.Event().wait).start(); "
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("ending", "failed"),
     [
@@ -123,6 +124,7 @@ def test_the_programs_own_signal_handler_decides(check):
     assert outcome(check(program, "--json")) == (1, ["afterwards"], False)
 
 
+@pytest.mark.thorough
 def test_an_exception_in_a_thread_is_a_failure_and_is_shown_as_text(check):
     process = check("threading.Thread(target=getattr, args=(0, '\\x1b'), name='\\x1b').start()")
     assert process.returncode == 4
@@ -130,6 +132,7 @@ def test_an_exception_in_a_thread_is_a_failure_and_is_shown_as_text(check):
     assert "\x1b" not in process.stderr
 
 
+@pytest.mark.thorough
 def test_forks_end_as_they_would_and_only_the_parent_reports(check):
     program = """
         def status_of(child):
@@ -172,6 +175,7 @@ def test_a_daemon_thread_that_is_still_compiling(check):
     assert "Not checked, threads" in process.stdout
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "damage",
     [
@@ -191,6 +195,7 @@ def test_the_report_reaches_a_damaged_ascii_stdout(damage, check, tmp_path):
     assert not (tmp_path / "log").read_text()
 
 
+@pytest.mark.thorough
 def test_a_broken_pipe_sends_the_report_to_stderr(check):
     reader, writer = os.pipe()
     os.close(reader)

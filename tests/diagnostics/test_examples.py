@@ -33,6 +33,7 @@ def test_every_example_is_listed():
         assert {path.stem for path in (EXAMPLES / folder).glob("*.py")} == set(FINDINGS)
 
 
+@pytest.mark.quick_cases("moving_input")
 @pytest.mark.parametrize("name", FINDINGS)
 def test_broken(name):
     findings = check("broken", name).findings
@@ -43,6 +44,7 @@ def test_broken(name):
         assert len(finding.message.splitlines()) <= 4
 
 
+@pytest.mark.quick_cases("moving_input")
 @pytest.mark.parametrize("name", FINDINGS)
 def test_cured(name):
     report = check("cured", name)

@@ -64,6 +64,7 @@ def test_a_new_module_for_every_call():
     assert "`holder.slots`" in only(report, "moving_input").message
 
 
+@pytest.mark.quick_cases("24")
 @pytest.mark.parametrize("count", [24, 100])
 def test_one_graph_may_serve_many_layers(count):
     layers = [trace(nn.Sequential(nn.Linear(3, 3), Holder()).forward) for _ in range(count)]

@@ -45,6 +45,7 @@ def torchs_functions():
     return found
 
 
+@pytest.mark.quick_cases("KeyError")
 @pytest.mark.parametrize("error", [None, KeyError, KeyboardInterrupt])
 def test_leaving_restores_everything(error):
     with watch():  # loads the modules
@@ -105,6 +106,7 @@ def test_another_thread_is_covered():
     only(report, "graph_break")
 
 
+@pytest.mark.thorough
 def test_code_paths_come_from_cache_hits_too_and_include_the_backward_pass():
     sources = []
     for _ in range(2):
@@ -179,6 +181,7 @@ def test_bad_arguments(arguments):
         watch(**arguments)
 
 
+@pytest.mark.quick_cases("model")
 @pytest.mark.parametrize("compiled", ["model", "optimizer", "whole step"])
 def test_training_is_clean(compiled):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
@@ -198,6 +201,7 @@ def test_training_is_clean(compiled):
     assert_clean(report)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("faulty", [False, True])
 def test_only_the_models_own_breaks_count_under_ddp(faulty):
     class Model(nn.Linear):
@@ -220,6 +224,7 @@ def test_only_the_models_own_breaks_count_under_ddp(faulty):
         assert_clean(report, graphs=1)
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_is_covered_where_the_user_compiles_it():
     x = randn(1, 1, 16, 16)
@@ -230,6 +235,7 @@ def test_flex_attention_is_covered_where_the_user_compiles_it():
     assert_clean(report, graphs=1)
 
 
+@pytest.mark.thorough
 def test_a_stock_transformers_model_is_clean():
     pytest.importorskip("transformers")
     model = tiny_model(num_hidden_layers=3)
@@ -244,6 +250,7 @@ def test_a_stock_transformers_model_is_clean():
     assert_clean(report)
 
 
+@pytest.mark.quick_cases("reduce-overhead")
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_a_write_to_an_argument_matters_only_under_cuda_graphs(mode):
     with watch() as report:

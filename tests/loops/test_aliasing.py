@@ -35,6 +35,7 @@ def check_writes_stay_apart(program, backend, *inputs):
     assert len({x.untyped_storage().data_ptr() for x in [*results, *written]}) == 2 * len(results)
 
 
+@pytest.mark.quick_cases("*None", "2-aot_eager")
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("length", [0, 2])
 def test_scan(backend, length):
@@ -45,6 +46,7 @@ def test_scan(backend, length):
     check_writes_stay_apart(program, backend, inputs[0].T, *inputs[1:])
 
 
+@pytest.mark.quick_cases("None")
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_while_loop(backend):
     def program(init, other, steps):
@@ -58,6 +60,7 @@ def test_while_loop(backend):
         check_writes_stay_apart(program, backend, init, other, integer(steps))
 
 
+@pytest.mark.quick_cases("None")
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_result_of_no_steps_can_be_written_when_its_input_is_a_leaf(backend):
     def program(x):
@@ -68,6 +71,7 @@ def test_a_result_of_no_steps_can_be_written_when_its_input_is_a_leaf(backend):
     assert x.tolist() == [1, 1]
 
 
+@pytest.mark.thorough
 def test_a_write_to_the_inputs_after_the_loops_doesnt_reach_their_backward():
     a, xs, start = doubles(2), doubles(3, 2, grad=False), doubles(2, grad=False)
 

@@ -34,6 +34,7 @@ def compiled(program, backend="aot_eager"):
     return torch.compile(program, backend=backend, fullgraph=True)
 
 
+@pytest.mark.quick_cases("scan")
 @both_loops
 def test_a_parameter_first_read_without_grad_still_gets_one(ours, plain):
     a = double(2.0)
@@ -47,6 +48,7 @@ def test_a_parameter_first_read_without_grad_still_gets_one(ours, plain):
     assert_same(compiled(lambda: ours(step, init))(), plain(step, init), [a])
 
 
+@pytest.mark.thorough
 @both_loops
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_write_after_the_loop_doesnt_reach_its_backward(ours, plain, backend):
@@ -63,6 +65,7 @@ def test_a_write_after_the_loop_doesnt_reach_its_backward(ours, plain, backend):
     assert b == 4
 
 
+@pytest.mark.thorough
 @both_loops
 def test_only_what_depends_on_a_parameter_needs_a_gradient(ours, plain):
     a = double(2.0)
@@ -76,6 +79,7 @@ def test_only_what_depends_on_a_parameter_needs_a_gradient(ours, plain):
     assert_same(result, plain(step, init), [a])
 
 
+@pytest.mark.thorough
 def test_a_detached_y_needs_no_gradient():
     a, xs = double(2.0), double([1.0, 2.0, 3.0], grad=False)
     _, ys = compiled(lambda: scan(lambda c, x: (c * a + x, (c, c.detach())), xs[0], xs))()
@@ -94,6 +98,7 @@ class Product(torch.autograd.Function):
         return gradient * y, gradient * x
 
 
+@pytest.mark.thorough
 @both_loops
 def test_an_autograd_function_in_a_step(ours, plain):
     a, init = doubles(2, 2), (doubles(2, 2),)
@@ -104,6 +109,7 @@ def test_an_autograd_function_in_a_step(ours, plain):
     assert_same(compiled(lambda: ours(step, init))(), plain(step, init), [a, *init])
 
 
+@pytest.mark.thorough
 @both_loops
 def test_loops_in_an_autograd_function(ours, plain):
     class TimesCube(torch.autograd.Function):
@@ -122,6 +128,7 @@ def test_loops_in_an_autograd_function(ours, plain):
     assert_same(result, plain(lambda x: (x * a,), (x,))[0], [x, a])
 
 
+@pytest.mark.thorough
 def test_a_checkpoint_and_a_cond_in_a_step():
     a, b, c, xs = double(0.5), double(1.5), double(2.5), double([1.0, 2.0])
 

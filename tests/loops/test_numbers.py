@@ -29,6 +29,7 @@ def in_a_step_first(scan, _, xs, settings):
     return last + xs * settings.rate
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("program", "dynamic", "grad"),
     [

@@ -42,6 +42,7 @@ def check(program, backend="aot_eager", budget=1.0):
     assert len(ys.unique(dim=0)) == 4
 
 
+@pytest.mark.quick_cases("aot_eager-0.0")
 @pytest.mark.parametrize(
     ("backend", "budget"),
     [("eager", 0.0), ("aot_eager", 0.0), ("aot_eager", 0.1), ("aot_eager", 0.5), ("inductor", 0.0)],
@@ -50,21 +51,25 @@ def test_scan_under_a_memory_budget(backend, budget):
     check(partial(each, noisy), backend, budget)
 
 
+@pytest.mark.thorough
 def test_a_loop_within_a_scan_under_a_memory_budget():
     check(partial(each, lambda x: x * summed_noise(x.detach())), budget=0.0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_loop_without_gradients_under_a_memory_budget(backend):
     check(summed_noise, backend, budget=0.0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("budget", [0.0, 1.0])
 def test_a_checkpoint_within_a_step(budget):
     step = partial(recomputed, lambda x: F.dropout(x) * torch.randn_like(x))
     check(partial(each, step), budget=budget)
 
 
+@pytest.mark.thorough
 def test_a_checkpoint_around_a_loop_without_gradients():
     program = partial(recomputed, lambda xs: each(F.dropout, xs.detach()) * xs)
     if torch.__version__ < "2.12":
@@ -74,6 +79,7 @@ def test_a_checkpoint_around_a_loop_without_gradients():
             check(program)
 
 
+@pytest.mark.thorough
 def test_unrolled_steps_draw_their_own_numbers():
     like = torch.ones(32, device=DEVICE)
     check(partial(each, lambda x: x * torch.randn_like(like), unroll=2))

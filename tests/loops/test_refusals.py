@@ -51,10 +51,15 @@ BAD_CALLS = [
 
 
 @pytest.mark.parametrize(("call", "error", "message"), BAD_CALLS)
-def test_bad_input_gets_one_error_in_eager_and_compiled(call, error, message):
-    x = torch.ones(5, 3, device=DEVICE)
+def test_bad_input_is_refused(call, error, message):
     with pytest.raises(error, match=re.escape(message)):
-        call(x)
+        call(torch.ones(5, 3, device=DEVICE))
+
+
+@pytest.mark.quick_cases("*unroll must be at least*", "*no axes*")
+@pytest.mark.parametrize(("call", "error", "message"), BAD_CALLS)
+def test_bad_input_gets_the_same_error_compiled(call, error, message):
+    x = torch.ones(5, 3, device=DEVICE)
     # With fullgraph, dynamo wraps whatever the code raises.
     with pytest.raises(TorchDynamoException, match=re.escape(message)):
         torch.compile(call, backend="eager", fullgraph=True, dynamic=True)(x)
@@ -84,6 +89,7 @@ def closes_over_a_complex_number(a):
     return while_loop(lambda x: x < 8, lambda x: ((x * z).real,), (a,))[0]
 
 
+@pytest.mark.quick_cases("writes_in_place*")
 @pytest.mark.parametrize(
     ("program", "message", "value", "gradient"),
     [

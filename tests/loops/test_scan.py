@@ -52,6 +52,7 @@ def test_eager_equals_the_plain_loop(length, reverse):
     check_tagger(model, model, length)
 
 
+@pytest.mark.thorough
 def test_new_lengths_share_one_graph():
     model = Tagger(reverse=True, unroll=3)
     compiled, graphs = compile_counting(model, dynamic=True)
@@ -60,6 +61,7 @@ def test_new_lengths_share_one_graph():
     assert len(graphs) == 1
 
 
+@pytest.mark.quick_cases("1-True")
 @pytest.mark.parametrize(("unroll", "dynamic"), [(1, True), (8, False), (8, True)])
 def test_inductor_runs_a_state_machine_without_fullgraph(unroll, dynamic):
     table = torch.randint(5, (5, 7), device=DEVICE)
@@ -77,6 +79,7 @@ def test_inductor_runs_a_state_machine_without_fullgraph(unroll, dynamic):
     assert len(graphs) == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_gradient_passes_through_a_carry_that_starts_without_one(backend):
     a = double(2.0)
@@ -93,6 +96,7 @@ def test_gradient_passes_through_a_carry_that_starts_without_one(backend):
         assert torch.autograd.grad(product, a)[0] == gradient
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("unroll", [1, 3])
 def test_one_step(unroll):
     a, xs = double(2.0), doubles(1, 2)
@@ -116,11 +120,13 @@ def test_no_step(compiled):
     assert torch.autograd.grad(carry.sum(), init)[0].tolist() == [1, 1, 1]
 
 
+@pytest.mark.thorough
 def test_no_carry():
     a, xs = double(2.0), doubles(3)
     check(lambda loop, xs: loop(lambda _, x: (None, a * x), None, xs), xs, inputs=[a, xs])
 
 
+@pytest.mark.thorough
 def test_padded_steps_leave_no_nan():
     """One more step would take the root of a negative carry, and a zero x would divide by zero."""
     a, xs = double(1.0), double([1.0, 1.0, 0.1])
@@ -132,6 +138,7 @@ def test_padded_steps_leave_no_nan():
     check(program, xs, inputs=[a, xs])
 
 
+@pytest.mark.thorough
 def test_strides_may_change_and_closures_may_alias():
     weight, init, xs = doubles(4, 4), doubles(4, 4), doubles(3, 4, 4)
 
@@ -146,6 +153,7 @@ def test_strides_may_change_and_closures_may_alias():
     check(program, xs, inputs=[weight, init, xs])
 
 
+@pytest.mark.thorough
 def test_closed_over_floats_with_dynamic_shapes():
     def program(loop, xs, rate):
         scale = xs.shape[1] ** -0.5
@@ -167,6 +175,7 @@ def test_backward_uses_the_forwards_dropout_mask():
     assert torch.equal(torch.autograd.grad(ys.sum(), xs)[0], ys)
 
 
+@pytest.mark.thorough
 def test_autocast_and_a_default_device():
     layer, xs = nn.Linear(4, 4, device=DEVICE), randn(3, 2, 4)
 
@@ -181,6 +190,7 @@ def test_autocast_and_a_default_device():
     assert_same(result, expected, list(layer.parameters()), torch.float16)
 
 
+@pytest.mark.thorough
 def test_a_scan_within_a_scan():
     a, xs = double(0.5), doubles(3, 2)
 

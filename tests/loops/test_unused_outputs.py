@@ -28,6 +28,7 @@ def repeat(loop, step, *init, times=3):
     return loop(lambda n, *_: n < times, lambda n, *c: (n + 1, *step(*c)), (count, *init))[1:]
 
 
+@pytest.mark.quick_cases("eager-*")
 @pytest.mark.parametrize(
     ("backend", "unroll", "dynamic"), [("eager", 1, False), ("aot_eager", 2, True)]
 )
@@ -44,6 +45,7 @@ def test_unused_parts_of_y(backend, unroll, dynamic):
     check(program, [a, xs], backend=backend, dynamic=dynamic)
 
 
+@pytest.mark.thorough
 def test_a_y_that_is_returned_but_gets_no_gradient():
     a, xs = double(2.0), double([1.0, 2.0, 3.0])
 
@@ -53,6 +55,7 @@ def test_a_y_that_is_returned_but_gets_no_gradient():
     check(program, [a, xs], lambda result: result[0], "inductor")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("returned", [False, True])
 def test_an_unused_carry_of_a_while_loop(returned):
     a, x = double(2.0), double([0.0, 1.0])
@@ -64,6 +67,7 @@ def test_an_unused_carry_of_a_while_loop(returned):
     check(program, [a, x], lambda result: result[0], "inductor" if returned else "aot_eager")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("unroll", [1, 2])
 def test_a_carry_that_only_the_last_step_leaves_unused(unroll):
     init, xs = double(5.0), double([1.0, 1.0, 1.0])
@@ -74,6 +78,7 @@ def test_a_carry_that_only_the_last_step_leaves_unused(unroll):
     check(program, [init, xs])
 
 
+@pytest.mark.thorough
 def test_a_step_that_writes_to_its_own_tensors():
     xs = double([[0.0, 1.0], [2.0, 3.0]])
 
@@ -85,6 +90,7 @@ def test_a_step_that_writes_to_its_own_tensors():
     check(lambda scan, _: scan(step, torch.zeros_like(xs[0]), xs)[0], [xs])
 
 
+@pytest.mark.thorough
 def test_an_unused_output_of_an_outer_loop_that_an_inner_loop_computes():
     xs = double([[0.0, 1.0], [2.0, 3.0]])
 
@@ -97,6 +103,7 @@ def test_an_unused_output_of_an_outer_loop_that_an_inner_loop_computes():
     check(program, [xs])
 
 
+@pytest.mark.thorough
 def test_what_only_unused_outputs_depend_on_gets_no_gradient():
     """Zeros would turn to NaN before the loop, and an optimizer would decay the parameter."""
     a, head, frozen, first = double(2.0), double([[0.0]]), double(3.0), double(0.0)
@@ -116,6 +123,7 @@ def test_what_only_unused_outputs_depend_on_gets_no_gradient():
     check(program, [a, head, frozen, first, xs, extra])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("times", [0, 2])
 def test_what_only_an_unused_carry_depends_on_gets_no_gradient(times):
     a, b, x, first = double(2.0), double(0.0), double(3.0), double(0.0)
@@ -130,6 +138,7 @@ def test_what_only_an_unused_carry_depends_on_gets_no_gradient(times):
     check(program, [b, first, a if times else x])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("unroll", [1, 4])
 def test_a_used_output_keeps_its_infinite_and_nan_gradients(unroll):
     xs = double([[0.0, -1.0], [4.0, 1.0]])

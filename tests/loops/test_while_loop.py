@@ -24,6 +24,7 @@ def prepare(program, backend="aot_eager", **options):
     return torch.compile(function, backend=backend, **options) if backend else function
 
 
+@pytest.mark.quick_cases("None", "aot_eager")
 @pytest.mark.parametrize("backend", [None, "eager", "aot_eager"])
 def test_gradient_passes_through_a_carry_that_starts_without_one(backend):
     a = double(2.0)
@@ -38,6 +39,7 @@ def test_gradient_passes_through_a_carry_that_starts_without_one(backend):
         assert torch.autograd.grad(result, a)[0] == gradient
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_no_step_runs_that_cond_forbids(backend):
     """After the last value, a step would index out of range and take a negative number's root."""
@@ -56,6 +58,7 @@ def test_no_step_runs_that_cond_forbids(backend):
     assert len(graphs) == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("training", [False, True])
 def test_modules_pytrees_aliases_and_strides(training):
     layers = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)).to(DEVICE, torch.float64)
@@ -76,6 +79,7 @@ def test_modules_pytrees_aliases_and_strides(training):
             assert_same(run(x, steps), program(plain_while_loop, x, steps), inputs)
 
 
+@pytest.mark.quick_cases("None")
 @pytest.mark.parametrize("backend", [None, "inductor"])
 def test_cond_may_return_a_python_bool(backend):
     def program(loop, x):
@@ -85,6 +89,7 @@ def test_cond_may_return_a_python_bool(backend):
     assert [run(integer(start))[0].item() for start in (1, 10)] == [13, 10]
 
 
+@pytest.mark.thorough
 def test_autocast_and_a_default_device():
     layer, x = nn.Linear(4, 4, device=DEVICE), randn(2, 4)
 
@@ -98,6 +103,7 @@ def test_autocast_and_a_default_device():
     assert_same(result, expected, list(layer.parameters()), torch.float16)
 
 
+@pytest.mark.thorough
 def test_the_backward_overwrites_no_closed_over_tensor():
     def program(outer, inner, xs, factor):
         last, ys = inner(lambda c, x: (torch.tanh(c + x), c * x), factor, xs, unroll=4)
@@ -112,6 +118,7 @@ def test_the_backward_overwrites_no_closed_over_tensor():
     assert all(map(torch.equal, inputs, copies))
 
 
+@pytest.mark.thorough
 def test_a_scan_within_a_while_loop():
     a, xs = double(2.0), double([0.5, 1.5])
 
@@ -125,6 +132,7 @@ def test_a_scan_within_a_while_loop():
     assert_same(result, program(plain_while_loop, plain_scan, xs), [a, xs])
 
 
+@pytest.mark.thorough
 def test_a_while_loop_within_a_scan():
     def program(inner, outer, limits):
         def step(x, limit):
