@@ -8,6 +8,7 @@ from safeops._checks import (
     FLOAT_DTYPES,
     check_device,
     check_eps,
+    check_flag,
     check_scale,
     check_tensor,
     refuse_forward_mode,
@@ -112,6 +113,9 @@ def check_call(call: Call) -> Call:
     """The same call, with q, k and v as autocast has them."""
     check_backend(call.backend)
     refuse_forward_mode("linear_attention")
+    for name in "output_final_state", "normalize", "qk_l2norm", "head_first":
+        if isinstance(getattr(call, name), str):  # numbers and None serve as flags
+            check_flag(name, getattr(call, name))
     q, k, v = prepare_tokens(
         call.q,
         call.k,

@@ -227,10 +227,8 @@ def backward(
     needs_states = per_token is not None or d_beta is not None
     layout, d_state = _start(inputs, [dq, dk, dv, per_token, d_beta])
     layout.pass_through(d_final, d_initial)
-    d_result_of, interval = (
-        _ResultGradient(inputs, outputs, d_out, layout),
-        math.isqrt(layout.steps),
-    )
+    d_result_of = _ResultGradient(inputs, outputs, d_out, layout)
+    interval = math.isqrt(layout.steps)
     checkpoints: dict[int, Tensor] = {}
 
     def backward_in_time() -> Iterator[tuple[int, _Chunk, Tensor | None]]:

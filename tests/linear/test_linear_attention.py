@@ -242,6 +242,7 @@ def test_swapped_axes_draw_a_warning(backend, compiled):
         ({"initial_state": torch.ones(2, 3, 8, 4).half()}, TypeError, "must be float32"),
         ({"scale": torch.ones(())}, TypeError, "scale must be a float"),
         ({"scale": float("nan")}, ValueError, "finite"),
+        ({"normalize": "False"}, TypeError, "normalize must be a bool"),
         ({"backend": "cuda"}, ValueError, "backend must be one of"),
     ],
 )
