@@ -4,10 +4,8 @@
 """
 
 from safeops_kernels.args import LinearInputs, LinearOutputs
-from safeops_kernels.common.padding import mask_by_status_, zero_padding
 from safeops_kernels.delta import launch as delta
 from safeops_kernels.linear import launch as additive
-from safeops_kernels.linear import recurrent
 from safeops_kernels.state.advance import Step, advance
 from safeops_kernels.state.convolve import convolve
 from safeops_kernels.state.screen import refusals
@@ -18,8 +16,4 @@ __all__ = ["advance", "convolve", "recur", "refusals"]
 def recur(step: Step, problem: LinearInputs, outputs: LinearOutputs) -> None:
     problem = problem._replace(state_rows=step.homes)
     forward = additive.forward if problem.beta is None else delta.forward
-    if recurrent.suits(problem):  # that kernel reads the marks
-        forward(problem, outputs)
-    else:
-        forward(zero_padding(problem, step.homes.status), outputs)
-        mask_by_status_(outputs.out, step.homes.status)
+    forward(problem, outputs)

@@ -79,10 +79,10 @@ def test_a_prefill_whose_time_is_cut_across_the_gpu():
 
     model = Model("decay", heads=1)
     cache, stream = model.make_cache(2, "triton"), model.stream(2100)
-    with spy(passes, "carry") as carry:
+    with spy(passes, "gather_states") as gathers:  # which only a split of time needs
         for start, stop in (0, 5), (5, 2099), (2099, 2100):
             check(model, cache, stacked(piece(stream, start, stop)), [1])
-    assert carry.call_count == 1
+    assert gathers.call_count == 1
 
 
 def test_float64():
