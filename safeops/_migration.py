@@ -1,7 +1,7 @@
 """Opens what earlier versions pickled. Nothing else in safeops knows their names or their layout.
 
 Pickle finds a class by importing its module and asking for its name. Importing any module of ours
-imports safeops first, which makes each old module answer for the names in `MOVED_CLASSES`.
+imports safeops first, which makes each old module answer for the names in `MOVED_NAMES`.
 """
 
 import gc
@@ -19,23 +19,28 @@ from safeops.hf.packing import PackingMixin
 from safeops.hf.subclass import adapt
 
 # An old module must be gone, or be one that `import safeops` loads.
-MOVED_CLASSES = {
+MOVED_NAMES = {
     "safeops.cache.state.module:StateCache": "safeops.cache.state:StateCache",
     "safeops.hf.attention:Route": "safeops._migration:OldForward",
+    "safeops.hf.delta:use_linear_attention": "safeops.hf:use_linear_attention",
     "safeops.hf.generation:GenerationCache": "safeops.hf.generation_cache:GenerationCache",
     "safeops.hf.generation:MaskMaker": "safeops._migration:OldMaskFunction",
     "safeops.hf.generation:_Layer": "safeops.hf.generation_cache:_Layer",
+    "safeops.hf.install:make_cache": "safeops.hf:make_cache",
     "safeops.hf.packing:PackedBody": "safeops.hf.packing:PackingMixin",
     "safeops.hf.progress:Extent": "safeops.hf.generation_cache:CachedTokens",
     "safeops.hf.progress:Progress": "safeops.hf.generation_cache:Progress",
     "safeops.hf.routing:RoutedBody": "safeops.hf.generate:BaseModelMixin",
     "safeops.hf.routing:RoutedModel": "safeops.hf.generate:CausalLMMixin",
+    "safeops.linear.attention:linear_attention": "safeops:linear_attention",
+    "safeops.loops.functions:scan": "safeops:scan",
+    "safeops.loops.functions:while_loop": "safeops:while_loop",
 }
 OLD_LAYERS_MODULE = "safeops.hf.delta"  # It had a subclass of each gated-delta layer.
 
 
 def alias_moved_modules() -> None:
-    for name in {path.partition(":")[0] for path in MOVED_CLASSES} | {OLD_LAYERS_MODULE}:
+    for name in {path.partition(":")[0] for path in MOVED_NAMES} | {OLD_LAYERS_MODULE}:
         module = sys.modules.setdefault(name, ModuleType(name))
         vars(module)["__getattr__"] = partial(_find_class, name)
 
@@ -43,7 +48,7 @@ def alias_moved_modules() -> None:
 def _find_class(module: str, name: str) -> Any:
     if module == OLD_LAYERS_MODULE and name in GATED_DELTA_LAYERS:
         return type(name, (OldGatedDeltaLayer,), {})
-    if (path := MOVED_CLASSES.get(f"{module}:{name}")) is None:
+    if (path := MOVED_NAMES.get(f"{module}:{name}")) is None:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
     return resolve_name(path)
 

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.helpers import run_python
 
 USE_EVERY_BLOCK = """

@@ -12,7 +12,6 @@ from safeops._compat.modules import (
     has_forward_hooks,
 )
 from safeops._compat.numbers import constant, plain_tensors
-from safeops._compat.ops import define_mutating_op, define_op
 from safeops._compat.pytrees import register_dataclass, register_namedtuple
 
 __all__ = [
@@ -21,8 +20,6 @@ __all__ = [
     "ModuleWithTables",
     "alias_module",
     "constant",
-    "define_mutating_op",
-    "define_op",
     "detach_buffers",
     "has_forward_hooks",
     "in_forward_mode_ad",

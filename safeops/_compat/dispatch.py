@@ -31,7 +31,10 @@ def _are_plain(values: Sequence[Any]) -> bool:
         if not _PLAIN_TYPES.issuperset(map(type, values := flat)):
             return False
     tensors = [x for x in values if type(x) in _PLAIN_TENSORS]
-    return bool(tensors) and not tensors[0].is_meta and not any(map(Tensor.is_neg, tensors))
+    if not tensors or tensors[0].is_meta:
+        return False
+    # The memory of these two kinds doesn't hold their values until the dispatcher resolves them.
+    return not any(map(Tensor.is_neg, tensors)) and not any(map(Tensor._is_zerotensor, tensors))
 
 
 def dispatcher_is_idle(values: Sequence[Any]) -> bool:

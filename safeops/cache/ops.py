@@ -10,7 +10,7 @@ from safeops.cache import backends, fp8, torch_host, validate_host
 from safeops.cache.backends import CacheBackend, is_triton, select_backend
 from safeops.cache.errors import bad_index
 from safeops.linear import torch_chunk
-from safeops.linear.ops import _kernels as triton_backend
+from safeops.linear.ops import triton_backend
 from safeops_kernels.args import (
     Index,
     KVBuffers,

@@ -230,7 +230,12 @@ def permuted(x):
     return x.permute(axes).contiguous().permute(axes)
 
 
-@pytest.mark.quick_cases("contiguous-*-delta-torch", "contiguous-KVCache-ring-torch", "contiguous-S*-torch", "contiguous-*fsm-torch")
+@pytest.mark.quick_cases(
+    "contiguous-*-delta-torch",
+    "contiguous-KVCache-ring-torch",
+    "contiguous-S*-torch",
+    "contiguous-*fsm-torch",
+)
 @op_blocks
 @pytest.mark.parametrize("layout", [torch.clone, permuted], ids=["contiguous", "permuted"])
 def test_6_opcheck(block, layout, monkeypatch):

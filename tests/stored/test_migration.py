@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from safeops._migration import MOVED_CLASSES
+from safeops._migration import MOVED_NAMES
 from safeops.hf import make_cache
 from tests.helpers import assert_near, tiny_model
 from tests.hf.test_make_cache import one_prompt, tensor
@@ -29,10 +29,10 @@ def old_class(module, name, base=object):
         yield cls
 
 
-@pytest.mark.parametrize("old", MOVED_CLASSES)
+@pytest.mark.parametrize("old", MOVED_NAMES)
 def test_pickle_finds_each_moved_class(old):
     module, name = old.split(":")
-    assert pickle.loads(f"c{module}\n{name}\n.".encode()) is resolve_name(MOVED_CLASSES[old])
+    assert pickle.loads(f"c{module}\n{name}\n.".encode()) is resolve_name(MOVED_NAMES[old])
     assert not hasattr(sys.modules[module], "another_name")
 
 

@@ -1,6 +1,5 @@
 """What the launchers need to know of a device to pick tiles and grids."""
 
-from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -35,11 +34,6 @@ def describe(device: torch.device) -> Hardware:
         properties.shared_memory_per_block_optin,
         properties.major,
     )
-
-
-def device_of(tensor: torch.Tensor) -> AbstractContextManager[object]:
-    """Triton launches on the current GPU, which need not be the tensor's."""
-    return torch.cuda.device_of(tensor)
 
 
 # Triton has these two as well, behind a wrapper that costs microseconds at every launch.

@@ -1,19 +1,14 @@
-"""What the kernels share: small device functions, and helpers for their launchers."""
+"""Small device functions that all kernels share."""
 
 import math
-from collections.abc import Callable
-from contextvars import copy_context
 
 import torch
 import triton
 import triton.language as tl
 
 from safeops_kernels import args
-from safeops_kernels.common.hardware import device_of
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-# Triton 3.9 warns unless this is stated, because 3.10 stops fusing multiply-adds by default.
-LAUNCH_OPTIONS = {"enable_fp_fusion": True}
 LOG2_E = tl.constexpr(math.log2(math.e))
 PADDING, VALID, REFUSED = map(tl.constexpr, (args.PADDING, args.VALID, args.REFUSED))
 SMALLEST_DOT = tl.constexpr(16)  # no side of a matrix product may be shorter
@@ -25,17 +20,6 @@ ABSENT = torch.empty(0, dtype=torch.float32, device="cpu")
 
 def or_absent(x: torch.Tensor | None) -> torch.Tensor:
     return ABSENT if x is None else x
-
-
-def launching_on(like: torch.Tensor, launch: Callable[..., None], *arguments: object) -> None:
-    """Call `launch` on a tensor's GPU, with the scratch memory that descriptors are built in."""
-
-    def call() -> None:
-        triton.set_allocator(lambda size, *_: like.new_empty(size, dtype=torch.int8))
-        launch(*arguments)
-
-    with device_of(like):
-        copy_context().run(call)  # in a copy, so that the user's own allocator stays set
 
 
 @triton.jit
