@@ -2,13 +2,14 @@
 
 import inspect
 import os
-import sys
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import settings
+
+from safeops._plans import forget_plans
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -39,8 +40,7 @@ def pytest_runtest_setup(item):
 def _fresh_start():
     torch.manual_seed(0)
     torch.compiler.reset()
-    if launch := sys.modules.get("safeops_kernels.common.launch"):
-        launch.forget_plans()  # some tests change the tiles
+    forget_plans()  # some tests change the tiles
     with torch._dynamo.config.patch(recompile_limit=8):  # transformers' generate raises it for good
         yield
     torch.set_default_device(None)  # some examples set it

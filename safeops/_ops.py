@@ -20,6 +20,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar, get_type_hints
 import torch
 from torch import Tensor
 
+from safeops import _plans
 from safeops._compat import dispatch
 from safeops._compat.frames import skipped, untraced
 
@@ -114,11 +115,15 @@ def define_op(
             fields: list[Any] = []
             for argument, is_record in zip(given, are_records, strict=True):
                 fields += argument if is_record else (argument,)
-            if torch.compiler.is_compiling() or not dispatch.dispatcher_is_idle(fields):
+            if (
+                torch.compiler.is_compiling()
+                or (dispatch.in_function_mode() and not _plans.is_recording())
+                or not dispatch.dispatcher_is_idle(fields)
+            ):
                 result: R = op(*[fields[i] for i in order])
                 return result
             if written:
-                dispatch.note_writes([fields[i] for i in written_fields if fields[i] is not None])
+                _plans.note_writes([fields[i] for i in written_fields if fields[i] is not None])
             return function(*args, **kwargs)
 
         # Dynamo inlines it into a graph, but must never compile it or the back ends on their own.

@@ -37,17 +37,45 @@ def _are_plain(values: Sequence[Any]) -> bool:
     return not any(map(Tensor.is_neg, tensors)) and not any(map(Tensor._is_zerotensor, tensors))
 
 
-def dispatcher_is_idle(values: Sequence[Any]) -> bool:
-    """Whether the dispatcher would do nothing with these arguments but call the op's function."""
-    return not (
+in_function_mode = torch._C._is_torch_function_mode_enabled
+
+
+def _is_observed() -> bool:
+    """Whether anything but a torch function mode wants to see the ops that run."""
+    return bool(
         torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch._C._autograd._profiler_enabled()
-        or not _are_plain(values)
-        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*values))
     )
+
+
+def dispatcher_is_idle(values: Sequence[Any]) -> bool:
+    """Whether the dispatcher would do nothing with these arguments but call the op's function."""
+    return not _is_observed() and _are_plain(values) and not needs_gradient(values)
+
+
+def plannable_modes() -> tuple[object, ...] | None:
+    """The modes that a launch plan depends on, beyond `tensor_guard`'s. None if none can apply."""
+    if not torch.cuda.is_initialized() or in_function_mode() or _is_observed():
+        return None
+    return torch.is_grad_enabled(), torch.get_autocast_dtype("cuda"), forward_ad._current_level
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Dynamo's quick test for tensors of the same kinds, sizes and strides, in the same modes."""
+    guards: Any = torch._C._dynamo.guards
+    check: Callable[..., bool] = guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
+
+
+def current_stream(x: Tensor) -> int | None:
+    """The stream on x's GPU, or None unless that is the current device."""
+    if not x.is_cuda or (device := x.get_device()) != torch._C._cuda_getDevice():
+        return None
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def below_autograd(op: Any, run: Callable[..., Any], keys: Any, values: Sequence[object]) -> Any:

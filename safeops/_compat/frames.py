@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+F = TypeVar("F", bound=Callable[..., Any])
 
-def skipped(function: Callable[..., Any], *, recursive: bool = False) -> Callable[..., Any]:
+
+def skipped(function: F, *, recursive: bool = False) -> F:
     """Keep dynamo from compiling this function when it is called from a frame that dynamo skips.
 
     With `recursive`, that goes for the functions that it calls too.

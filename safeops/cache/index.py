@@ -40,6 +40,9 @@ class CacheIndex:
     cu_seqlens: Tensor | None = field(default=None, kw_only=True)
     stamps: Tensor | None = field(default=None, kw_only=True)
 
+    def _plan_parts(self) -> tuple[object, ...]:
+        return self.positions, self.rows, self.page_table, self.cu_seqlens, self.stamps
+
 
 register_dataclass(CacheIndex, "safeops.CacheIndex", since_format_2=["stamps"])
 

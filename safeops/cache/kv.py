@@ -18,6 +18,7 @@ from safeops._checks import (
     refuse_forward_mode,
 )
 from safeops._compat import ModuleWithPrivateState, constant
+from safeops._plans import planned
 from safeops.cache import ops
 from safeops.cache.errors import raise_recorded
 from safeops.cache.index import CacheIndex, RowIds, as_row_pairs, by_rows, unpack_index
@@ -154,20 +155,12 @@ class KVCache(ModuleWithPrivateState):
         sinks: Tensor | None = None,
     ) -> Tensor:
         """`write`, then `attend`."""
-        buffers = self._kv_buffers()
-        query, new = _prepare_query(buffers, q, scale, softcap, sinks), _prepare_new(buffers, k, v)
-        (batch, length, _, _), (q_batch, q_length, _, _) = k.shape, q.shape
-        if (q_batch, q_length) != (batch, length):
-            raise ValueError(
-                f"q must start with [batch, time] = {[batch, length]} like k, got {list(q.shape)}."
-            )
-        out = ops.kv_write_attend(buffers, self._index(buffers, index, k), new, query, self.backend)
-        return refuse_gradients(out if query.q is q else out.to(q.dtype), q, k, v, sinks)
+        return self._attend(Query(q, scale, softcap, sinks), NewKV(k, v), index)
 
     def write(self, k: Tensor, v: Tensor, index: CacheIndex | Tensor) -> None:
         """Store k and v, both `[batch, time, num_kv_heads, head_dim]`. Padding is skipped."""
         buffers = self._kv_buffers()
-        new = _prepare_new(buffers, k, v)
+        new = _prepare_new(buffers, NewKV(k, v))
         ops.kv_write(buffers, self._index(buffers, index, k), new, self.backend)
 
     def attend(
@@ -190,10 +183,25 @@ class KVCache(ModuleWithPrivateState):
         Returns:
             A tensor like q, with zeros for padding.
         """
-        buffers = self._kv_buffers()
-        query = _prepare_query(buffers, q, scale, softcap, sinks)
-        out = ops.kv_attend(buffers, self._index(buffers, index, q), query, self.backend)
-        return refuse_gradients(out if query.q is q else out.to(q.dtype), q, sinks)
+        return self._attend(Query(q, scale, softcap, sinks), None, index)
+
+    @planned
+    def _attend(self, given: Query, new: NewKV | None, index: CacheIndex | Tensor) -> Tensor:
+        buffers, q = self._kv_buffers(), given.q
+        query = _prepare_query(buffers, given)
+        if new is None:
+            out = ops.kv_attend(buffers, self._index(buffers, index, q), query, self.backend)
+        else:
+            prepared = _prepare_new(buffers, new)
+            if q.shape[:2] != new.k.shape[:2]:
+                raise ValueError(
+                    f"q must start with [batch, time] = {list(new.k.shape[:2])} like k, "
+                    f"got {list(q.shape)}."
+                )
+            found = self._index(buffers, index, q)
+            out = ops.kv_write_attend(buffers, found, prepared, query, self.backend)
+        out = out if query.q is q else out.to(q.dtype)
+        return refuse_gradients(out, q, given.sinks, *new or ())
 
     def copy_rows(self, source: RowIds, target: RowIds, *, length: int | None = None) -> None:
         """Copy rows, or a paged cache's pages. All are read before any is written.
@@ -221,6 +229,9 @@ class KVCache(ModuleWithPrivateState):
         super().__setstate__(state)
         if not hasattr(self, "_ledger"):  # format 1
             self._add_exact_buffer("_ledger", lambda: full_ledger(self.keys, ring=self.ring))
+
+    def _plan_parts(self) -> tuple[object, ...]:
+        return *self._buffers.values(), self.window, self.is_paged, self.backend
 
     def _kv_buffers(self) -> KVBuffers:
         found = self._state_buffers()
@@ -312,8 +323,8 @@ def _prepare(name: str, x: Tensor, keys: Tensor) -> Tensor:
     return detached(x).to(dtype)
 
 
-def _prepare_new(buffers: KVBuffers, k: Tensor, v: Tensor) -> NewKV:
-    k, v = _prepare("k", k, buffers.keys), _prepare("v", v, buffers.keys)
+def _prepare_new(buffers: KVBuffers, new: NewKV) -> NewKV:
+    k, v = _prepare("k", new.k, buffers.keys), _prepare("v", new.v, buffers.keys)
     _, _, kv_heads, head_dim = buffers.keys.shape
     if len(shape := k.shape) != 4 or shape[2] != kv_heads or shape[3] != head_dim:
         raise ValueError(
@@ -325,9 +336,8 @@ def _prepare_new(buffers: KVBuffers, k: Tensor, v: Tensor) -> NewKV:
     return NewKV(k, v)
 
 
-def _prepare_query(
-    buffers: KVBuffers, q: Tensor, scale: float | None, softcap: float | None, sinks: Tensor | None
-) -> Query:
+def _prepare_query(buffers: KVBuffers, given: Query) -> Query:
+    q, scale, softcap, sinks = given
     if scale is not None:
         check_scale(scale)
         scale = constant(scale)

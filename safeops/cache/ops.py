@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from safeops._ops import define_op
+from safeops._plans import holds, planned
 from safeops.cache import backends, fp8, torch_host, validate_host
 from safeops.cache.backends import CacheBackend, is_triton, select_backend
 from safeops.cache.errors import bad_index
@@ -22,6 +23,7 @@ from safeops_kernels.args import (
     Query,
 )
 from safeops_kernels.cache.formats import FILLED, STAMPS, WRITES, Fault
+from safeops_kernels.common.launch import is_aligned
 from safeops_kernels.limits import MAX_TOKENS, attention_obstacle, fp8_obstacle, group_obstacle
 
 # KVCache
@@ -44,12 +46,16 @@ def _kv_backend(
     return chosen
 
 
+def _are_apart(keys: Tensor, values: Tensor, k: Tensor, v: Tensor) -> bool:
+    own = keys.untyped_storage().data_ptr(), values.untyped_storage().data_ptr()
+    return k.untyped_storage().data_ptr() not in own and v.untyped_storage().data_ptr() not in own
+
+
 def _unaliased(buffers: KVBuffers, new: NewKV) -> NewKV:
     """A view of the cache, as when rows are reordered, must be read before any is written."""
-    own = buffers.keys.untyped_storage().data_ptr(), buffers.values.untyped_storage().data_ptr()
-    if new.k.untyped_storage().data_ptr() in own or new.v.untyped_storage().data_ptr() in own:
-        return NewKV(new.k.clone(), new.v.clone())
-    return new
+    if holds(_are_apart, buffers.keys, buffers.values, new.k, new.v):
+        return new
+    return NewKV(new.k.clone(), new.v.clone())
 
 
 @define_op(
@@ -60,6 +66,7 @@ def _unaliased(buffers: KVBuffers, new: NewKV) -> NewKV:
     "Tensor? stamps=None) -> ()",
     fake=lambda *_: None,
 )
+@planned
 def kv_write(buffers: KVBuffers, index: Index, new: NewKV, backend: str) -> None:
     chosen = _kv_backend(buffers, index, new.k, backend)
     if new.k.numel() > 0:
@@ -73,6 +80,7 @@ def kv_write(buffers: KVBuffers, index: Index, new: NewKV, backend: str) -> None
     "float? softcap=None, Tensor? sinks=None, Tensor? ledger=None, Tensor? stamps=None) -> Tensor",
     fake=lambda buffers, index, query, backend: query.q.new_empty(query.q.shape),
 )
+@planned
 def kv_attend(buffers: KVBuffers, index: Index, query: Query, backend: str) -> Tensor:
     chosen = _kv_backend(buffers, index, query.q, backend, read_only=True)
     if query.q.numel() == 0:
@@ -88,6 +96,7 @@ def kv_attend(buffers: KVBuffers, index: Index, query: Query, backend: str) -> T
     "Tensor(a18!)? ledger=None, Tensor? stamps=None) -> Tensor",
     fake=lambda buffers, index, new, query, backend: query.q.new_empty(query.q.shape),
 )
+@planned
 def kv_write_attend(
     buffers: KVBuffers, index: Index, new: NewKV, query: Query, backend: str
 ) -> Tensor:
@@ -139,6 +148,7 @@ def _state_backend(
     "Tensor(a15!)? last_stamps=None, Tensor? stamps=None) -> Tensor",
     fake=lambda states, progress, fault, index, call, backend: call.v.new_empty(call.v.shape),
 )
+@planned
 def state_recur(
     states: Tensor, progress: Progress, fault: Tensor, index: Index, call: Recurrence, backend: str
 ) -> Tensor:
@@ -150,7 +160,7 @@ def state_recur(
         return call.v.new_zeros(call.v.shape)
 
     buffer, log_decay, normalize = states, call.log_decay, columns > value_dim
-    if not states.is_contiguous() or states.data_ptr() % 16:  # unlike any that StateCache makes
+    if not states.is_contiguous() or not is_aligned(states):  # unlike any that StateCache makes
         states = states.clone(memory_format=torch.contiguous_format)
     if log_decay is not None and log_decay.ndim == 1:
         log_decay = log_decay.expand(batch, length, heads)
@@ -183,6 +193,7 @@ def state_recur(
     "Tensor(a9!)? last_stamps=None, Tensor? stamps=None) -> Tensor",
     fake=lambda history, progress, fault, index, x, weight, backend: x.new_empty(x.shape),
 )
+@planned
 def state_convolve(
     history: Tensor,
     progress: Progress,
@@ -281,6 +292,7 @@ def _screening_backend(device: torch.device, index: Index, backend: str) -> Cach
     "str backend) -> Tensor",
     fake=_new_refusals,
 )
+@planned
 def kv_refusals(
     fault: Tensor,
     index: Index,
@@ -302,6 +314,7 @@ def kv_refusals(
     "Tensor positions, Tensor? rows, Tensor? cu_seqlens, Tensor? stamps, str backend) -> Tensor",
     fake=_new_refusals,
 )
+@planned
 def state_refusals(
     fault: Tensor,
     index: Index,

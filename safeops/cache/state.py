@@ -17,6 +17,7 @@ from safeops._checks import (
     refuse_forward_mode,
 )
 from safeops._compat import ModuleWithPrivateState, constant
+from safeops._plans import planned
 from safeops.cache import ops
 from safeops.cache.errors import raise_recorded
 from safeops.cache.index import CacheIndex, RowIds, as_row_pairs, by_rows, unpack_index
@@ -126,6 +127,11 @@ class StateCache(ModuleWithPrivateState):
         eps: float = 1e-10,
     ) -> Tensor:
         """`linear_attention` from each row's state, which it updates. Padding gives zeros."""
+        return self._recur(ops.Recurrence(q, k, v, log_decay, beta, scale, eps, qk_l2norm), index)
+
+    @planned
+    def _recur(self, given: ops.Recurrence, index: CacheIndex | Tensor) -> Tensor:
+        q, k, v, log_decay, beta, scale, eps, qk_l2norm = given
         refuse_forward_mode("StateCache")
         q, k, v = prepare_tokens(q, k, v, scale, log_decay, beta, self.normalize, eps, None)
         buffers = self._state_buffers()
@@ -158,6 +164,10 @@ class StateCache(ModuleWithPrivateState):
             x: `[batch, time, conv_dim]`. The result is like it, with zeros for padding.
             weight: `[conv_dim, conv_size]`, whose last column multiplies the token itself.
         """
+        return self._convolve(x, weight, index)
+
+    @planned
+    def _convolve(self, x: Tensor, weight: Tensor, index: CacheIndex | Tensor) -> Tensor:
         buffers = self._state_buffers()
         if (history := buffers["history"]) is None:
             raise ValueError("This cache has no convolution. Make it with conv_dim and conv_size.")
@@ -218,6 +228,9 @@ class StateCache(ModuleWithPrivateState):
             self._add_exact_buffer(
                 "_history_stamps", lambda: None if self.history is None else zeros()
             )
+
+    def _plan_parts(self) -> tuple[object, ...]:
+        return *self._buffers.values(), self.normalize, self.backend
 
     def _select(self, rows: int, index: Index) -> Index:
         """The index without its page table, which a state has no use for."""
