@@ -4,7 +4,7 @@ Shapes use B for the batch, T for time, N for sequences, H for query and key hea
 heads, K and V for head sizes, and D for a KV cache's head size. Token tensors may have any strides.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -161,6 +161,17 @@ class Progress(NamedTuple):
 
     next_positions: Tensor  # [rows]
     last_stamps: Tensor | None = None  # [rows], of the token before that position
+
+
+class StateStep(NamedTuple):
+    """What a StateCache needs to validate a call, and to move each row's position on."""
+
+    pool: Pool
+    cache_index: Index
+    progress: Progress
+
+
+LinearForward = Callable[[LinearInputs, LinearOutputs], None]
 
 
 # Token state machines. A step maps every state to the next. For a few states it fits in a word of

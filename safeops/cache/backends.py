@@ -1,6 +1,6 @@
 """What every back end of the caches offers, and the choice among the three."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Protocol
 
@@ -12,12 +12,14 @@ from safeops.cache import torch_device, torch_host
 from safeops_kernels.args import (
     Index,
     KVBuffers,
+    LinearForward,
     LinearInputs,
     LinearOutputs,
     NewKV,
     Pool,
     Progress,
     Query,
+    StateStep,
 )
 
 
@@ -34,10 +36,8 @@ class CacheBackend(Protocol):
 
     def recur(
         self,
-        pool: Pool,
-        index: Index,
-        progress: Progress,
-        forward: Callable[[LinearInputs, LinearOutputs], None],
+        step: StateStep,
+        forward: LinearForward,
         inputs: LinearInputs,
         outputs: LinearOutputs,
         /,
@@ -45,15 +45,7 @@ class CacheBackend(Protocol):
         """Run linear attention's `forward` in place, on the rows of `outputs.final_state`."""
 
     def convolve(
-        self,
-        pool: Pool,
-        index: Index,
-        progress: Progress,
-        history: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        y: Tensor,
-        /,
+        self, step: StateStep, history: Tensor, x: Tensor, weight: Tensor, y: Tensor, /
     ) -> None:
         """Fill in y, and update the history."""
 

@@ -21,6 +21,7 @@ from safeops_kernels.args import (
     Pool,
     Progress,
     Query,
+    StateStep,
 )
 from safeops_kernels.cache.formats import FILLED, STAMPS, WRITES, Fault
 from safeops_kernels.common.launch import is_aligned
@@ -131,12 +132,10 @@ def _is_empty(index: Index) -> bool:
     return index.positions.numel() == 0 or index.sequences == 0
 
 
-def _state_backend(
-    pool: Pool, index: Index, progress: Progress, backend: str, obstacle: str | None
-) -> CacheBackend:
-    device = pool.fault.device
-    chosen = select_backend(backend, device, obstacle)
-    if chosen is not torch_host and backends.raises_at_once(device):  # in Triton's interpreter
+def _state_backend(step: StateStep, backend: str, obstacle: str | None) -> CacheBackend:
+    pool, index, progress = step
+    chosen = select_backend(backend, pool.fault.device, obstacle)
+    if is_triton(chosen) and backends.raises_at_once(pool.fault.device):  # in the interpreter
         validate_host.check_progress(pool, progress, validate_host.validate(pool, index))
     return chosen
 
@@ -154,8 +153,8 @@ def state_recur(
 ) -> Tensor:
     (batch, length, heads, value_dim), (rows, _, key_dim, columns) = call.v.shape, states.shape
     obstacle = attention_obstacle(call.q.dtype, length, key_dim, value_dim)
-    pool = state_pool(rows, fault)
-    chosen = _state_backend(pool, index, progress, backend, obstacle)
+    step = StateStep(state_pool(rows, fault), index, progress)
+    chosen = _state_backend(step, backend, obstacle)
     if _is_empty(index):
         return call.v.new_zeros(call.v.shape)
 
@@ -181,7 +180,7 @@ def state_recur(
     denominator = states.new_empty(batch, heads, length) if normalize else None
     linear = triton_backend(call.beta is not None) if is_triton(chosen) else torch_chunk
     outputs = LinearOutputs(out, states, denominator)
-    chosen.recur(pool, index, progress, linear.forward, inputs, outputs)
+    chosen.recur(step, linear.forward, inputs, outputs)
     if states is not buffer:
         buffer.copy_(states)
     return out
@@ -204,12 +203,12 @@ def state_convolve(
     backend: str,
 ) -> Tensor:
     obstacle = attention_obstacle(history.dtype, x.shape[1], 1)
-    pool = state_pool(history.shape[0], fault)
-    chosen = _state_backend(pool, index, progress, backend, obstacle)
+    step = StateStep(state_pool(history.shape[0], fault), index, progress)
+    chosen = _state_backend(step, backend, obstacle)
     if _is_empty(index):
         return x.new_zeros(x.shape)
     y = torch.empty_like(x, memory_format=torch.contiguous_format)
-    chosen.convolve(pool, index, progress, history, x, weight, y)
+    chosen.convolve(step, history, x, weight, y)
     return y
 
 

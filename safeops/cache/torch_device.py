@@ -4,7 +4,7 @@ Learning the live length would sync with the host and break CUDA graphs, so it m
 `torch_host` slices. Its time follows a sequence's capacity, or the window if there is one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from einops import einsum, rearrange
@@ -28,6 +28,7 @@ from safeops_kernels.args import (
     VALID,
     Index,
     KVBuffers,
+    LinearForward,
     LinearInputs,
     LinearOutputs,
     NewKV,
@@ -35,6 +36,7 @@ from safeops_kernels.args import (
     Progress,
     Query,
     StateRows,
+    StateStep,
 )
 from safeops_kernels.cache.formats import RING_POSITIONS, STAMPS, Fault
 from safeops_kernels.common.padding import gather_states, mask_by_status_, zero_padding
@@ -130,7 +132,8 @@ def _store_rows(buffer: Tensor, targets: Tensor, new: Tensor) -> None:
     buffer[targets[writer].clamp(min=0)] = new[writer].where(stored.any(), buffer[:1])
 
 
-def _advance(pool: Pool, index: Index, progress: Progress) -> tuple[Validated, StateRows]:
+def _advance(step: StateStep) -> tuple[Validated, StateRows]:
+    pool, index, progress = step
     found = validate(pool, index)
     start, end, faults = found.start, found.start + found.size, progress_faults(found, progress)
     report(pool, faults)
@@ -145,14 +148,9 @@ def _advance(pool: Pool, index: Index, progress: Progress) -> tuple[Validated, S
 
 
 def recur(
-    pool: Pool,
-    index: Index,
-    progress: Progress,
-    forward: Callable[[LinearInputs, LinearOutputs], None],
-    inputs: LinearInputs,
-    outputs: LinearOutputs,
+    step: StateStep, forward: LinearForward, inputs: LinearInputs, outputs: LinearOutputs
 ) -> None:
-    (_, rows), states = _advance(pool, index, progress), outputs.final_state
+    (_, rows), states = _advance(step), outputs.final_state
     assert states is not None
     initial = gather_states(states, rows.sources)
     final = torch.empty_like(initial)
@@ -162,21 +160,13 @@ def recur(
     _store_rows(states, rows.targets, final)
 
 
-def convolve(
-    pool: Pool,
-    index: Index,
-    progress: Progress,
-    history: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    y: Tensor,
-) -> None:
+def convolve(step: StateStep, history: Tensor, x: Tensor, weight: Tensor, y: Tensor) -> None:
     """Joins all into one row, where each sequence has its history and then its valid tokens."""
-    (found, rows), (_, reach, channels) = _advance(pool, index, progress), history.shape
+    (found, rows), (_, reach, channels) = _advance(step), history.shape
     ends = (found.size[:-1] + reach).cumsum(0)
     first = torch.cat([ends - found.size[:-1], ends.new_zeros(1)])  # each one's first token's place
     spare = len(ends) * reach + found.valid.numel()  # the place of every other token
-    places = (first - found.start)[found.sequence] + index.positions
+    places = (first - found.start)[found.sequence] + step.cache_index.positions
     places = places.where(found.valid, spare)
     earlier = torch.arange(-reach, 0, device=x.device)
 

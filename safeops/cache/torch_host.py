@@ -1,7 +1,7 @@
 """The PyTorch back end off CUDA: it reads the index on the host, and works on live slots alone."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
@@ -23,12 +23,14 @@ from safeops.cache.validate_host import (
 from safeops_kernels.args import (
     Index,
     KVBuffers,
+    LinearForward,
     LinearInputs,
     LinearOutputs,
     NewKV,
     Pool,
     Progress,
     Query,
+    StateStep,
 )
 
 MAX_GATHERED = 2**23  # bytes of pages at a time, unless one head of one sequence has more
@@ -164,7 +166,8 @@ def _gather(buffers: KVBuffers, run: Run, blocks: Integers) -> tuple[Tensor, Ten
     return k, v
 
 
-def _advance(pool: Pool, index: Index, progress: Progress) -> list[Run]:
+def _advance(step: StateStep) -> list[Run]:
+    pool, index, progress = step
     runs = validate(pool, index)
     check_progress(pool, progress, runs)
     for run in runs:
@@ -181,14 +184,9 @@ def _state_rows(buffer: Tensor, run: Run) -> Tensor:
 
 
 def recur(
-    pool: Pool,
-    index: Index,
-    progress: Progress,
-    forward: Callable[[LinearInputs, LinearOutputs], None],
-    inputs: LinearInputs,
-    outputs: LinearOutputs,
+    step: StateStep, forward: LinearForward, inputs: LinearInputs, outputs: LinearOutputs
 ) -> None:
-    runs, (out, states, denominator) = _advance(pool, index, progress), outputs
+    runs, (out, states, denominator) = _advance(step), outputs
     assert states is not None
     out.zero_()
     for run in runs:
@@ -206,16 +204,8 @@ def recur(
         forward(part, LinearOutputs(_tokens(out, run), rows, divisors))
 
 
-def convolve(
-    pool: Pool,
-    index: Index,
-    progress: Progress,
-    history: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    y: Tensor,
-) -> None:
-    runs = _advance(pool, index, progress)
+def convolve(step: StateStep, history: Tensor, x: Tensor, weight: Tensor, y: Tensor) -> None:
+    runs = _advance(step)
     y.zero_()
     for run in runs:
         rows = _state_rows(history, run)

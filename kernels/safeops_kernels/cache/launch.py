@@ -7,7 +7,7 @@
 None syncs with the host. A bad sequence writes nothing, gets NaN, and leaves its fault in a buffer.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,12 +15,14 @@ from torch import Tensor
 from safeops_kernels.args import (
     Index,
     KVBuffers,
+    LinearForward,
     LinearInputs,
     LinearOutputs,
     NewKV,
     Pool,
     Progress,
     Query,
+    StateStep,
 )
 from safeops_kernels.cache import configs
 from safeops_kernels.cache.append import launch_append
@@ -53,29 +55,16 @@ def _attend(buffers: KVBuffers, index: Index, new: NewKV | None, query: Query, o
 
 @launcher
 def recur(
-    pool: Pool,
-    index: Index,
-    progress: Progress,
-    forward: Callable[[LinearInputs, LinearOutputs], None],
-    inputs: LinearInputs,
-    outputs: LinearOutputs,
+    step: StateStep, forward: LinearForward, inputs: LinearInputs, outputs: LinearOutputs
 ) -> None:
-    forward(inputs._replace(state_rows=launch_advance(pool, index, progress).rows), outputs)
+    forward(inputs._replace(state_rows=launch_advance(step).rows), outputs)
 
 
 @launcher
-def convolve(
-    pool: Pool,
-    index: Index,
-    progress: Progress,
-    history: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    y: Tensor,
-) -> None:
-    if varlen := index.cu_seqlens is not None:
+def convolve(step: StateStep, history: Tensor, x: Tensor, weight: Tensor, y: Tensor) -> None:
+    if varlen := step.cache_index.cu_seqlens is not None:
         y.zero_()  # no program visits the tokens past the last offset
-    launch_conv(launch_advance(pool, index, progress), history, x, weight, y, varlen=varlen)
+    launch_conv(launch_advance(step), history, x, weight, y, varlen=varlen)
 
 
 @launcher

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.args import Index, Pool, Progress, StateRows
+from safeops_kernels.args import StateRows, StateStep
 from safeops_kernels.cache.ledger import Ledger, is_foreign, stamp_of
 from safeops_kernels.cache.paging import IndexArgs, Sequence, Sizes
 from safeops_kernels.cache.plan import find_sequence, prepare_index, read_span
@@ -82,7 +82,8 @@ def state_advance(
         tl.store(status + begin + t, found, t < length)
 
 
-def launch_advance(pool: Pool, index: Index, progress: Progress) -> StateUpdate:
+def launch_advance(step: StateStep) -> StateUpdate:
+    pool, index, progress = step
     count, positions = index.sequences, index.positions
     # No program visits the tokens past the last offset.
     new_status = positions.new_empty if index.cu_seqlens is None else positions.new_zeros

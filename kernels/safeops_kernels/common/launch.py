@@ -11,7 +11,7 @@ A caller can record a launcher's launches, and repeat them later at less cost. T
 launcher only allocates, takes views and launches, and asks about addresses only by `is_aligned`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import partial, wraps
@@ -78,15 +78,19 @@ class entry_point:
             active.note_launch(run, list(bound.arguments.values()))
 
 
+def _tensors(x: object) -> Iterator[Tensor]:
+    if isinstance(x, Tensor):
+        yield x
+    for part in x if isinstance(x, tuple) else ():
+        yield from _tensors(part)
+
+
 def launcher(function: Callable[[*Ts], None]) -> Callable[[*Ts], None]:
     """Runs a function on its tensors' GPU, which need not be the current one."""
 
     @wraps(function)
     def call(*arguments: *Ts) -> None:
-        fields = (
-            x for given in arguments for x in (given if isinstance(given, tuple) else [given])
-        )
-        with torch.cuda.device_of(next(x for x in fields if isinstance(x, Tensor))):
+        with torch.cuda.device_of(next(_tensors(arguments))):
             _with_scratch(function, *arguments)
 
     return call

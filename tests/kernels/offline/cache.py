@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from safeops_kernels.args import Index, KVBuffers, NewKV, Pool, Progress, Query
+from safeops_kernels.args import Index, KVBuffers, NewKV, Pool, Progress, Query, StateStep
 from safeops_kernels.cache import configs, launch
 from safeops_kernels.cache.formats import FP8, STAMPS
 from safeops_kernels.limits import MAX_TOKENS
@@ -63,7 +63,7 @@ def launch_state(length, *, stamps=True, packed=False, size=128):
     )
     pool, progress = Pool(2, MAX_TOKENS, integers(1)), Progress(integers(2), integers(2))
     launch.screen_states(pool, index, (progress,) * 3, flags(1, 3))
-    launch.convolve(pool, index, progress, history, x, torch.empty(8 * size, 4), x)
+    launch.convolve(StateStep(pool, index, progress), history, x, torch.empty(8 * size, 4), x)
 
 
 def launch_all(capability):
