@@ -163,9 +163,9 @@ class Progress(NamedTuple):
     last_stamps: Tensor | None = None  # [rows], of the token before that position
 
 
-# Token state machines. A step maps every state to the next. For a few states it fits in a word of
-# FIELD bits per state, where both a field's place and its content are `state * FIELD`. Applying it
-# is then one shift and one mask.
+# Token state machines. A token's transition maps every state to the next. For a few states it is
+# bit-packed into one int32, with a field of FIELD bits for each state. Both a field's place and its
+# content are `state * FIELD`, so applying a transition is one shift and one mask.
 
 FIELD = 5
 FIELD_MASK = 2**FIELD - 1
@@ -193,7 +193,7 @@ class MarkerMachine(NamedTuple):
     """
 
     ids: tuple[tuple[int, ...], ...]  # of start, end and newline tokens
-    steps: tuple[int, ...]  # as words: for those three, and for other tokens
+    steps: tuple[int, ...]  # bit-packed transitions: for those three, and for other tokens
     states: int
     first_inside: int
     start: int = 0

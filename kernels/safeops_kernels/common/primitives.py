@@ -77,9 +77,17 @@ def masked_by_status(result: tl.tensor, status: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def first_column(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """A vector as a matrix whose other columns are zeros."""
-    return tl.where(tl.arange(0, WIDTH)[None, :] == 0, x[:, None], 0.0)
+def first_column(x: tl.tensor) -> tl.tensor:
+    """A vector as a matrix that `dot` can take, whose other columns are zeros."""
+    return tl.where(tl.arange(0, SMALLEST_DOT)[None, :] == 0, x[:, None], 0.0)
+
+
+@triton.jit
+def in_two_columns(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A matrix of dtype whose rows sum to x. Its second column has what the first one loses."""
+    high, column = narrow(x, dtype).to(tl.float32), tl.arange(0, SMALLEST_DOT)[None, :]
+    halves = tl.where(column == 0, high[:, None], tl.where(column == 1, (x - high)[:, None], 0.0))
+    return narrow(halves, dtype)
 
 
 @triton.jit

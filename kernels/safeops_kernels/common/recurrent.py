@@ -10,21 +10,13 @@ import triton
 import triton.language as tl
 
 from safeops_kernels.args import LinearInputs, LinearOutputs
+from safeops_kernels.common import state_io
 from safeops_kernels.common.gate import split_decay
 from safeops_kernels.common.hardware import cdiv, next_power_of_2
 from safeops_kernels.common.l2norm import inverse_norm
 from safeops_kernels.common.launch import entry_point, launcher
 from safeops_kernels.common.primitives import VALID, masked_by_status, narrow, only_if, or_absent
-from safeops_kernels.common.state_io import (
-    load_key_sum,
-    load_state,
-    nth_state,
-    redirect,
-    row_arguments,
-    store_key_sum,
-    store_state,
-)
-from safeops_kernels.common.tile_io import stride_names, strides
+from safeops_kernels.common.tile_io import stride_names, strided
 
 MOST_TOKENS = 8
 _TILE = 4096  # elements of the state that one program holds
@@ -55,17 +47,18 @@ def fused_recurrent_fwd(
     q += b * q_b + h // group * q_h + i.to(tl.int64) * q_d
     k += b * k_b + h // group * k_h + i.to(tl.int64) * k_d
     stride = H.to(tl.int64) * SIZE
-    initial, final = redirect(initial, sources, b, stride), redirect(final, targets, b, stride)
-    initial, final = nth_state(initial, head, SIZE), nth_state(final, head, SIZE)
+    initial = state_io.redirect(initial, sources, b, stride)
+    final = state_io.redirect(final, targets, b, stride)
+    initial, final = state_io.nth_state(initial, head, SIZE), state_io.nth_state(final, head, SIZE)
 
     for turn in range(SERIAL):
         column = (block + SERIAL - 1 - turn) * BLOCK_V  # column 0 stores z, so it goes last
         j = column + tl.arange(0, BLOCK_V)
         v_j = v + (b * v_b + h * v_h + j.to(tl.int64) * v_d)
         o_j = o + (b * o_b + h * o_h + j.to(tl.int64) * o_d)
-        S = load_state(initial, i, j, SHAPE, False)
+        S = state_io.load_state(initial, i, j, SHAPE, False)
         if denominators is not None:
-            z = load_key_sum(initial, i, SHAPE)
+            z = state_io.load_key_sum(initial, i, SHAPE)
         for n in range(T):
             t = tl.cast(n, tl.int64)
             status = VALID if statuses is None else tl.load(statuses + b * T + t)
@@ -97,10 +90,9 @@ def fused_recurrent_fwd(
 
         if statuses is not None:
             tl.debug_barrier()  # every warp has read what is now overwritten
-        store_state(final, i, j, SHAPE, False, S)
-        if denominators is not None:  # noqa: SIM102  (Triton decides this one as it compiles)
-            if column == 0:
-                store_key_sum(final, i, SHAPE, z)
+        state_io.store_state(final, i, j, SHAPE, False, S)
+        if denominators is not None and column == 0:
+            state_io.store_key_sum(final, i, SHAPE, z)
 
 
 def suits(inputs: LinearInputs) -> bool:
@@ -115,12 +107,10 @@ def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
     blocks = cdiv(shape.V, block_v)
     # In place, every block must read the sum of keys before one overwrites it.
     serial = blocks if inputs.normalize and inputs.state_rows is not None else 1
-    tokens = {"q": inputs.q, "k": inputs.k, "v": inputs.v, "o": outputs.out}
-    gates = {"g": inputs.log_decay, "beta": inputs.beta}
     fused_recurrent_fwd[(batch * heads * blocks // serial,)](
-        **tokens | strides("bthd", **tokens),
-        **gates | strides("bth", **gates),
-        **row_arguments(inputs),
+        **strided("bthd", q=inputs.q, k=inputs.k, v=inputs.v, o=outputs.out),
+        **strided("bth", g=inputs.log_decay, beta=inputs.beta),
+        **state_io.row_arguments(inputs),
         statuses=None if inputs.state_rows is None else inputs.state_rows.status,
         initial=or_absent(inputs.initial_state),
         final=or_absent(outputs.final_state),

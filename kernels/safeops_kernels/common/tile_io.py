@@ -93,9 +93,9 @@ def stride_names(**axes: str) -> list[str]:
     return [f"{name}_{axis}" for name, letters in axes.items() for axis in letters]
 
 
-def strides(axes: str, **tensors: Tensor | None) -> dict[str, int]:
-    """The keywords for those strides. They are zeros for None."""
-    return {
+def strided(axes: str, **tensors: Tensor | None) -> dict[str, object]:
+    """The keywords for such tensors and their strides, which are zeros for None."""
+    return tensors | {
         f"{name}_{axis}": stride
         for name, x in tensors.items()
         for axis, stride in zip(axes, [0] * len(axes) if x is None else x.stride(), strict=True)

@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.args import LinearInputs, LinearOutputs
+from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs
 from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import ABSENT, given, offsets, only_if
@@ -250,7 +250,7 @@ def varlen_fill(
                 tl.store(head + offsets(row, row_stride, d, 1), value, inside)
 
 
-def fill(segments: Segments, x: Tensor, *, tokens: bool) -> None:
+def _fill(segments: Segments, x: Tensor, *, tokens: bool) -> None:
     """Fill [rows, H, D] with NaN if any offset is bad. Tokens past the last offset get zeros."""
     (rows, heads, width), tile = x.shape, 64
     varlen_fill[(cdiv(rows, tile),)](
@@ -260,18 +260,25 @@ def fill(segments: Segments, x: Tensor, *, tokens: bool) -> None:
 
 def fill_outputs(segments: Segments, inputs: LinearInputs, outputs: LinearOutputs) -> None:
     """Write what the spans of a forward pass leave out. A StateCache's rows are never spoiled."""
-    if inputs.cu_seqlens is None:
+    if segments.plan is _NO_PLAN:
         return
-    fill(segments, outputs.out[0], tokens=True)
+    _fill(segments, outputs.out[0], tokens=True)
     if outputs.denominator is not None:
-        fill(segments, outputs.denominator.permute(2, 1, 0), tokens=True)
+        _fill(segments, outputs.denominator.permute(2, 1, 0), tokens=True)
     if outputs.final_state is not None and inputs.state_rows is None:
-        fill(segments, outputs.final_state.flatten(2), tokens=False)
+        _fill(segments, outputs.final_state.flatten(2), tokens=False)
 
 
-def fill_gradients(segments: Segments, found: QKV, d_initial: Tensor | None) -> None:
-    """The same for a backward pass over packed sequences, but for the gates' gradients."""
+def fill_gradients(segments: Segments, found: QKV, gradients: LinearGradients) -> None:
+    """The same for a backward pass, whose dq, dk and dv are still in `found`."""
+    if segments.plan is _NO_PLAN:
+        return
     for x in found:
-        fill(segments, x.data[0], tokens=True)
-    if d_initial is not None:
-        fill(segments, d_initial.flatten(2), tokens=False)
+        _fill(segments, x.data[0], tokens=True)
+    if gradients.initial_state is not None:
+        _fill(segments, gradients.initial_state.flatten(2), tokens=False)
+    for d_gate in gradients.log_decay, gradients.beta:
+        if d_gate is not None:
+            per_token = d_gate.ndim == 3
+            rows = d_gate.permute(1, 2, 0) if per_token else d_gate.view(1, -1, 1)
+            _fill(segments, rows, tokens=per_token)

@@ -1,1 +1,1 @@
-"""The gated delta rule. `launch` says which kernels run, and in what order."""
+"""The gated delta rule and its WY transform. Start at `launch.py`."""

@@ -28,19 +28,8 @@ from safeops_kernels.common.primitives import dot, narrow
 from safeops_kernels.common.state_io import load_state, nth_state, store_state
 from safeops_kernels.common.tile_io import Tokens, head_of, load_tile, store_tile, tile_view
 from safeops_kernels.common.varlen import find_chunk, find_sequence
+from safeops_kernels.delta import wy
 from safeops_kernels.delta.chunk_fwd import load_gate, slots_view, update_state
-from safeops_kernels.delta.wy import (
-    BETA,
-    CHUNK_SIZES,
-    GATES,
-    LEAD,
-    LOG_LEAD,
-    WRITE,
-    gate_at,
-    load_log_total,
-    matrix_at,
-    unit_of,
-)
 
 # For each token, three partial sums of terms: those that its own decay and all earlier ones scale,
 # those that only later ones do, and those that its beta does, without that factor.
@@ -50,7 +39,7 @@ _READ, _WRITTEN, _D_BETA = map(tl.constexpr, range(3))
 
 # fmt: off
 @entry_point
-@triton.jit(do_not_specialize=CHUNK_SIZES)
+@triton.jit(do_not_specialize=wy.CHUNK_SIZES)
 def delta_chunk_bwd_state(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
     qs: Tokens, ks: Tokens, dos: Tokens, dvs: Tokens, gates: tl.tensor, matrices: tl.tensor,
@@ -73,18 +62,18 @@ def delta_chunk_bwd_state(
         do_view = tile_view(head_of(dos, b, h, SHAPE.V), sequence, C, BLOCK_V, TMA)
         dv_view = tile_view(head_of(dvs, b, h, SHAPE.V), sequence, C, BLOCK_V, TMA)
         count, first = tl.cdiv(sequence.length, C), h.to(tl.int64) * chunks + sequence.first_chunk
-        gate_view = slots_view(gates, first, count, GATES, 1, C, TMA)
+        gate_view = slots_view(gates, first, count, wy.GATES, 1, C, TMA)
         matrix_view = slots_view(matrices, first, count, 2 * C, C, C, TMA)
         for step in tl.range(count, num_stages=STAGES):
             n = count - 1 - step
             q, k = load_tile(q_view, n * C, 0), load_tile(k_view, n * C, 0)
             do = tl.trans(load_tile(do_view, n * C, column))
             M, AM = load_tile(matrix_view, 2 * n * C, 0), load_tile(matrix_view, (2 * n + 1) * C, 0)
-            after, lead = narrow(G, k.dtype), load_gate(gate_view, n, LEAD)
-            tl.store(matrix_at(d_states, (first + n) * blocks + block, BLOCK_V, BLOCK_K), after)
+            after, lead = narrow(G, k.dtype), load_gate(gate_view, n, wy.LEAD)
+            tl.store(wy.matrix_at(d_states, (first + n) * blocks + block, BLOCK_V, BLOCK_K), after)
 
-            dE = narrow(dot(after, tl.trans(k)) * load_gate(gate_view, n, WRITE), k.dtype)
-            dv = dot(dE, M, dot(do, AM) * unit_of(load_gate(gate_view, n, BETA), k.dtype))
+            dE = narrow(dot(after, tl.trans(k)) * load_gate(gate_view, n, wy.WRITE), k.dtype)
+            dv = dot(dE, M, dot(do, AM) * wy.unit_of(load_gate(gate_view, n, wy.BETA), k.dtype))
             erased = narrow(dv * -lead, k.dtype)
             G = update_state(G, gates, first + n, do.to(tl.float32) * (lead * scale), q)
             G = dot(erased, k, G)
@@ -144,7 +133,7 @@ def _after(x: tl.tensor, earlier: tl.tensor) -> tl.tensor:
 
 # fmt: off
 @entry_point
-@triton.jit(do_not_specialize=CHUNK_SIZES)
+@triton.jit(do_not_specialize=wy.CHUNK_SIZES)
 def delta_chunk_bwd(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
     qs: Tokens, ks: Tokens, dos: Tokens, es: Tokens, dvs: Tokens, gates: tl.tensor,
@@ -166,9 +155,9 @@ def delta_chunk_bwd(
     do, e, dv = head_of(dos, b, h, V), head_of(es, b, h, V), head_of(dvs, b, h, V)
     size: tl.constexpr = PADDED.V * PADDED.K
     states, d_states = states + slot * size, d_states + slot * size
-    g, total = tl.load(gate_at(gates, slot, LOG_LEAD, C)), load_log_total(gates, slot, C)
-    beta = tl.load(gate_at(gates, slot, BETA, C)).to(tl.float32)
-    lead = tl.load(gate_at(gates, slot, LEAD, C)).to(tl.float32)
+    g, total = tl.load(wy.gate_at(gates, slot, wy.LOG_LEAD, C)), wy.load_log_total(gates, slot, C)
+    beta = tl.load(wy.gate_at(gates, slot, wy.BETA, C)).to(tl.float32)
+    lead = tl.load(wy.gate_at(gates, slot, wy.LEAD, C)).to(tl.float32)
     tail = tl.exp2((total - g).to(tl.float32))
     q = _load(head_of(qs, b, h // group, K), at, key, C, BLOCK_K)
     k = _load(head_of(ks, b, h // group, K), at, key, C, BLOCK_K)
@@ -222,7 +211,7 @@ def delta_chunk_bwd(
 
 # fmt: off
 @entry_point
-@triton.jit(do_not_specialize=CHUNK_SIZES)
+@triton.jit(do_not_specialize=wy.CHUNK_SIZES)
 def delta_gates_bwd(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
     partials: tl.tensor,

@@ -20,18 +20,8 @@ from safeops_kernels.common.primitives import LOG2_E, dot, narrow
 from safeops_kernels.common.state_io import load_state, nth_state, redirect, store_state
 from safeops_kernels.common.tile_io import Tokens, head_of, load_tile, store_tile, tile_view
 from safeops_kernels.common.varlen import Sequence, find_sequence
+from safeops_kernels.delta import wy
 from safeops_kernels.delta.configs import block_k_for
-from safeops_kernels.delta.wy import (
-    BETA,
-    CHUNK_SIZES,
-    GATES,
-    LEAD,
-    WRITE,
-    Chunked,
-    load_log_total,
-    matrix_at,
-    unit_of,
-)
 
 
 @triton.jit
@@ -52,7 +42,7 @@ def slots_view(
 @triton.jit
 def load_gate(gate_view: tl.core.base_value, n: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
     """One gate of chunk n, as [1, C]."""
-    return load_tile(gate_view, n * GATES + GATE, 0).to(tl.float32)
+    return load_tile(gate_view, n * wy.GATES + GATE, 0).to(tl.float32)
 
 
 @triton.jit
@@ -61,16 +51,16 @@ def update_state(
 ) -> tl.tensor:
     """total · S + X Y."""
     if y.dtype == tl.float32:
-        kept, lost = split_decay(load_log_total(gates, slot, y.shape[0]).to(tl.float32) / LOG2_E)
+        kept, lost = split_decay(wy.load_log_total(gates, slot, y.shape[0]).to(tl.float32) / LOG2_E)
         S = S * kept + dot(x, y, S * lost)
     else:
-        S = dot(narrow(x, y.dtype), y, S * tl.exp2(load_log_total(gates, slot, y.shape[0])))
+        S = dot(narrow(x, y.dtype), y, S * tl.exp2(wy.load_log_total(gates, slot, y.shape[0])))
     return S
 
 
 # fmt: off
 @entry_point
-@triton.jit(do_not_specialize=CHUNK_SIZES)
+@triton.jit(do_not_specialize=wy.CHUNK_SIZES)
 def delta_chunk_fwd(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
     qs: Tokens, ks: Tokens, vs: Tokens,
@@ -99,30 +89,31 @@ def delta_chunk_fwd(
         v_view = tile_view(head_of(vs, b, h, SHAPE.V), sequence, C, BLOCK_V, TMA)
         out_view = tile_view(head_of(outs, b, h, SHAPE.V), sequence, C, BLOCK_V, TMA)
         count, first = tl.cdiv(sequence.length, C), h.to(tl.int64) * chunks + sequence.first_chunk
-        gate_view = slots_view(gates, first, count, GATES, 1, C, TMA)
+        gate_view = slots_view(gates, first, count, wy.GATES, 1, C, TMA)
         matrix_view = slots_view(matrices, first, count, 2 * C, C, C, TMA)
         for step in tl.range(count, num_stages=STAGES):
             n = tl.cast(step, tl.int32)
             k, v = load_tile(k_view, n * C, 0), load_tile(v_view, n * C, column)
-            M, lead = load_tile(matrix_view, 2 * n * C, 0), load_gate(gate_view, n, LEAD)
+            M, lead = load_tile(matrix_view, 2 * n * C, 0), load_gate(gate_view, n, wy.LEAD)
             before = narrow(S, k.dtype)
             R = narrow(tl.trans(v).to(tl.float32) - dot(before, tl.trans(k)) * lead, k.dtype)
             E = dot(R, tl.trans(M))
             if states is None:
                 q, AM = load_tile(q_view, n * C, 0), load_tile(matrix_view, (2 * n + 1) * C, 0)
-                unit = unit_of(load_gate(gate_view, n, BETA), k.dtype)
+                unit = wy.unit_of(load_gate(gate_view, n, wy.BETA), k.dtype)
                 out = dot(before, tl.trans(q)) * (lead * (scale / unit))
                 out = dot(R, tl.trans(AM), out) * unit
             else:
                 out = E
-                tl.store(matrix_at(states, (first + n) * blocks + block, BLOCK_V, BLOCK_K), before)
-            S = update_state(S, gates, first + n, E * load_gate(gate_view, n, WRITE), k)
+                at = wy.matrix_at(states, (first + n) * blocks + block, BLOCK_V, BLOCK_K)
+                tl.store(at, before)
+            S = update_state(S, gates, first + n, E * load_gate(gate_view, n, wy.WRITE), k)
             store_tile(out_view, n * C, column, tl.trans(narrow(out, k.dtype)))
     final = redirect(final, targets, head // H, stride)
     store_state(nth_state(final, head, SIZE), j, i, SHAPE, True, S)
 
 
-def run_scan(kernel: entry_point, chunked: Chunked, **arguments: object) -> None:
+def run_scan(kernel: entry_point, chunked: wy.Chunked, **arguments: object) -> None:
     """Launch `delta_chunk_fwd` or `delta_chunk_bwd_state`."""
     v, shape, scan = chunked.inputs.v, chunked.inputs.state_shape, chunked.config.scan
     kernel[(chunked.sequences * chunked.segments.heads * cdiv(shape.V, scan.block_v),)](

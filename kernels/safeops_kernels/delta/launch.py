@@ -2,13 +2,13 @@
 
     l2norm_fwd               with qk_l2norm
     varlen_plan              for packed sequences
-    delta_wy_fwd             the UT transform of every chunk, unless the forward pass kept it
+    delta_wy_fwd             the WY (UT) transform of every chunk, unless the forward pass kept it
     delta_chunk_fwd          the forward pass itself; or in the backward pass, each chunk's state
     delta_chunk_bwd_state    the gradient of each chunk's state, and dv
     delta_chunk_bwd          dq and dk, for all chunks at once
     delta_gates_bwd          the gradients of log_decay and beta
     varlen_fill              for packed sequences
-    l2norm_gqa_bwd           in the backward pass, with qk_l2norm or grouped value heads
+    l2norm_gqa_bwd           in the backward pass, with qk_l2norm or GQA
 
 A forward pass over a few tokens is fused_recurrent_fwd. No kernel uses atomics: every run gives the
 same bits.
@@ -25,13 +25,8 @@ from safeops_kernels.common.padding import honouring_status
 from safeops_kernels.common.primitives import ABSENT, or_absent
 from safeops_kernels.common.state_io import row_arguments
 from safeops_kernels.common.tile_io import allocate, as_input, as_output, copy_back, read_qkv
-from safeops_kernels.delta import configs, wy
-from safeops_kernels.delta.chunk_bwd import (
-    PARTIALS,
-    delta_chunk_bwd,
-    delta_chunk_bwd_state,
-    delta_gates_bwd,
-)
+from safeops_kernels.delta import chunk_bwd, configs, wy
+from safeops_kernels.delta.chunk_bwd import PARTIALS
 from safeops_kernels.delta.chunk_fwd import delta_chunk_fwd, run_scan
 
 
@@ -75,23 +70,19 @@ def backward(
     gradients: LinearGradients,
 ) -> None:
     batch, length, heads, _ = d_out.shape
-    d_decay, d_beta = (d_out.new_empty(batch, heads, length, dtype=torch.float32) for _ in range(2))
-    _chunk_backward(inputs, d_out, d_final, gradients, d_decay, d_beta)
+    d_decay = d_out.new_empty(batch, heads, length, dtype=torch.float32).mT
+    d_beta = d_decay.new_empty(batch, heads, length).mT
+    _chunk_backward(inputs, d_out, d_final, gradients._replace(log_decay=d_decay, beta=d_beta))
     for target, found in (gradients.log_decay, d_decay), (gradients.beta, d_beta):
         if target is not None:
-            target.copy_(found.mT.sum_to_size(target.shape))
+            target.copy_(found.sum_to_size(target.shape))
 
 
 @launcher
 def _chunk_backward(
-    inputs: LinearInputs,
-    d_out: Tensor,
-    d_final: Tensor | None,
-    gradients: LinearGradients,
-    d_log_decay: Tensor,
-    d_beta: Tensor,
+    inputs: LinearInputs, d_out: Tensor, d_final: Tensor | None, gradients: LinearGradients
 ) -> None:
-    """The gates' gradients go to the last two arguments, which are [B, H, T] in float32."""
+    """Both gates' gradients must be float32, and laid out in memory as [B, H, T]."""
     given, do, shape = read_qkv(inputs), as_input(d_out), inputs.state_shape
     chunked = wy.transform(inputs, l2norm.forward(inputs, given), reuse=True)
     found, errors = l2norm.new_gradients(inputs, gradients), allocate(d_out)
@@ -112,7 +103,7 @@ def _chunk_backward(
         **row_arguments(inputs),
     )
     run_scan(
-        delta_chunk_bwd_state,
+        chunk_bwd.delta_chunk_bwd_state,
         chunked,
         dos=do,
         dvs=found.v,
@@ -122,8 +113,8 @@ def _chunk_backward(
     )
 
     blocks = cdiv(shape.K, config.gradients.block_k)
-    partials = d_beta.new_empty(slots, blocks, PARTIALS.value, config.chunk)
-    delta_chunk_bwd[(slots * blocks,)](
+    partials = d_out.new_empty(slots, blocks, PARTIALS.value, config.chunk, dtype=torch.float32)
+    chunk_bwd.delta_chunk_bwd[(slots * blocks,)](
         **chunked.arguments,
         dos=do,
         es=errors,
@@ -139,13 +130,9 @@ def _chunk_backward(
         BLOCK_K=config.gradients.block_k,
         BLOCK_V=config.gradients.block_v,
     )
-    d_gates = {"d_log_decay": d_log_decay, "d_beta": d_beta}
-    delta_gates_bwd[(slots,)](
+    d_gates = {"d_log_decay": gradients.log_decay, "d_beta": gradients.beta}
+    chunk_bwd.delta_gates_bwd[(slots,)](
         **chunked.sizes, **d_gates, partials=partials, BLOCKS=blocks, num_warps=1
     )
-
-    if inputs.cu_seqlens is not None:
-        varlen.fill_gradients(chunked.segments, found, gradients.initial_state)
-        for x in d_gates.values():
-            varlen.fill(chunked.segments, x.permute(2, 1, 0), tokens=True)
+    varlen.fill_gradients(chunked.segments, found, gradients)
     l2norm.backward(inputs, given, found, gradients)

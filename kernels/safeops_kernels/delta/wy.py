@@ -18,19 +18,11 @@ import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels.args import LinearInputs
-from safeops_kernels.common import hardware, varlen
+from safeops_kernels.common import hardware, tile_io, varlen
 from safeops_kernels.common.gate import cumsum_dtype, decay_between, to_log2
 from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import dot, given, narrow, only_if, or_absent
-from safeops_kernels.common.tile_io import (
-    QKV,
-    Tokens,
-    head_of,
-    load_tile,
-    stride_names,
-    strides,
-    tile_view,
-)
+from safeops_kernels.common.tile_io import QKV, Tokens, head_of, load_tile, tile_view
 from safeops_kernels.common.varlen import find_chunk
 from safeops_kernels.delta import configs
 
@@ -51,14 +43,8 @@ class Chunked(NamedTuple):
     tokens: QKV
     gates: Tensor  # [slots, GATES, C]
     matrices: Tensor  # [slots, 2, C, C]: M and A M
-
-    @property
-    def sequences(self) -> int:
-        return self.inputs.packed or self.segments.batch
-
-    @property
-    def slots(self) -> int:
-        return self.gates.shape[0]
+    sequences: int
+    slots: int
 
     @property
     def sizes(self) -> dict[str, object]:
@@ -165,7 +151,7 @@ def _store_matrices(
 
 # fmt: off
 @entry_point
-@triton.jit(do_not_specialize=CHUNK_SIZES + stride_names(log_decay="bth", beta="bth"))
+@triton.jit(do_not_specialize=CHUNK_SIZES + tile_io.stride_names(log_decay="bth", beta="bth"))
 def delta_wy_fwd(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
     qs: Tokens, ks: Tokens,
@@ -204,22 +190,22 @@ def transform(inputs: LinearInputs, tokens: QKV, *, reuse: bool = False) -> Chun
     """Fill `inputs.wy`, or a new buffer. With `reuse`, a given one is filled already."""
     v, shape, packed = inputs.v, inputs.state_shape, inputs.packed
     (batch, length, heads, _), gpu = v.shape, hardware.describe(v.device)
-    config = configs.choose(gpu, v.dtype, shape.K, shape.V, (packed or batch) * heads)
+    sequences, segments = packed or batch, varlen.plan_segments(inputs, length)
+    config = configs.choose(gpu, v.dtype, shape.K, shape.V, sequences * heads)
     chunk, size = config.chunk, configs.wy_bytes(v, packed, config.chunk)
     buffer = v.new_empty(size, dtype=torch.uint8) if inputs.wy is None else inputs.wy
     slots = heads * configs.count_chunks(v, packed, chunk)
     middle = slots * 2 * chunk * chunk * v.dtype.itemsize
     matrices = buffer[:middle].view(v.dtype).view(slots, 2, chunk, chunk)
     gates = buffer[middle:size].view(cumsum_dtype(v.dtype)).view(slots, configs.GATES, chunk)
-    chunked = Chunked(inputs, config, varlen.plan_segments(inputs, length), tokens, gates, matrices)
+    chunked = Chunked(inputs, config, segments, tokens, gates, matrices, sequences, slots)
     if reuse and inputs.wy is not None:
         return chunked
 
+    given_gates = tile_io.strided("bth", log_decay=inputs.log_decay, beta=inputs.beta)
     delta_wy_fwd[(slots,)](
         **chunked.arguments,
-        **strides("bth", log_decay=inputs.log_decay, beta=inputs.beta),
-        log_decay=or_absent(inputs.log_decay),
-        beta=inputs.beta,
+        **given_gates | {"log_decay": or_absent(inputs.log_decay)},
         matrices=matrices,
         K=shape.K,
         BLOCK_K=configs.block_k_for(shape.K),

@@ -15,14 +15,8 @@ import triton.language as tl
 
 from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import offsets
-from safeops_kernels.fsm.inputs import (
-    Inputs,
-    load_classes,
-    load_initial_state,
-    load_mask,
-    load_reset,
-    load_tokens,
-)
+from safeops_kernels.fsm import token_io
+from safeops_kernels.fsm.token_io import Inputs
 
 
 class Chunks(NamedTuple):
@@ -53,12 +47,13 @@ def _step(
     if inputs.tokens is None:  # the table holds composed chunks, and each is a class of its own
         classes = tl.where(in_row, b * T + t, 0)
     else:
-        classes = load_classes(inputs, load_tokens(inputs, b, t, in_row)).to(tl.int64)
+        tokens = token_io.load_tokens(inputs, b, t, in_row)
+        classes = token_io.load_classes(inputs, tokens).to(tl.int64)
     if inputs.reset is not None:
-        states = tl.where(load_reset(inputs, b, t, in_row)[:, None], start, states)
+        states = tl.where(token_io.load_reset(inputs, b, t, in_row)[:, None], start, states)
     column = inputs.table + classes * inputs.class_stride
     following = tl.load(column[:, None] + states.to(tl.int64) * inputs.state_stride).to(tl.int32)
-    return tl.where(load_mask(inputs, b, t, in_row)[:, None], following, states)
+    return tl.where(token_io.load_mask(inputs, b, t, in_row)[:, None], following, states)
 
 
 @triton.jit
@@ -122,7 +117,7 @@ def fsm_chunk_walk(
     UNROLL: tl.constexpr,
 ) -> None:
     chunks = _find_chunks(B, T, CHUNK, LANES)
-    state, valid = load_initial_state(state_ptr, chunks.row * state_stride, start, S)
+    state, valid = token_io.load_initial_state(state_ptr, chunks.row * state_stride, start, S)
     if chunk_states_ptr is not None:
         later = valid & (chunks.first > 0) & (chunks.end > 0)
         state = tl.where(later, tl.load(chunk_states_ptr + chunks.number - 1, later, 0), state)

@@ -3,8 +3,6 @@
 A machine with few states takes `packed_scan.py`, and any other takes `chunk_scan.py`.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -13,8 +11,8 @@ from safeops_kernels.common import hardware
 from safeops_kernels.common.hardware import cdiv, next_power_of_2
 from safeops_kernels.common.launch import launcher
 from safeops_kernels.fsm.chunk_scan import fsm_chunk_compose, fsm_chunk_walk
-from safeops_kernels.fsm.inputs import Inputs
 from safeops_kernels.fsm.packed_scan import Outputs, fsm_packed_scan
+from safeops_kernels.fsm.token_io import Inputs
 
 # The packed scan takes the first of these (tokens a block, warps) that holds a row, or the last.
 PACKED_TILES = ((256, 1), (4096, 8), (2048, 4))
@@ -71,7 +69,7 @@ def _inputs(machine: TableMachine | MarkerMachine, batch: TokenBatch) -> Inputs:
     )
 
 
-def _marker_constants(machine: MarkerMachine) -> dict[str, Any]:
+def _marker_constants(machine: MarkerMachine) -> dict[str, object]:
     start_ids, end_ids, newline_ids = machine.ids
     return {
         "START_IDS": start_ids,

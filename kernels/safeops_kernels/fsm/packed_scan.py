@@ -17,14 +17,8 @@ import triton.language as tl
 
 from safeops_kernels import args
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.fsm.inputs import (
-    Inputs,
-    load_classes,
-    load_initial_state,
-    load_mask,
-    load_reset,
-    load_tokens,
-)
+from safeops_kernels.fsm import token_io
+from safeops_kernels.fsm.token_io import Inputs
 
 FIELD, FIELD_MASK = tl.constexpr(args.FIELD), tl.constexpr(args.FIELD_MASK)
 IDENTITY = tl.constexpr(args.pack_step(range(args.MOST_PACKED_STATES)))
@@ -93,7 +87,7 @@ def _is_any(tokens: tl.tensor, IDS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _load_packed(inputs: Inputs, tokens: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Pack each token's column of the transition table."""
-    column = inputs.table + load_classes(inputs, tokens).to(tl.int64) * inputs.class_stride
+    column = inputs.table + token_io.load_classes(inputs, tokens).to(tl.int64) * inputs.class_stride
     f = tl.zeros(tokens.shape, tl.int32)
     for state in tl.static_range(S):
         f += tl.load(column + state * inputs.state_stride).to(tl.int32) * (FIELD << state * FIELD)
@@ -126,7 +120,7 @@ def fsm_packed_scan(
 ) -> None:
     program = tl.program_id(0)
     b, split = (program // splits).to(tl.int64), program % splits
-    state, valid = load_initial_state(state_ptr, b * state_stride, start, S)
+    state, valid = token_io.load_initial_state(state_ptr, b * state_stride, start, S)
     prefix, count = tl.full([], IDENTITY, tl.int32), tl.zeros([], tl.int32)
     if count_ptr is not None and out.states is not None:
         count = tl.load(count_ptr + b * count_stride)
@@ -141,7 +135,7 @@ def fsm_packed_scan(
         first = begin + tl.cast(block, tl.int64) * BLOCK
         t = first + tl.arange(0, BLOCK)
         in_row = tl.arange(0, BLOCK) < tl.minimum(T - first, BLOCK).to(tl.int32)
-        tokens = load_tokens(inputs, b, t, in_row)
+        tokens = token_io.load_tokens(inputs, b, t, in_row)
         # What follows a row's end is never used, so its transitions may be anything.
         if inputs.table is None:
             is_start, is_end = _is_any(tokens, START_IDS), _is_any(tokens, END_IDS)
@@ -150,10 +144,10 @@ def fsm_packed_scan(
         else:
             f = _load_packed(inputs, tokens, S)
         if inputs.mask is not None:
-            f = tl.where(load_mask(inputs, b, t, in_row), f, IDENTITY)
+            f = tl.where(token_io.load_mask(inputs, b, t, in_row), f, IDENTITY)
         if inputs.reset is not None:
             from_start = _apply(f, start * FIELD) * IN_EVERY_FIELD
-            f = tl.where(load_reset(inputs, b, t, in_row), from_start, f)
+            f = tl.where(token_io.load_reset(inputs, b, t, in_row), from_start, f)
 
         before, whole = _exclusive_scan(f, _apply(prefix, state * FIELD), S, THREADS)
         prefix = _compose(prefix, whole, S)

@@ -1,1 +1,1 @@
-"""Linear attention without the delta rule. `launch` says which kernels run, and in what order."""
+"""Linear attention and its state passing, without the delta rule. Start at `launch.py`."""

@@ -19,26 +19,12 @@ import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels.args import LinearInputs
+from safeops_kernels.common import state_io, varlen
 from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import ABSENT, dot, narrow, only_if
-from safeops_kernels.common.state_io import (
-    load_key_sum,
-    load_state,
-    state_at_edge,
-    state_of,
-    store_key_sum,
-    store_state,
-)
 from safeops_kernels.common.tile_io import QKV, Tokens, head_of, load_tile, store_tile, tile_view
-from safeops_kernels.common.varlen import (
-    SEGMENT_SIZES,
-    Segment,
-    Segments,
-    Span,
-    find_segment,
-    span_of,
-)
+from safeops_kernels.common.varlen import SEGMENT_SIZES, Segment, Segments, Span
 from safeops_kernels.linear.chunk_fwd import add_intra_chunk, leading_digits, read_state
 from safeops_kernels.linear.configs import Config
 from safeops_kernels.linear.decay import (
@@ -63,15 +49,18 @@ class States(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """What the kernels of a backward pass read."""
+    """What the kernels of a backward pass share."""
 
     inputs: LinearInputs
     segments: Segments
     tokens: QKV
     do: Tokens  # with normalize, the numerator's gradient
+    d_denominators: Tensor | None
     decays: Tensor | None
     states: States
     d_states: States
+    dots: Tensor | None = None  # to fill for `decay_bwd.per_token`
+    interval: int = 0  # between checkpoints
 
     @property
     def arguments(self) -> dict[str, object]:
@@ -172,10 +161,10 @@ def _chunk(
 def _store_transposed(
     state: tl.tensor, i: tl.tensor, j: tl.tensor, SHAPE: tl.constexpr, S: tl.tensor, Z: tl.tensor
 ) -> None:
-    store_state(state, i, j, SHAPE, True, S)
+    state_io.store_state(state, i, j, SHAPE, True, S)
     if len(Z.shape) == 2:
         top = tl.arange(0, Z.shape[0])[:, None] == 0
-        store_key_sum(state, j, SHAPE, tl.sum(tl.where(top, Z, 0.0), 0))
+        state_io.store_key_sum(state, j, SHAPE, tl.sum(tl.where(top, Z, 0.0), 0))
 
 
 @triton.jit
@@ -184,7 +173,7 @@ def checkpoint_at(
 ) -> tl.tensor:
     """Checkpoints lie whole intervals into their span, so no two of a row share a slot."""
     slot = segment.b * ((segment.T - 1) // INTERVAL) + t // INTERVAL - 1
-    return state_of(states.checkpoints, segment, slot, SIZE)
+    return state_io.state_of(states.checkpoints, segment, slot, SIZE)
 
 
 @entry_point
@@ -228,7 +217,7 @@ def linear_chunk_bwd(
     SIZE: tl.constexpr = SHAPE.K * SHAPE.columns
     block = tl.program_id(0) % blocks
     role = first_role + tl.program_id(0) // blocks % roles
-    segment = find_segment(plan, T, L, H, tl.program_id(0) // blocks // roles)
+    segment = varlen.find_segment(plan, T, L, H, tl.program_id(0) // blocks // roles)
     b, h, column = segment.b, segment.h, block * BLOCK_V
     i, j = tl.arange(0, BLOCK_K), column + tl.arange(0, BLOCK_V)
     reverse = role != DQ
@@ -247,7 +236,7 @@ def linear_chunk_bwd(
         heads, direction = _Heads(k, q, do, head_of(dvs, b, h, SHAPE.V), v), d_states
 
     for sequence in tl.range(segment.first, segment.last + 1, disable_licm=True):
-        span = span_of(segment, sequence)
+        span = varlen.span_of(segment, sequence)
         views = (
             tile_view(heads.q, span, C, BLOCK_K, TMA),
             tile_view(heads.k, span, C, BLOCK_K, TMA),
@@ -257,13 +246,13 @@ def linear_chunk_bwd(
         x_view = None
         if dots is not None or residuals is not None:
             x_view = tile_view(heads.x, span, C, BLOCK_V, TMA)
-        state = state_at_edge(
+        state = state_io.state_at_edge(
             direction.entering, direction.boundaries, segment, span, reverse, SIZE
         )
-        S = load_state(state, i, j, SHAPE, role != DV)
+        S = state_io.load_state(state, i, j, SHAPE, role != DV)
         Z = tl.zeros([], tl.float32)
         if d_denominators is not None:
-            Z = tl.broadcast_to(load_key_sum(state, j, SHAPE)[None, :], C, BLOCK_V)
+            Z = tl.broadcast_to(state_io.load_key_sum(state, j, SHAPE)[None, :], C, BLOCK_V)
 
         intervals = 1 if dots is None else tl.cdiv(span.length, INTERVAL)
         for step in tl.range(intervals, disable_licm=True):
@@ -284,7 +273,7 @@ def linear_chunk_bwd(
                 )  # fmt: skip
 
         if tl.where(reverse, span.opens, span.closes) & (role != DV):
-            state = state_of(direction.leaving, segment, span.sequence, SIZE)
+            state = state_io.state_of(direction.leaving, segment, span.sequence, SIZE)
             _store_transposed(state, i, j, SHAPE, S, Z)
 
 
@@ -302,14 +291,7 @@ class Scans(NamedTuple):
 
 
 def run_scans(
-    backward: Backward,
-    scans: Scans,
-    results: QKV,
-    *,
-    d_denominators: Tensor | None = None,
-    dots: Tensor | None = None,
-    residuals: Tensor | None = None,
-    interval: int = 0,
+    backward: Backward, scans: Scans, results: QKV, residuals: Tensor | None = None
 ) -> None:
     inputs, segments = backward.inputs, backward.segments
     blocks = scans.blocks(inputs)
@@ -319,8 +301,8 @@ def run_scans(
         dqs=results.q,
         dks=results.k,
         dvs=results.v,
-        d_denominators=d_denominators,
-        dots=dots,
+        d_denominators=backward.d_denominators,
+        dots=backward.dots,
         residuals=residuals,
         dots_stride=segments.batch * segments.heads * segments.length,
         scale=inputs.scale,
@@ -328,5 +310,5 @@ def run_scans(
         roles=scans.roles,
         blocks=blocks,
         SHAPE=inputs.state_shape,
-        INTERVAL=interval,
+        INTERVAL=backward.interval,
     )

@@ -19,17 +19,9 @@ is another dot's transposed result.
 import triton
 import triton.language as tl
 
+from safeops_kernels.common import state_io
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.common.primitives import SMALLEST_DOT, dot, first_column, narrow, only_if
-from safeops_kernels.common.state_io import (
-    load_key_sum,
-    load_state,
-    redirect,
-    state_at_edge,
-    state_of,
-    store_key_sum,
-    store_state,
-)
+from safeops_kernels.common.primitives import dot, first_column, narrow, only_if
 from safeops_kernels.common.tile_io import Tokens, head_of, load_tile, store_tile, tile_view
 from safeops_kernels.common.varlen import SEGMENT_SIZES, find_segment, span_of
 from safeops_kernels.linear.decay import (
@@ -137,12 +129,12 @@ def linear_chunk_fwd(
         k_view = tile_view(head_of(ks, b, h // group, SHAPE.K), span, C, BLOCK_K, TMA)
         v_view = tile_view(head_of(vs, b, h, SHAPE.V), span, C, BLOCK_V, TMA)
         o_view = tile_view(head_of(os, b, h, SHAPE.V), span, C, BLOCK_V, TMA)
-        own = redirect(initial, sources, span.sequence, H.to(tl.int64) * SIZE)
-        state = state_at_edge(own, boundaries, segment, span, False, SIZE)
-        S = load_state(state, i, j, SHAPE, False)
+        own = state_io.redirect(initial, sources, span.sequence, H.to(tl.int64) * SIZE)
+        state = state_io.state_at_edge(own, boundaries, segment, span, False, SIZE)
+        S = state_io.load_state(state, i, j, SHAPE, False)
         if denominators is not None:
-            Z = first_column(load_key_sum(state, i, SHAPE), SMALLEST_DOT)
-            ones = first_column(tl.full([C], 1, tl.float32), SMALLEST_DOT)
+            Z = first_column(state_io.load_key_sum(state, i, SHAPE))
+            ones = first_column(tl.full([C], 1, tl.float32))
             ones = narrow(ones, vs.data.dtype.element_ty)
 
         # If the loop could be skipped, ptxas would wait for each matrix instruction in turn.
@@ -171,9 +163,8 @@ def linear_chunk_fwd(
                 S = update_state(S, tl.trans(k), written, decay)
 
         if span.closes:
-            own = redirect(final, targets, span.sequence, H.to(tl.int64) * SIZE)
-            state = state_of(own, segment, span.sequence, SIZE)
-            store_state(state, i, j, SHAPE, False, S)
-            if denominators is not None:  # noqa: SIM102  (Triton decides this one as it compiles)
-                if column == 0:
-                    store_key_sum(state, i, SHAPE, tl.sum(Z, 1))
+            own = state_io.redirect(final, targets, span.sequence, H.to(tl.int64) * SIZE)
+            state = state_io.state_of(own, segment, span.sequence, SIZE)
+            state_io.store_state(state, i, j, SHAPE, False, S)
+            if denominators is not None and column == 0:
+                state_io.store_key_sum(state, i, SHAPE, tl.sum(Z, 1))

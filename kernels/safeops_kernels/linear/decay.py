@@ -10,18 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels.args import LinearInputs
+from safeops_kernels.common import varlen
 from safeops_kernels.common.gate import cumsum_dtype, decay_between, split_decay, to_log2
 from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import LOG2_E, dot, times
-from safeops_kernels.common.tile_io import stride_names, strides
-from safeops_kernels.common.varlen import (
-    BLOCK,
-    SEGMENT_SIZES,
-    Segments,
-    Span,
-    find_segment,
-    span_of,
-)
+from safeops_kernels.common.tile_io import stride_names, strided
+from safeops_kernels.common.varlen import BLOCK, SEGMENT_SIZES, Segments, Span
 
 
 class Decay(NamedTuple):
@@ -121,11 +115,11 @@ def linear_decay_cumsum(
     sums: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    segment = find_segment(plan, T, L, H, tl.program_id(0))
+    segment = varlen.find_segment(plan, T, L, H, tl.program_id(0))
     log_decay += segment.b.to(tl.int64) * log_decay_b + segment.h.to(tl.int64) * log_decay_h
     tile = tl.arange(0, ROWS)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     for sequence in range(segment.first, segment.last + 1):
-        span = span_of(segment, sequence)
+        span = varlen.span_of(segment, sequence)
         for start in range(0, span.length, ROWS * BLOCK):
             t = start + tile
             inside = t < span.length
@@ -143,8 +137,7 @@ def cumsum(inputs: LinearInputs, segments: Segments) -> Tensor | None:
     sums = log_decay.new_empty(shape, dtype=cumsum_dtype(inputs.v.dtype))
     linear_decay_cumsum[(segments.tasks,)](
         **segments.arguments,
-        **strides("bth", log_decay=log_decay),
-        log_decay=log_decay,
+        **strided("bth", log_decay=log_decay),
         sums=sums,
         ROWS=64,
         num_warps=8,

@@ -15,21 +15,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.common import hardware
+from safeops_kernels.common import hardware, tile_io
 from safeops_kernels.common.gate import FORGETS_ALL
 from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import dot, given
 from safeops_kernels.common.state_io import load_state, state_at_edge
-from safeops_kernels.common.tile_io import (
-    Tokens,
-    allocate,
-    head_of,
-    load_tile,
-    stride_names,
-    strides,
-    tile_view,
-)
+from safeops_kernels.common.tile_io import Tokens, head_of, load_tile, stride_names, tile_view
 from safeops_kernels.common.varlen import SEGMENT_SIZES, Segment, Span, find_segment, span_of
 from safeops_kernels.linear import configs
 from safeops_kernels.linear.chunk_bwd import Backward, States, checkpoint_at
@@ -107,20 +99,19 @@ def linear_decay_bwd_per_token(
             before = after
 
 
-def per_token(backward: Backward, dots: Tensor, interval: int, gradient: Tensor) -> None:
+def per_token(backward: Backward, dots: Tensor, gradient: Tensor) -> None:
     """dots is [blocks of columns, (q · dq, k · dk), B, H, T]."""
     inputs, shape = backward.inputs, backward.inputs.state_shape
-    gates = {"g": inputs.log_decay, "dg": gradient}
     linear_decay_bwd_per_token[(backward.segments.tasks,)](
         **backward.segments.arguments,
-        **gates | strides("bth", **gates),
+        **tile_io.strided("bth", g=inputs.log_decay, dg=gradient),
         dots=dots,
         dots_stride=dots.stride(1),
         states=backward.states,
         d_states=backward.d_states,
         scale=inputs.scale,
         BLOCKS=dots.shape[0],
-        INTERVAL=interval,
+        INTERVAL=backward.interval,
         SIZE=shape.K * shape.columns,
         num_warps=8,
     )
@@ -194,18 +185,18 @@ def linear_decay_bwd_per_head(
 
 def _with_column(x: Tokens, width: int, column: Tensor | float) -> Tokens:
     """A copy of x's first `width` columns, and one more."""
-    wider = allocate(x.data, width=width + 1)
+    wider = tile_io.allocate(x.data, width=width + 1)
     wider.data.zero_()
     wider.data[..., :width] = x.data[..., :width]
     wider.data[..., width] = column
     return wider
 
 
-def per_head(backward: Backward, d_denominators: Tensor | None, gradient: Tensor) -> None:
+def per_head(backward: Backward, gradient: Tensor) -> None:
     inputs, segments, shape = backward.inputs, backward.segments, backward.inputs.state_shape
-    if d_denominators is not None:  # this kernel takes normalize's extra column as a real one
+    if (dd := backward.d_denominators) is not None:  # here the extra column must be a real one
         v = _with_column(backward.tokens.v, shape.V, 1.0)
-        do = _with_column(backward.do, shape.V, d_denominators.mT)
+        do = _with_column(backward.do, shape.V, dd.mT)
         backward = backward._replace(tokens=backward.tokens._replace(v=v), do=do)
         shape = shape._replace(V=shape.columns)
     gpu = hardware.describe(inputs.v.device)

@@ -8,7 +8,7 @@
     linear_chunk_fwd         the pass itself; or linear_chunk_bwd
     linear_decay_bwd_*       if log_decay needs a gradient
     varlen_fill              for packed sequences
-    l2norm_gqa_bwd           in the backward pass, with qk_l2norm or grouped value heads
+    l2norm_gqa_bwd           in the backward pass, with qk_l2norm or GQA
 
 So a plain call is one launch each way. A forward pass over a few tokens is fused_recurrent_fwd
 alone. No kernel uses atomics: every run gives the same bits.
@@ -150,11 +150,8 @@ def _chunk_backward(
     gradients: LinearGradients,
 ) -> None:
     """Fill `gradients`. d_final and the initial state's gradient are divided by scale."""
-    (batch, length, heads, _), shape, d_gate = (
-        inputs.v.shape,
-        inputs.state_shape,
-        gradients.log_decay,
-    )
+    (batch, length, heads, _), shape = inputs.v.shape, inputs.state_shape
+    d_gate = gradients.log_decay
     per_token = d_gate is not None and d_gate.ndim == 3
     accumulators = per_token or inputs.normalize
     scans, dv_scan, step = _plan_scans(inputs, accumulators)
@@ -179,18 +176,14 @@ def _chunk_backward(
         d_states = d_states._replace(checkpoints=d_kept)
         dots = kept.new_empty(scans.blocks(inputs), 2, batch, heads, length)
 
-    backward = Backward(inputs, segments, tokens, do, decays, states, d_states)
+    backward = Backward(inputs, segments, tokens, do, dd, decays, states, d_states, dots, interval)
     found = l2norm.new_gradients(inputs, gradients)
-    run_scans(backward, scans, found, d_denominators=dd, dots=dots, interval=interval)
+    run_scans(backward, scans, found)
     if dv_scan is not None:
-        run_scans(backward, dv_scan, found, interval=interval)
+        run_scans(backward._replace(d_denominators=None, dots=None), dv_scan, found)
     if d_gate is not None and dots is not None:
-        decay_bwd.per_token(backward, dots, interval, d_gate)
+        decay_bwd.per_token(backward, dots, d_gate)
     elif d_gate is not None:
-        decay_bwd.per_head(backward, dd, d_gate)
-    if inputs.cu_seqlens is not None:
-        varlen.fill_gradients(segments, found, gradients.initial_state)
-        if d_gate is not None:
-            rows = d_gate.permute(1, 2, 0) if per_token else d_gate.view(1, -1, 1)
-            varlen.fill(segments, rows, tokens=per_token)
+        decay_bwd.per_head(backward, d_gate)
+    varlen.fill_gradients(segments, found, gradients)
     l2norm.backward(inputs, given, found, gradients)

@@ -17,19 +17,10 @@ import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels.args import LinearInputs
-from safeops_kernels.common import hardware, varlen
+from safeops_kernels.common import hardware, tile_io, varlen
 from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import narrow, or_absent
-from safeops_kernels.common.tile_io import (
-    QKV,
-    Tokens,
-    allocate,
-    as_input,
-    find_block,
-    launch_tokenwise,
-    load_block,
-    store_block,
-)
+from safeops_kernels.common.tile_io import QKV, Tokens
 from safeops_kernels.linear import configs, decay
 from safeops_kernels.linear.chunk_bwd import DQ, Backward, Scans, States, run_scans
 from safeops_kernels.linear.state_passing import Source, pass_states
@@ -48,26 +39,26 @@ def linear_normalize_bwd(
     D: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    block = find_block(T, H, BLOCK_D)
+    block = tile_io.find_block(T, H, BLOCK_D)
     offset = (block.b.to(tl.int64) * H + block.h) * T + block.t
     denominator = tl.load(denominators + offset, block.live, 1.0)
-    dn = load_block(dos, block, block.h, D) / denominator[:, None]
+    dn = tile_io.load_block(dos, block, block.h, D) / denominator[:, None]
     # The two gradients largely cancel, so the second must come from the first as it is stored.
     dn = narrow(dn, dos.data.dtype.element_ty).to(tl.float32)
-    store_block(dns, block, D, dn)
-    tl.store(dds + offset, -tl.sum(dn * load_block(os, block, block.h, D), 1), block.live)
+    tile_io.store_block(dns, block, D, dn)
+    tl.store(dds + offset, -tl.sum(dn * tile_io.load_block(os, block, block.h, D), 1), block.live)
 
 
 def backward(
     inputs: LinearInputs, tokens: QKV, do: Tokens, out: Tensor, denominators: Tensor
 ) -> tuple[Tokens, Tensor]:
-    """dn and dd."""
-    dn, dd = allocate(do.data), torch.empty_like(denominators)
-    launch_tokenwise(
+    """The gradients of the numerator and of the denominator."""
+    dn, dd = tile_io.allocate(do.data), torch.empty_like(denominators)
+    tile_io.launch_tokenwise(
         linear_normalize_bwd,
         do,
         dos=do,
-        os=as_input(out),
+        os=tile_io.as_input(out),
         denominators=denominators,
         dns=dn,
         dds=dd,
@@ -82,7 +73,7 @@ def _trial_scan(inputs: LinearInputs, tokens: QKV, dn: Tokens, dd: Tensor) -> Te
     """q · dq for each token, as [B, H, T]."""
     (batch, length, heads, _), shape = inputs.v.shape, inputs.state_shape
     gpu = hardware.describe(inputs.v.device)
-    widest = configs.choose(gpu, inputs.v.dtype, shape.V, shape.K).with_accumulators
+    widest = configs.for_scan(gpu, inputs, transposed=True, accumulators=True)
     config, step = configs.schedule(gpu, widest, batch * heads, length, shape.K, inputs.packed)
     segments = varlen.plan_segments(inputs, step)
     decays, initial = decay.cumsum(inputs, segments), or_absent(inputs.initial_state)
@@ -90,7 +81,7 @@ def _trial_scan(inputs: LinearInputs, tokens: QKV, dn: Tokens, dd: Tensor) -> Te
     boundaries, _ = pass_states(inputs, segments, decays, source, round_like=config)
 
     states, scans = States(initial, boundaries), Scans(DQ.value, 1, config)
-    trial = Backward(inputs, segments, tokens, dn, decays, states, d_states=states)
+    trial = Backward(inputs, segments, tokens, dn, dd, decays, states, d_states=states)
     residuals = dd.new_empty(scans.blocks(inputs), batch, heads, length)
-    run_scans(trial, scans, tokens, d_denominators=dd, residuals=residuals)  # it stores no dq
+    run_scans(trial, scans, tokens, residuals)  # it stores no dq
     return residuals.sum(0)

@@ -13,24 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels.args import LinearInputs
-from safeops_kernels.common import hardware
+from safeops_kernels.common import hardware, state_io
 from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.common.primitives import (
-    ABSENT,
-    SMALLEST_DOT,
-    first_column,
-    given,
-    narrow,
-    only_if,
-)
-from safeops_kernels.common.state_io import (
-    load_key_sum,
-    load_state,
-    state_of,
-    store_key_sum,
-    store_state,
-)
+from safeops_kernels.common.primitives import ABSENT, first_column, given, in_two_columns, only_if
 from safeops_kernels.common.tile_io import Tokens, head_of, load_tile, tile_view
 from safeops_kernels.common.varlen import SEGMENT_SIZES, Segments, find_segment, span_of
 from safeops_kernels.linear import configs
@@ -46,14 +32,6 @@ class Source(NamedTuple):
     v: Tokens
     entering: Tensor
     extra: Tensor = ABSENT  # [B, H, T]: v's extra column, which is ones if this is absent
-
-
-@triton.jit
-def _in_two_columns(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """A matrix of dtype whose rows sum to x. Its second column has what the first one loses."""
-    high, column = narrow(x, dtype).to(tl.float32), tl.arange(0, SMALLEST_DOT)[None, :]
-    halves = tl.where(column == 0, high[:, None], tl.where(column == 1, (x - high)[:, None], 0.0))
-    return narrow(halves, dtype)
 
 
 @entry_point
@@ -105,11 +83,11 @@ def linear_segment_state(
             k_view = tile_view(keys, span, C, BLOCK_K, TMA)
             v_view = tile_view(values, span, C, BLOCK_V, TMA)
             begins = tl.where(reverse, span.closes, span.opens)
-            state = state_of(entering, segment, span.sequence, SIZE)
+            state = state_io.state_of(entering, segment, span.sequence, SIZE)
             state = tl.where(begins, state.to(tl.int64), 0).to(state.dtype)  # or else absent
-            S = load_state(state, i, j, SHAPE, False)
+            S = state_io.load_state(state, i, j, SHAPE, False)
             if NORMALIZE:
-                Z = first_column(load_key_sum(state, i, SHAPE), SMALLEST_DOT)
+                Z = first_column(state_io.load_key_sum(state, i, SHAPE))
             total = tl.zeros([], tl.float64)
 
             chunks = tl.cdiv(span.length, C)
@@ -124,17 +102,16 @@ def linear_segment_state(
                 if NORMALIZE:
                     live = t + c < span.length
                     e = tl.load(extra + span.offset + t + c, only_if(given(extra), live), 1.0)
-                    e = _in_two_columns(e, v.dtype)
+                    e = in_two_columns(e, v.dtype)
                     Z = update_state(Z, kT, e if DECAY_K else decay_to_end(e, decay), decay)
                 S = update_state(S, kT, v if DECAY_K else decay_to_end(v, decay), decay)
 
-            state = state_of(boundaries, segment, boundary, SIZE)
-            store_state(state, i, j, SHAPE, False, S)
-            if NORMALIZE:  # noqa: SIM102  (Triton decides this one as it compiles)
-                if column == 0:
-                    store_key_sum(state, i, SHAPE, tl.sum(Z, 1))
+            state = state_io.state_of(boundaries, segment, boundary, SIZE)
+            state_io.store_state(state, i, j, SHAPE, False, S)
+            if NORMALIZE and column == 0:
+                state_io.store_key_sum(state, i, SHAPE, tl.sum(Z, 1))
             link = tl.where(begins, _UNLINKED, tl.exp2(total).to(tl.float32))
-    tl.store(state_of(links, segment, boundary, 1), link, column == 0)
+    tl.store(state_io.state_of(links, segment, boundary, 1), link, column == 0)
 
 
 @entry_point
