@@ -1,5 +1,4 @@
 import json
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -31,7 +30,6 @@ def stand_in_for_fla(monkeypatch):
     """fla needs a GPU, so its peers run on safeops.fla, which takes the same arguments."""
     for module in (linear, models):
         monkeypatch.setattr(module, "why_no_fla", lambda device: None)
-        monkeypatch.setattr(module, "fla_version_check_off", lambda device: nullcontext())
         monkeypatch.setattr(module, "fla_operator", lambda x, form: getattr(fla, f"{form}_{x}"))
 
 

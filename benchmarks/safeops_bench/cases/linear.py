@@ -2,12 +2,10 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -27,17 +25,12 @@ def why_no_fla(device: torch.device) -> str | None:
     return None if device.type == "cuda" else "needs CUDA"
 
 
+@cache
 def fla_operator(family: str, algorithm: str) -> Any:
+    # On Hopper with Triton before 3.7.1, fla refuses its gated backward pass, which may be
+    # miscompiled. We let it run in this process, and check its result like any other.
+    vars(import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
     return getattr(import_module(f"fla.ops.{family}"), f"{algorithm}_{family}")
-
-
-def fla_version_check_off(device: torch.device) -> AbstractContextManager[object]:
-    """On Hopper with Triton before 3.7.1, fla refuses its gated backward pass, which may be
-    miscompiled. We let it run, and check its result like any other."""
-    if why_no_fla(device):
-        return nullcontext()
-    module = import_module("fla.ops.common.chunk_o")
-    return mock.patch.object(module, "TRITON_ABOVE_3_7_1", True, create=True)
 
 
 def _ours(
@@ -129,11 +122,10 @@ def attention(setup: Setup) -> Iterator[Case]:
     inputs, peers = list(named.values()), _peers(setup)
     read, label = total_bytes(*inputs), "" if variant == "plain" else f", {variant}"
     case = partial(Case, "linear_attention", shape=shape, inputs=inputs, ours=ours, peers=peers)
-    with fla_version_check_off(device) if "log_decay" in named else nullcontext():
-        yield case(f"forward{label}", expected=[out], bytes_moved=read + q.nbytes)
-        # The backward pass reads the inputs and d_out, and writes the inputs' gradients.
-        moved, expected = 3 * read + 2 * q.nbytes, [out, *gradients]
-        yield case(f"forward + backward{label}", expected=expected, bytes_moved=moved, d_out=d_out)
+    yield case(f"forward{label}", expected=[out], bytes_moved=read + q.nbytes)
+    # The backward pass reads the inputs and d_out, and writes the inputs' gradients.
+    moved, expected = 3 * read + 2 * q.nbytes, [out, *gradients]
+    yield case(f"forward + backward{label}", expected=expected, bytes_moved=moved, d_out=d_out)
 
 
 class DeltaToken(NamedTuple):

@@ -12,9 +12,8 @@ from torch.nn.functional import cross_entropy, silu
 
 from safeops.hf import Decoder
 from safeops.nn import GatedDeltaNet
-from safeops_bench.cases.linear import fla_operator, fla_version_check_off, why_no_fla
+from safeops_bench.cases.linear import fla_operator, why_no_fla
 from safeops_bench.harness.case import Case, Contender, Setup, total_bytes
-from safeops_bench.harness.tolerance import model_tolerance
 
 LLAMA_SIZES = (
     "vocab_size",
@@ -90,8 +89,7 @@ def decode_step(setup: Setup) -> Iterator[Case]:
         bytes_moved=total_bytes(*model.parameters()) + 2 * total_bytes(*live_keys),
         ours=ours,
         peers=peers,
-        dtype=setup.dtype,
-        own_tolerance=model_tolerance(setup.dtype),
+        model_dtype=setup.dtype,
         least_runs=DECODE_RUNS,
     )
     yield from [case] * rounds
@@ -175,7 +173,7 @@ def training_step(setup: Setup) -> Iterator[Case]:
         for name, layer in on_fla.delta_layers().items():
             on_fla.set_submodule(name, _OnFla(layer, fla_operator("gated_delta_rule", "chunk")))
         peer.function = _trainer(on_fla, setup.dtype, compiled=True)
-    case = Case(
+    yield Case(
         "GatedDeltaNet",
         f"training step, {TRAIN_LAYERS} layers",
         setup.shape,
@@ -184,8 +182,5 @@ def training_step(setup: Setup) -> Iterator[Case]:
         bytes_moved=7 * total_bytes(*model.parameters()),  # what AdamW reads and writes
         ours=Contender("safeops", _trainer(ours, setup.dtype, compiled=True), capturable=False),
         peers=[peer, Contender("safeops, eager", _trainer(eager, setup.dtype), capturable=False)],
-        dtype=setup.dtype,
-        own_tolerance=model_tolerance(setup.dtype),
+        model_dtype=setup.dtype,
     )
-    with fla_version_check_off(setup.device):
-        yield case

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safeops_bench.harness.tolerance import TOLERANCE
+from safeops_bench.harness.tolerance import MODEL_TOLERANCE, PEER_TOLERANCE, TOLERANCE
 
 
 @dataclass
@@ -59,8 +59,7 @@ class Case:
     ours: Contender
     peers: list[Contender]
     d_out: Tensor | None = None  # if given, the inputs' gradients are timed and checked too
-    dtype: torch.dtype | None = None  # if not the first input's
-    own_tolerance: float | None = None  # if not that dtype's
+    model_dtype: torch.dtype | None = None  # for a whole model, whose inputs are token ids
     least_runs: int = 0
     host_bound: bool = False  # time many calls back to back, and capture no CUDA graph
     cpu_peak_memory: bool = False  # find peak memory on a CPU too, which takes the profiler
@@ -89,7 +88,9 @@ class Case:
 
     @property
     def tolerance(self) -> float:
-        return self.own_tolerance or TOLERANCE.get(self.inputs[0].dtype, 0.0)
+        if self.model_dtype is None:
+            return TOLERANCE.get(self.inputs[0].dtype, 0.0)
+        return MODEL_TOLERANCE if self.model_dtype == torch.float32 else PEER_TOLERANCE
 
 
 def for_reference(x: Tensor) -> Tensor:

@@ -163,5 +163,5 @@ def compare(case: Case, found: list[Measurement], bandwidth: float) -> Result:
             mine = ours.timing if peer.replay is not None else ours.wall
             if peer.timing is not None and mine is not None:
                 peer.ratio = peer.timing.median_ms / mine.median_ms
-    dtype = str(case.dtype or case.inputs[0].dtype).removeprefix("torch.")
+    dtype = str(case.model_dtype or case.inputs[0].dtype).removeprefix("torch.")
     return Result(case.block, case.task, case.shape, dtype, case.bytes_moved, share, ours, peers)
