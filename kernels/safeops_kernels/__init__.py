@@ -1,4 +1,5 @@
-"""Triton kernels and their launchers. They trust their arguments: safeops checks them.
+"""Triton kernels and their launchers. They trust their arguments, because safeops checks them.
 
-`hardware`, `limits`, `cache.faults`, `state.padding` and each `problem` import without Triton.
+These modules import without Triton, since the PyTorch back ends use them too: `args`, `limits`,
+`cache.formats`, `delta.configs`, and `hardware`, `launch` and `padding` in `common`.
 """
