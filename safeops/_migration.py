@@ -1,4 +1,4 @@
-"""Opens what earlier versions pickled. Nothing else in safeops knows their names or their layout.
+"""Opens what version 0.1.0 pickled. Nothing else in safeops knows its names or its layout.
 
 Pickle finds a class by importing its module and asking for its name. Importing any module of ours
 imports safeops first, which makes each old module answer for the names in `MOVED_NAMES`.
@@ -6,7 +6,6 @@ imports safeops first, which makes each old module answer for the names in `MOVE
 
 import gc
 import sys
-from collections.abc import Callable
 from functools import partial
 from pkgutil import resolve_name
 from types import ModuleType
@@ -21,32 +20,28 @@ from safeops.hf.subclass import adapt
 # An old module must be gone, or be one that `import safeops` loads.
 MOVED_NAMES = {
     "safeops.cache.state.module:StateCache": "safeops.cache.state:StateCache",
-    "safeops.hf.attention:Route": "safeops._migration:OldForward",
+    "safeops.hf.attention:Route": "safeops._migration:OldMethod",
     "safeops.hf.delta:use_linear_attention": "safeops.hf:use_linear_attention",
     "safeops.hf.generation:GenerationCache": "safeops.hf.generation_cache:GenerationCache",
-    "safeops.hf.generation:MaskMaker": "safeops._migration:OldMaskFunction",
+    "safeops.hf.generation:MaskMaker": "safeops._migration:OldMethod",
     "safeops.hf.generation:_Layer": "safeops.hf.generation_cache:_Layer",
     "safeops.hf.install:make_cache": "safeops.hf:make_cache",
-    "safeops.hf.packing:PackedBody": "safeops.hf.packing:PackingMixin",
     "safeops.hf.progress:Extent": "safeops.hf.generation_cache:CachedTokens",
     "safeops.hf.progress:Progress": "safeops.hf.generation_cache:Progress",
-    "safeops.hf.routing:RoutedBody": "safeops.hf.generate:BaseModelMixin",
-    "safeops.hf.routing:RoutedModel": "safeops.hf.generate:CausalLMMixin",
     "safeops.linear.attention:linear_attention": "safeops:linear_attention",
     "safeops.loops.functions:scan": "safeops:scan",
     "safeops.loops.functions:while_loop": "safeops:while_loop",
 }
-OLD_LAYERS_MODULE = "safeops.hf.delta"  # It had a subclass of each gated-delta layer.
 
 
 def alias_moved_modules() -> None:
-    for name in {path.partition(":")[0] for path in MOVED_NAMES} | {OLD_LAYERS_MODULE}:
+    for name in {path.partition(":")[0] for path in MOVED_NAMES}:
         module = sys.modules.setdefault(name, ModuleType(name))
         vars(module)["__getattr__"] = partial(_find_class, name)
 
 
 def _find_class(module: str, name: str) -> Any:
-    if module == OLD_LAYERS_MODULE and name in GATED_DELTA_LAYERS:
+    if module == "safeops.hf.delta" and name in GATED_DELTA_LAYERS:  # It subclassed each one.
         return type(name, (OldGatedDeltaLayer,), {})
     if (path := MOVED_NAMES.get(f"{module}:{name}")) is None:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
@@ -58,32 +53,26 @@ def _find_class(module: str, name: str) -> Any:
 # each class below stands in for one such part, and adapts its owner as today's are adapted.
 
 
-class OldForward:
-    """Stands in for the `forward` that `make_cache` set on a base model."""
+class OldMethod:
+    """Stands in for the `forward` or `create_masks_for_generate` that `make_cache` set."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _once_unpickled(state["body"], self._upgrade)
+        from transformers import PreTrainedModel
 
-    def _upgrade(self, base_model: Any) -> None:
-        del base_model.forward
-        adapt(base_model, BaseModelMixin)
+        self.original = state.get("original")
+        for model in _being_unpickled(PreTrainedModel):
+            vars(model)["__setstate__"] = partial(_set_state_and_adapt, model)
 
 
-class OldMaskFunction:
-    """Stands in for the `create_masks_for_generate` that `make_cache` set on a model."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        from transformers import GenerationMixin
-
-        self.original = state["original"]
-        for model in _being_unpickled(GenerationMixin):
-            _once_unpickled(model, self._upgrade)
-
-    @staticmethod
-    def _upgrade(model: Any) -> None:
-        if isinstance(old := vars(model).get("create_masks_for_generate"), OldMaskFunction):
-            model.create_masks_for_generate = old.original
-            adapt_for_generate(model)
+def _set_state_and_adapt(model: Any, state: dict[str, Any]) -> None:
+    del vars(model)["__setstate__"]
+    model.__setstate__(state)
+    if isinstance(state.get("forward"), OldMethod):
+        del model.forward
+        adapt(model, BaseModelMixin)
+    if isinstance(old := state.get("create_masks_for_generate"), OldMethod):
+        model.create_masks_for_generate = old.original
+        adapt_for_generate(model)
 
 
 class OldGatedDeltaLayer:
@@ -101,14 +90,3 @@ class OldGatedDeltaLayer:
 def _being_unpickled(cls: type) -> list[Any]:
     """The instances that await their state. Nothing in a pickle leads from a part to its owner."""
     return [x for x in gc.get_objects() if issubclass(type(x), cls) and not vars(x)]
-
-
-def _once_unpickled(module: Any, upgrade: Callable[[Any], None]) -> None:
-    """Call `upgrade(module)` once pickle has given the module its state."""
-
-    def set_state(state: dict[str, Any]) -> None:
-        del vars(module)["__setstate__"]
-        module.__setstate__(state)
-        upgrade(module)
-
-    vars(module)["__setstate__"] = set_state

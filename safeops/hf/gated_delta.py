@@ -172,11 +172,15 @@ def _mix(layer: Any, projected: Projections, cache: Any, kwargs: dict[str, Any])
     """The convolution and the delta rule, on one of transformers' caches or on none."""
     positions, packed_rows = kwargs.get("safeops_positions"), kwargs.get("safeops_packed_rows")
     cu_seqlens = kwargs.get("cu_seq_lens_q")
-    state = None
+    state = None  # It is read first, since the convolution marks a cache as having a state.
     if cache is not None and cache.has_previous_state(layer.layer_idx, state_idx=0):
         state = cache.layers[layer.layer_idx].recurrent_states[0]
 
-    qkv = _convolve(layer, projected.qkv, cache, positions, cu_seqlens)
+    is_decode_step = state is not None and projected.qkv.shape[1] == 1
+    if is_decode_step and not cache.layers[layer.layer_idx].record_past:
+        qkv = _convolve_one_token(layer, projected.qkv, cache)
+    else:
+        qkv = _convolve(layer, projected.qkv, cache, positions, cu_seqlens)
     inputs = _rule_inputs(layer, projected, qkv)
     if positions is not None:  # Each sample starts by forgetting the state.
         inputs["log_decay"] = inputs["log_decay"].masked_fill(positions[..., None] == 0, -torch.inf)
@@ -188,6 +192,15 @@ def _mix(layer: Any, projected: Projections, cache: Any, kwargs: dict[str, Any])
     if cu_seqlens is not None:  # The offsets run over the rows laid end to end.
         inputs = {name: x.flatten(0, 1)[None] for name, x in inputs.items()}
     return _rule(layer, inputs, cu_seqlens=cu_seqlens)[0]
+
+
+def _convolve_one_token(layer: Any, x: Tensor, cache: Any) -> Any:
+    """transformers' fused decode step, which updates the cache's last inputs in place."""
+    if hasattr(cache, "increase_count"):  # transformers 5.17 keeps no count of tokens here.
+        cache.increase_count(layer.layer_idx, 0)
+    conv, history = layer.conv1d, cache.layers[layer.layer_idx].conv_states[0]
+    update = layer.safeops_modeling.causal_conv1d_update
+    return update(x.mT, history, conv.weight.squeeze(1), conv.bias, activation=layer.activation).mT
 
 
 def _convolve(

@@ -17,7 +17,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 from safeops.hf import attention
 from safeops.hf.attention import EXTRA_OUTPUTS, POSITIONS, VIEW
 from safeops.hf.models import spec_of
-from safeops.hf.packing import PACKING_ARGUMENTS
+from safeops.hf.packing import PACKING_ARGUMENTS, first_given
 
 attention.register()  # A cache may be unpickled in a new process.
 
@@ -72,13 +72,6 @@ class Progress:
             return
         tokens = tokens if known is None else torch.cat([known, tokens.to(known.device)], 1)
         self._after = self._after._replace(tokens=tokens)
-
-
-class _ViewHolder:
-    """Keeps a view in its base model, where it mustn't count as a child module."""
-
-    def __init__(self, base_model: Any) -> None:
-        self.module = attention.make_view(base_model)
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
@@ -182,8 +175,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
                     "differ, as after a beam search. Pass the whole conversation."
                 )
         elif held.length > 0:
-            embeds = prompt.get("inputs_embeds")
-            batch, count = (prompt["input_ids"] if embeds is None else embeds).shape[:2]
+            batch, count = first_given(prompt, "inputs_embeds", "input_ids").shape[:2]
             self._check_room(batch, count)
             wanted = _extend(CachedTokens(), prompt.get("attention_mask"), batch, count)
             self._progress.change(
@@ -224,7 +216,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
             raise ValueError("This cache was made for another model. Call make_cache again.")
         after = _extend(before, mask, batch, count)
         if before.length == 0 or VIEW not in vars(base_model):  # The model may have changed.
-            setattr(base_model, VIEW, _ViewHolder(base_model))
+            vars(base_model)[VIEW] = attention.make_view(base_model)  # setattr would add a child.
         self._progress.begin(before, after)
         positions = np.arange(before.length, end) - np.array(after.padding)[:, None]
         return torch.from_numpy(positions).to(first.keys.device, non_blocking=True)
@@ -239,7 +231,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
             raise ValueError("A cache from make_cache needs use_cache=True. Pass that with it.")
         if inputs.pop("is_causal", None) is False:
             raise NotImplementedError("A cache from make_cache can't serve is_causal=False.")
-        if any(inputs.get(name) is not None for name in PACKING_ARGUMENTS):
+        if first_given(inputs, *PACKING_ARGUMENTS) is not None:
             raise ValueError("A cache from make_cache can't hold packed sequences. Use a Decoder.")
         as_tuple = inputs.pop("return_dict", None) is False
         mask = inputs.pop("attention_mask", None)
@@ -247,7 +239,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
             positions = mask[POSITIONS]
         else:
             positions = self._plan_direct_call(base_model, mask, inputs)
-        view = getattr(base_model, VIEW).module
+        view = getattr(base_model, VIEW)
         outputs = attention.run_view(view.forward, list(self.caches), positions, **inputs)
         self._progress.done = True
         name = "cache" if "cache" in type(outputs).__dataclass_fields__ else "past_key_values"
@@ -261,8 +253,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
                 "A cache from make_cache is compiled by generate alone. For your own loop, compile "
                 "a safeops.hf.Decoder."
             )
-        given = (inputs.get(name) for name in ("input_ids", "inputs_embeds"))
-        if (tokens := next((x for x in given if x is not None), None)) is None:
+        if (tokens := first_given(inputs, "input_ids", "inputs_embeds")) is None:
             raise ValueError("The model needs input_ids or inputs_embeds.")
         start, (batch, count) = self.get_seq_length(), tokens.shape[:2]
         if inputs.get("position_ids") is None:
@@ -291,8 +282,8 @@ class GenerationCache(Cache):  # type: ignore[misc]
 def _ids_and_positions(inputs: dict[str, Any]) -> Tensor | None:
     """A call's ids and position ids, or None if its keys and values depend on more than those."""
     ids, positions = inputs.get("input_ids"), inputs.get("position_ids")
-    others = inputs.get("inputs_embeds"), inputs.get("token_type_ids")
-    if ids is None or positions is None or any(x is not None for x in others):
+    other = first_given(inputs, "inputs_embeds", "token_type_ids")
+    if ids is None or positions is None or other is not None:
         return None
     return torch.stack([ids.long(), positions.to(ids.device).long().expand_as(ids)], 2)
 

@@ -46,9 +46,9 @@ class _Mask(NamedTuple):
 
 def _separate(base_model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """The arguments to change, if the call is or may be packed."""
-    tokens = _first_given(inputs, "inputs_embeds", "input_ids")
-    given, cache = inputs.get("attention_mask"), _first_given(inputs, *CACHE_ARGUMENTS)
-    marked = _first_given(inputs, *PACKING_ARGUMENTS) is not None
+    tokens = first_given(inputs, "inputs_embeds", "input_ids")
+    given, cache = inputs.get("attention_mask"), first_given(inputs, *CACHE_ARGUMENTS)
+    marked = first_given(inputs, *PACKING_ARGUMENTS) is not None
     if tokens is None or (tokens.shape[1] < 2 and not marked):
         return {}
     caching = cache is not None or _makes_cache(base_model, inputs.get("use_cache"))
@@ -84,7 +84,7 @@ def _separate(base_model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     return changes | _attention_inputs(base_model, inputs, starts, mask.real)
 
 
-def _first_given(inputs: dict[str, Any], *names: str) -> Any:
+def first_given(inputs: dict[str, Any], *names: str) -> Any:
     given = [inputs[name] for name in names if inputs.get(name) is not None]
     return given[0] if given else None
 
@@ -218,19 +218,16 @@ def _attention_inputs(
 
 
 def _make_mask(base_model: Any, samples: Tensor, real: Tensor | None, causal: bool) -> Any:
-    from transformers.masking_utils import (
-        ALL_MASK_ATTENTION_FUNCTIONS,
-        and_masks,
-        causal_mask_function,
-        packed_sequence_mask_function,
-    )
+    from transformers import masking_utils
 
-    allowed = packed_sequence_mask_function(samples)
-    return ALL_MASK_ATTENTION_FUNCTIONS[base_model.config._attn_implementation](
+    allowed = masking_utils.packed_sequence_mask_function(samples)
+    if causal:
+        allowed = masking_utils.and_masks(masking_utils.causal_mask_function, allowed)
+    return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[base_model.config._attn_implementation](
         batch_size=samples.shape[0],
         q_length=samples.shape[1],
         kv_length=samples.shape[1],
-        mask_function=and_masks(causal_mask_function, allowed) if causal else allowed,
+        mask_function=allowed,
         attention_mask=real,
         allow_is_causal_skip=False,
         dtype=base_model.dtype,

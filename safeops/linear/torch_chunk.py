@@ -23,13 +23,8 @@ from torch.nn.functional import pad
 
 from safeops._backend import without_autocast
 from safeops.linear.torch_varlen import Layout, VarlenLayout
-from safeops_kernels.args import (
-    L2NORM_EPS,
-    LinearGradients,
-    LinearInputs,
-    LinearOutputs,
-    state_dtype,
-)
+from safeops_kernels import args
+from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs, state_dtype
 
 
 def _exp(x: Tensor) -> Tensor:
@@ -39,7 +34,7 @@ def _exp(x: Tensor) -> Tensor:
 
 
 def _inverse_norm(x: Tensor) -> Tensor:
-    return (x.square().sum(3, keepdim=True) + L2NORM_EPS).rsqrt()
+    return (x.square().sum(3, keepdim=True) + args.L2NORM_EPS).rsqrt()
 
 
 def _solve(matrix: Tensor, right: Tensor, *, upper: bool) -> Tensor:
@@ -119,14 +114,11 @@ class _Chunk:
         return gradient
 
 
-def _start(inputs: LinearInputs, results: list[Tensor | None]) -> tuple[Layout, Tensor]:
-    """The layout, with token results ready for it to write, and a state of zeros."""
+def _start(inputs: LinearInputs) -> tuple[Layout, Tensor]:
+    """The layout, and a state of zeros."""
     (batch, length, heads, _), (key_dim, _, columns) = inputs.v.shape, inputs.state_shape
     cu_seqlens = inputs.cu_seqlens
     layout = Layout(length) if cu_seqlens is None else VarlenLayout(length, cu_seqlens)
-    for result in results:
-        if result is not None:
-            layout.clear(result)
     return layout, inputs.v.new_zeros(batch, heads, key_dim, columns, dtype=state_dtype(inputs.v))
 
 
@@ -146,8 +138,8 @@ def _states(
 def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
     out, final_state, denominator = outputs
     denominator = None if denominator is None else denominator.mT[..., None]
-    layout, zeros = _start(inputs, [out, denominator])
-    layout.pass_through(inputs.initial_state, final_state)
+    layout, zeros = _start(inputs)
+    layout.prepare([out, denominator], inputs.initial_state, final_state)
     with without_autocast(out.device):
         for step, chunk, state in _states(inputs, layout, zeros, range(layout.steps), final_state):
             result = chunk.read(state).mul_(inputs.scale)
@@ -221,12 +213,11 @@ def backward(
     dq, dk, dv, d_initial, d_log_decay, d_beta = gradients
     per_token = None
     if d_log_decay is not None:
-        shape = (*inputs.v.shape[:3], 1)
-        per_token = d_out.new_empty(shape, dtype=state_dtype(d_out))
+        per_token = d_out.new_empty((*inputs.v.shape[:3], 1), dtype=state_dtype(d_out))
     d_beta = None if d_beta is None else d_beta[..., None]
     needs_states = per_token is not None or d_beta is not None
-    layout, d_state = _start(inputs, [dq, dk, dv, per_token, d_beta])
-    layout.pass_through(d_final, d_initial)
+    layout, d_state = _start(inputs)
+    layout.prepare([dq, dk, dv, per_token, d_beta], d_final, d_initial)
     d_result_of = _ResultGradient(inputs, outputs, d_out, layout)
     interval = math.isqrt(layout.steps)
     checkpoints: dict[int, Tensor] = {}

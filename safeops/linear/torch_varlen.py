@@ -12,6 +12,7 @@ from safeops._varlen import are_bad_offsets
 from safeops_kernels.common.hardware import cdiv
 
 CHUNK = 64
+Results = Iterable[Tensor | None]
 
 
 class Layout:
@@ -20,11 +21,8 @@ class Layout:
     def __init__(self, length: int) -> None:
         self.steps = max(1, cdiv(length, CHUNK))
 
-    def clear(self, x: Tensor) -> None:
-        """Prepare a tensor for `write`."""
-
-    def pass_through(self, given: Tensor | None, wanted: Tensor | None) -> None:
-        """Prepare states for `leave`, which an empty sequence may never reach."""
+    def prepare(self, results: Results, given: Tensor | None, wanted: Tensor | None) -> None:
+        """Prepare results for `write`, and states for `leave`, which an empty sequence may skip."""
 
     def read(self, x: Tensor, step: int) -> Tensor:
         return x[:, step * CHUNK : (step + 1) * CHUNK].transpose(1, 2)
@@ -42,7 +40,7 @@ class Layout:
         if wanted is not None and step == (0 if reverse else self.steps - 1):
             wanted.copy_(state)
 
-    def finish(self, results: Iterable[Tensor | None]) -> None:
+    def finish(self, results: Results) -> None:
         """Fill all that a pass has written with NaN, if the offsets are bad."""
 
 
@@ -75,10 +73,10 @@ class VarlenLayout(Layout):
         self.beyond = tokens >= offsets[self.sequence + 1, None]
         self.tokens = tokens.clamp(max=length - 1)
 
-    def clear(self, x: Tensor) -> None:
-        x.zero_()
-
-    def pass_through(self, given: Tensor | None, wanted: Tensor | None) -> None:
+    def prepare(self, results: Results, given: Tensor | None, wanted: Tensor | None) -> None:
+        for result in results:
+            if result is not None:
+                result.zero_()
         if wanted is not None:
             wanted[:] = 0 if given is None else given
 
@@ -102,7 +100,7 @@ class VarlenLayout(Layout):
         if wanted is not None:
             wanted.index_copy_(0, self.sequence[step, None], state)
 
-    def finish(self, results: Iterable[Tensor | None]) -> None:
+    def finish(self, results: Results) -> None:
         for result in results:
             if result is not None:
                 result.masked_fill_(self.bad, torch.nan)

@@ -12,16 +12,8 @@ from safeops._varlen import positions_in
 from safeops.cache import KVCache
 from safeops.cache.index import unpack_index
 from safeops.cache.pages import pool_sizes
-from safeops.nn import flex, spans
-from safeops.nn.layer import (
-    HeadNorm,
-    Layer,
-    check_cache_heads,
-    check_groups,
-    head_size,
-    projector,
-    split_heads,
-)
+from safeops.nn import flex, layer, spans
+from safeops.nn.layer import HeadNorm, Layer, split_heads
 from safeops.nn.rotary import rotate
 
 
@@ -63,8 +55,8 @@ class Attention(Layer):
     ) -> None:
         super().__init__(dim, num_heads, dtype, backend)
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
-        check_groups("num_heads", num_heads, "num_kv_heads", num_kv_heads)
-        self.head_dim = size = head_size("head_dim", head_dim, dim, num_heads)
+        layer.check_groups("num_heads", num_heads, "num_kv_heads", num_kv_heads)
+        self.head_dim = size = layer.head_size("head_dim", head_dim, dim, num_heads)
         if window is not None:
             check_size("window", window)
         if rope_base is not None:
@@ -80,7 +72,7 @@ class Attention(Layer):
         self.window = None if window is None else int(window)
         self.rope_base = None if rope_base is None else float(rope_base)
 
-        linear = projector(device, dtype)
+        linear = layer.projector(device, dtype)
         self.q_proj = linear(dim, num_heads * size, bias=qkv_bias)
         self.k_proj = linear(dim, num_kv_heads * size, bias=qkv_bias)
         self.v_proj = linear(dim, num_kv_heads * size, bias=qkv_bias)
@@ -106,14 +98,16 @@ class Attention(Layer):
             ring: With a window, keep only the latest `max_length` tokens.
         """
         weight, pool = self.k_proj.weight, pool_sizes(batch_size, max_length, num_pages, page_size)
-        heads = self.key_heads, self.head_dim
         options: dict[str, Any] = {"window": self.window, "backend": self.backend}
         options |= {"dtype": cache_dtype or weight.dtype, "device": weight.device}
         if pool is None:
-            return KVCache(batch_size, max_length, *heads, ring=ring, **options)
+            return KVCache(
+                batch_size, max_length, self.key_heads, self.head_dim, ring=ring, **options
+            )
         if ring:
             raise ValueError("A paged cache can't be a ring. Pass ring=True or pages, not both.")
-        return KVCache.paged(*pool, *heads, **options)
+        num_pages, page_size = pool
+        return KVCache.paged(num_pages, page_size, self.key_heads, self.head_dim, **options)
 
     @property
     def key_heads(self) -> int:
@@ -132,7 +126,7 @@ class Attention(Layer):
                 "Use the cache from this layer's make_cache."
             )
         else:
-            check_cache_heads(cache.keys.shape[2], k.shape[2])
+            layer.check_cache_heads(cache.keys.shape[2], k.shape[2])
             positions = unpack_index(index, x.shape[0], x.shape[1], x.device).positions
         if self.rope_base is not None:
             q, k = rotate([q, k], positions, self.rope_base)

@@ -11,14 +11,8 @@ from safeops._checks import check_eps, check_flag, check_size
 from safeops._conv import causal_conv
 from safeops._varlen import positions_in
 from safeops.linear import linear_attention
-from safeops.nn.layer import (
-    HeadNorm,
-    check_cache_heads,
-    local_part,
-    projector,
-    split_heads,
-    widened,
-)
+from safeops.nn import layer
+from safeops.nn.layer import HeadNorm, local_part, split_heads, widened
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
 from safeops_kernels.limits import MAX_CONV_SIZE
 
@@ -76,7 +70,7 @@ class GatedDeltaNet(RecurrentLayer):
         check_flag("negative_eigenvalues", negative_eigenvalues)
         check_eps(norm_eps, "norm_eps")
         self.conv_size, self.negative_eigenvalues = int(conv_size), negative_eigenvalues
-        linear, heads = projector(device, dtype), self._value_heads
+        linear, heads = layer.projector(device, dtype), self._value_heads
         if conv_size:
             self.q_conv, self.k_conv, self.v_conv = (
                 ShortConvolution(p.out_features, conv_size, device, dtype) for p in self._qkv()
@@ -96,17 +90,19 @@ class GatedDeltaNet(RecurrentLayer):
     def _mix(self, x: Tensor, cache: Any, index: Any, cu_seqlens: Tensor | None) -> Tensor:
         parts = [projection(x) for projection in self._qkv()]
         if cache is not None:
-            check_cache_heads(cache.states.shape[1], parts[2].shape[2] // self.value_dim)
+            layer.check_cache_heads(cache.states.shape[1], parts[2].shape[2] // self.value_dim)
         if self.conv_size:
             parts = self._convolve(parts, cache, index, cu_seqlens)
         sizes = self.key_dim, self.key_dim, self.value_dim
         q, k, v = (split_heads(silu(z), size) for z, size in zip(parts, sizes, strict=True))
         beta = widened(self.beta_proj(x)).sigmoid()
-        gates = self.decay(x), 2 * beta if self.negative_eigenvalues else beta
+        beta = 2 * beta if self.negative_eigenvalues else beta
+        options: dict[str, Any] = {"log_decay": self.decay(x), "beta": beta, "qk_l2norm": True}
         if cache is None:
-            out = self._recur(q, k, v, *gates, cu_seqlens)
+            options |= {"cu_seqlens": cu_seqlens, "backend": self.backend}
+            out, _ = linear_attention(q, k, v, **options)
         else:
-            out = cache(q, k, v, index, log_decay=gates[0], beta=gates[1], qk_l2norm=True)
+            out = cache(q, k, v, index, **options)
         gated: Tensor = self.norm(out) * silu(split_heads(self.gate_proj(x), self.value_dim))
         return gated
 
@@ -120,9 +116,3 @@ class GatedDeltaNet(RecurrentLayer):
         weight = torch.cat([local_part(conv.weight) for conv in convolutions])
         mixed = cache.convolve(torch.cat(parts, 2), weight, index)
         return list(mixed.split([x.shape[2] for x in parts], 2))
-
-    def _recur(
-        self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None
-    ) -> Tensor:
-        options: dict[str, Any] = {"cu_seqlens": cu_seqlens, "backend": self.backend}
-        return linear_attention(q, k, v, log_decay=g, beta=beta, qk_l2norm=True, **options)[0]

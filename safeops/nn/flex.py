@@ -111,5 +111,6 @@ def attend(
     # Bad offsets give NaN, as in linear_attention: raising would take a sync.
     bad = are_bad_offsets(cu_seqlens.long(), q.shape[2])
     covered = tokens[:, None] < cu_seqlens[-1]  # a NaN past it would spoil its block, masked or not
-    out = run(*(x.where(covered, 0) for x in (q, k, v)), earliest.where(~bad, tokens))
+    q, k, v = (x.where(covered, 0) for x in (q, k, v))
+    out = run(q, k, v, earliest.where(~bad, tokens))
     return torch.where(bad, torch.nan, out.where(covered, 0))

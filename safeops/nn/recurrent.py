@@ -57,7 +57,10 @@ class RecurrentLayer(Layer):
         pool_sizes(batch_size, max_length, num_pages, page_size)
         weight = self.v_proj.weight
         return StateCache(
-            *(batch_size, self._value_heads, self.key_dim, self.value_dim),
+            batch_size,
+            self._value_heads,
+            self.key_dim,
+            self.value_dim,
             dtype=torch.promote_types(weight.dtype, torch.float32),
             device=weight.device,
             backend=self.backend,

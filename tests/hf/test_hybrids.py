@@ -96,6 +96,19 @@ def test_a_cache_keeps_the_states_of_as_many_guesses_as_it_asks_for(length):
     assert_near(*histories)
 
 
+@each_type
+@torch.no_grad()
+def test_a_decode_step_takes_the_fused_convolution(model_type):
+    (ours, stock), ids = with_stock(model_type), tokens(2, 6)
+    cache, expected = (x(ids[:, :5], use_cache=True).past_key_values for x in (ours, stock))
+    with spy(ours.model.layers[0].linear_attn.safeops_modeling, "causal_conv1d_update") as update:
+        logits = ours(ids[:, 5:], past_key_values=cache).logits
+    assert update.call_count == 2
+    assert_near(logits, stock(ids[:, 5:], past_key_values=expected).logits)
+    counts = [getattr(x.layers[0], "cumulative_length_linear", 6) for x in (cache, expected)]
+    assert counts == [6, 6]
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @torch.no_grad()
 def test_a_cache_goes_on_by_several_tokens(backend):

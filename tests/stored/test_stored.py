@@ -14,10 +14,7 @@ from safeops.nn import Scalar
 from tests.helpers import assert_near, run_python
 from tests.stored import store
 
-RELEASES = {
-    "format 1": "b1b656fbfde294b47a5e30d2f91b644e0c0777cf",
-    "format 2": "2f1bb0a451a84fe2af89b67c9eecedef7c66dd30",
-}
+RELEASES = {"0.1.0": "b1b656fbfde294b47a5e30d2f91b644e0c0777cf"}
 ROOT = Path(__file__).parents[2]
 
 pytestmark = [
@@ -27,15 +24,10 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module", params=RELEASES)
-def release(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def folder(release, tmp_path_factory):
+def folder(request, tmp_path_factory):
     pytest.importorskip("transformers")
     folder = tmp_path_factory.mktemp("stored")
-    archive = ["git", "archive", RELEASES[release], "safeops", "kernels"]
+    archive = ["git", "archive", RELEASES[request.param], "safeops", "kernels"]
     source = subprocess.run(archive, cwd=ROOT, check=True, capture_output=True).stdout
     subprocess.run(["tar", "x"], cwd=folder, input=source, check=True)
     environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{folder / 'kernels'}"}
@@ -69,7 +61,7 @@ def assert_transformers_adapters_open(folder):
 
 
 @torch.no_grad()
-def test_everything_opens_and_gives_the_same_results(release, folder):
+def test_everything_opens_and_gives_the_same_results(folder):
     """One test, so that parallel workers don't each store it all."""
     layers, scalar = store.make_layers(), Scalar(0.0)
     nn.ModuleList([layers, scalar]).load_state_dict(torch.load(folder / "state_dict.pt"))
@@ -84,9 +76,8 @@ def test_everything_opens_and_gives_the_same_results(release, folder):
     assert_as_stored(store.go_on_by_hand(step), folder, "by_hand")
     assert_transformers_adapters_open(folder)
 
-    if release == "format 1":  # Later programs start with blank caches.
-        program = torch.export.load(folder / "by_hand.pt2").module()
-        assert_as_stored(store.go_on_by_hand(program), folder, "by_hand")
+    program = torch.export.load(folder / "by_hand.pt2").module()
+    assert_as_stored(store.go_on_by_hand(program), folder, "by_hand")
     program = torch.export.load(folder / "pages.pt2").module()
     results = store.feed_from_the_start(program)
     assert_as_stored(results, folder, "from_the_start")
@@ -94,7 +85,6 @@ def test_everything_opens_and_gives_the_same_results(release, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["format 1"], indirect=True)
 @torch.no_grad()
 def test_a_package_of_a_stored_program_takes_an_allocators_index(folder):
     program, path = torch.export.load(folder / "pages.pt2"), str(folder / "package.pt2")
