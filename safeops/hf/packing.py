@@ -218,16 +218,20 @@ def _attention_inputs(
 
 
 def _make_mask(base_model: Any, samples: Tensor, real: Tensor | None, causal: bool) -> Any:
-    from transformers import masking_utils
+    # Dynamo on torch 2.11 can't trace an import from the lazy `transformers` module itself.
+    from transformers.masking_utils import (
+        ALL_MASK_ATTENTION_FUNCTIONS,
+        and_masks,
+        causal_mask_function,
+        packed_sequence_mask_function,
+    )
 
-    allowed = masking_utils.packed_sequence_mask_function(samples)
-    if causal:
-        allowed = masking_utils.and_masks(masking_utils.causal_mask_function, allowed)
-    return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[base_model.config._attn_implementation](
+    allowed = packed_sequence_mask_function(samples)
+    return ALL_MASK_ATTENTION_FUNCTIONS[base_model.config._attn_implementation](
         batch_size=samples.shape[0],
         q_length=samples.shape[1],
         kv_length=samples.shape[1],
-        mask_function=allowed,
+        mask_function=and_masks(causal_mask_function, allowed) if causal else allowed,
         attention_mask=real,
         allow_is_causal_skip=False,
         dtype=base_model.dtype,
