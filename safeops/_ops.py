@@ -9,7 +9,7 @@ function takes named records instead, whose fields are matched to the schema by 
     @define_op("attend(Tensor q, str backend, float? scale=None) -> Tensor", fake=...)
     def attend(query: Query, backend: str) -> Tensor: ...
 
-A field that the schema lacks has its default whenever a call goes through the dispatcher.
+The function must not depend on a field that the schema lacks.
 """
 
 import inspect
@@ -114,7 +114,7 @@ def define_op(
                 given = [*args, *[kwargs[x] for x in parameters[len(args) :]]]
             fields: list[Any] = []
             for argument, is_record in zip(given, are_records, strict=True):
-                fields += argument if is_record else (argument,)
+                fields.extend(argument if is_record else (argument,))
             if (
                 torch.compiler.is_compiling()
                 or (dispatch.in_function_mode() and not _plans.is_recording())

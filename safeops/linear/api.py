@@ -14,9 +14,10 @@ from safeops._checks import (
     refuse_forward_mode,
 )
 from safeops._compat import constant, is_dtensor, is_exporting
+from safeops._plans import planned
 from safeops._varlen import check_cu_seqlens
 from safeops.linear import ops
-from safeops.linear.ops import Call, Keep
+from safeops.linear.ops import Call
 from safeops_kernels.args import state_dtype
 
 
@@ -84,6 +85,7 @@ def linear_attention(
     return attend(call)
 
 
+@planned
 def attend(call: Call) -> tuple[Tensor, Tensor | None]:
     """`linear_attention`, for callers that hold its arguments as a record."""
     call = check_call(call)
@@ -94,8 +96,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor | None]:
         return attend_dtensors(attend, call)
     if torch.compiler.is_compiling():
         call = call._replace(scale=constant(call.scale), eps=constant(call.eps))
-    keep = Keep(_trains_delta_kernels(call, tensors), placeholders=False)
-    out, final_state, _, _ = ops.forward(call, keep)
+    out, final_state, _, _ = ops.forward(call, _trains_delta_kernels(call, tensors))
     return out, final_state if call.output_final_state else None
 
 

@@ -1,7 +1,7 @@
 """The registered ops: they allocate the results, and have a back end fill them.
 
-An op can't return None, so a result that nobody wants is an empty tensor, a placeholder. The
-schemas call the delta rule's WY buffer `systems`.
+An op can't return None, so a result that nobody wants is an empty tensor. The schemas
+call the delta rule's WY buffer `systems`.
 """
 
 import warnings
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from safeops._backend import Backend, use_triton
 from safeops._ops import define_op, no_second_derivative, save_records, saved_records
+from safeops._plans import planned
 from safeops._varlen import check_offsets
 from safeops.linear import torch_chunk
 from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs, state_dtype
@@ -39,15 +40,6 @@ class Call(NamedTuple):
     qk_l2norm: bool = False
     head_first: bool = False
     backend: Backend = "auto"
-
-
-class Keep(NamedTuple):
-    """Which of the results that a call doesn't need are made all the same."""
-
-    keep_systems: bool = False  # the WY buffer, for the backward pass
-    # Whether the others are empty tensors rather than None, which takes microseconds. The schema
-    # lacks this field, so it is True whenever a call goes through the dispatcher, as it must be.
-    placeholders: bool = True
 
 
 class Saved(NamedTuple):
@@ -133,11 +125,10 @@ def _as_inputs(call: Call) -> LinearInputs:
     )
 
 
-def _pass_through(state: Tensor | None, target: Tensor | None, results: tuple[Any, ...]) -> None:
+def _pass_through(state: Tensor | None, target: Tensor | None, results: tuple[Tensor, ...]) -> None:
     """With no tokens, the state or its gradient is unchanged, and all else is zeros."""
     for x in results:
-        if x is not None:
-            x.zero_()
+        x.zero_()
     if target is not None and state is not None:
         target.copy_(state)
 
@@ -159,6 +150,7 @@ def _new_gradients(
     fake=_new_gradients,
     backward=no_second_derivative("linear_attention"),
 )
+@planned
 def backward(
     d_out: Tensor, d_final: Tensor | None, call: Call, saved: Saved, decay_needs_gradient: bool
 ) -> tuple[Tensor, ...]:
@@ -187,10 +179,10 @@ def backward(
     return results
 
 
-def _save(ctx: Any, results: tuple[Tensor, ...], call: Call, keep: Keep) -> None:
+def _save(ctx: Any, results: tuple[Tensor, ...], call: Call, keep_systems: bool) -> None:
     out, _, denominator, systems = results
     saved = Saved(out, denominator) if call.normalize else Saved()
-    save_records(ctx, call, saved._replace(systems=systems if keep.keep_systems else None))
+    save_records(ctx, call, saved._replace(systems=systems if keep_systems else None))
     ctx.decay_needs_gradient = call.log_decay is not None and call.log_decay.requires_grad
     ctx.mark_non_differentiable(denominator)
     ctx.set_materialize_grads(False)
@@ -217,19 +209,13 @@ def _differentiate(
     }
 
 
-def _new_results(call: Call, keep: Keep) -> tuple[Any, ...]:
-    v, wide = call.v, state_dtype(call.v)
-    final_state = denominator = systems = None
-    if call.output_final_state or keep.placeholders:
-        final_state = v.new_empty(state_shape(call) if call.output_final_state else 0, dtype=wide)
-    if call.normalize or keep.placeholders:
-        shape = _time_first(v, not call.head_first).shape[:3] if call.normalize else 0
-        denominator = v.new_empty(shape, dtype=wide)
-    if keep.keep_systems or keep.placeholders:
-        packed = 0 if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
-        size = wy_bytes(_time_first(v, call.head_first), packed) if keep.keep_systems else 0
-        systems = v.new_empty(size, dtype=torch.uint8)
-    return _new_like(v), final_state, denominator, systems
+def _new_results(call: Call, keep_systems: bool) -> tuple[Tensor, ...]:
+    v, wide = _time_first(call.v, call.head_first), state_dtype(call.v)
+    packed = 0 if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
+    final_state = v.new_empty(state_shape(call) if call.output_final_state else 0, dtype=wide)
+    scalars = (v.shape[0], v.shape[2], v.shape[1]) if call.normalize else 0
+    systems = v.new_empty(wy_bytes(v, packed) if keep_systems else 0, dtype=torch.uint8)
+    return _new_like(call.v), final_state, v.new_empty(scalars, dtype=wide), systems
 
 
 @define_op(
@@ -241,7 +227,8 @@ def _new_results(call: Call, keep: Keep) -> tuple[Any, ...]:
     setup_context=_save,
     backward=_differentiate,
 )
-def forward(call: Call, keep: Keep) -> tuple[Any, ...]:
+@planned
+def forward(call: Call, keep_systems: bool) -> tuple[Tensor, ...]:
     """out and the final state; and for the backward pass, the denominators and the WY buffer."""
     inputs = _as_inputs(call)
     backend, (_, length, heads, _) = _select_backend(inputs, call.backend), inputs.v.shape
@@ -251,10 +238,10 @@ def forward(call: Call, keep: Keep) -> tuple[Any, ...]:
             f"swapped, pass head_first={not call.head_first}.",
             stacklevel=1,
         )
-    out, final_state, denominator, systems = results = _new_results(call, keep)
-    if keep.keep_systems and call.beta is not None and backend is not torch_chunk:
+    out, final_state, denominator, systems = results = _new_results(call, keep_systems)
+    if keep_systems and call.beta is not None and backend is not torch_chunk:
         inputs = inputs._replace(wy=systems)
-    elif keep.keep_systems:
+    elif keep_systems:
         systems.zero_()
     outputs = LinearOutputs(
         _time_first(out, call.head_first),
