@@ -1,15 +1,15 @@
 """The hooks by which `watch` listens to torch.compile.
 
-Each hook is a context manager that restores what it replaced. It raises ImportError or
-AttributeError if torch has moved what it needs. Once in place, it reads torch's objects only inside
-`with catch():`, which must swallow errors so that the user's program goes on.
+Each hook takes a `Patcher` and callbacks. It raises ImportError or AttributeError if torch has
+moved what it needs. Once in place, it reads torch's objects only inside `with patcher.catch():`.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -17,17 +17,36 @@ import torch
 from torch import Tensor
 
 from safeops._compat.graphs import Graph, Line, describe, version
-from safeops._compat.patching import replaced, wrapped
+from safeops._compat.intercept import replaced, wrapped
 
 T = TypeVar("T")
-Catch = Callable[[], AbstractContextManager[object]]
 Compiled = Callable[..., Any]
+
+
+class Patcher(NamedTuple):
+    undo: ExitStack  # closing it restores torch
+    catch: Callable[[], AbstractContextManager[object]]  # swallows errors, so the program goes on
+
+    def wrap(self, path: str, wrapper: Callable[..., Any]) -> None:
+        """Send calls of `torch.<path>` to `wrapper(original, *args, **kwargs)`."""
+        owner, _, name = f"torch.{path}".rpartition(".")
+        self.undo.enter_context(wrapped(resolve_name(owner), name, wrapper))
+
+    def before(self, path: str, listener: Callable[..., None]) -> None:
+        """Call `listener` with the positional arguments of each call of `torch.<path>`."""
+
+        def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+            with self.catch():
+                listener(*args)
+            return original(*args, **kwargs)
+
+        self.wrap(path, call)
 
 
 def _attached(make: Callable[[], T]) -> Callable[[Any], T]:
     """A function that gives each of dynamo's objects a value of ours, made on first use.
 
-    The value is kept on the object, since those objects can't be the keys of a weak dict.
+    The value is kept on the object, since a weak dict refuses the weak proxies that dynamo passes.
     """
 
     def note(owner: Any) -> T:
@@ -56,29 +75,24 @@ def compiling_is_off() -> bool:
     return bool(dynamo.config.disable) or dynamo.eval_frame._stance.stance == "force_eager"
 
 
-class Counts(NamedTuple):
-    graphs: int
-    graph_breaks: int
-
-
-def counts() -> Counts:
-    """torch's own counters. Comparing with them shows a hook that is never called."""
+def counts() -> dict[str, int]:
+    """By a hook's name, a counter of torch's that can't rise unless that hook is called."""
     counters = import_module("torch._dynamo.utils").counters
-    return Counts(counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()))
+    compiled, breaks = counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+    return {"graphs": compiled, "frames": compiled, "tracing": compiled, "graph_breaks": breaks}
 
 
-@contextmanager
 def graphs(
-    catch: Catch,
+    patcher: Patcher,
     seen: Callable[[], None],
     compile: Callable[[Graph, Callable[[], Compiled]], Compiled],
-) -> Iterator[None]:
+) -> None:
     """`compile(graph, backend)` stands in for the user's back end, which `backend()` runs."""
     versions = _attached(dict[str, int | None])
 
     def add_input(original: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
         proxy = original(tracer, *args, **kwargs)
-        with catch():
+        with patcher.catch():
             value = proxy.node.meta.get("example_value")
             if tracer.parent is None and isinstance(value, Tensor):
                 versions(tracer.output_graph)[proxy.node.name] = version(value)
@@ -87,19 +101,15 @@ def graphs(
     def call(original: Any, output: Any, module: Any, examples: Any) -> Any:
         graph = None
         seen()
-        with catch():
+        with patcher.catch():
             if not output.export and not _is_torchs_own(output.root_tx.f_code):
                 graph = describe(output, module, examples, versions(output))
         if graph is None:
             return original(output, module, examples)
         return compile(graph, lambda: original(output, module, examples))
 
-    output_graph = import_module("torch._dynamo.output_graph")
-    with (
-        wrapped(output_graph.SubgraphTracer, "create_graph_input", add_input),
-        wrapped(output_graph.OutputGraph, "call_user_compiler", call),
-    ):
-        yield
+    patcher.wrap("_dynamo.output_graph.SubgraphTracer.create_graph_input", add_input)
+    patcher.wrap("_dynamo.output_graph.OutputGraph.call_user_compiler", call)
 
 
 class Frame(NamedTuple):
@@ -110,17 +120,14 @@ class Frame(NamedTuple):
     failures: dict[str, str]  # by the id of each of those graphs, a guard that failed
 
 
-@contextmanager
-def frames(
-    catch: Catch, around: Callable[[Frame], AbstractContextManager[object]]
-) -> Iterator[None]:
+def frames(patcher: Patcher, around: Callable[[Frame], AbstractContextManager[object]]) -> None:
     """Each compilation of a function runs inside `around(frame)`."""
     explain = import_module("torch._dynamo.guards").get_guard_fail_reason_helper
     entries = import_module("torch._dynamo.eval_frame")._debug_get_cache_entry_list
 
     def call(original: Any, code: CodeType, *args: Any, **kwargs: Any) -> Any:
         frame = Frame(code, {}, {})
-        with catch():
+        with patcher.catch():
             given = inspect.signature(original).bind(code, *args, **kwargs).arguments
             frame.scope.update(L=given["locals"], G=given["globals"])
             for entry in [] if _is_torchs_own(code) else entries(code):
@@ -129,8 +136,7 @@ def frames(
         with around(frame):
             return original(code, *args, **kwargs)
 
-    with wrapped(import_module("torch._dynamo.convert_frame"), "_compile", call):
-        yield
+    patcher.wrap("_dynamo.convert_frame._compile", call)
 
 
 def hit_recompile_limit(error: BaseException) -> bool:
@@ -156,15 +162,14 @@ def _stack_at(error: BaseException) -> list[Line]:
     return [(frame.filename, frame.lineno or 0) for frame in stack]
 
 
-def graph_breaks(catch: Catch, found: Callable[[GraphBreak], None]) -> AbstractContextManager[None]:
+def graph_breaks(patcher: Patcher, found: Callable[[GraphBreak], None]) -> None:
     def call(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with catch():
+        with patcher.catch():
             given = inspect.signature(original).bind(*args, **kwargs).arguments
             found(GraphBreak(given["reason"], _stack_at(given["exc"])))
         return original(*args, **kwargs)
 
-    translator = import_module("torch._dynamo.symbolic_convert").InstructionTranslatorBase
-    return wrapped(translator, "log_graph_break", call)
+    patcher.wrap("_dynamo.symbolic_convert.InstructionTranslatorBase.log_graph_break", call)
 
 
 class TraceListener(Protocol):
@@ -181,26 +186,23 @@ class TraceListener(Protocol):
         """Called between bytecode instructions. It may raise to stop the tracing."""
 
 
-@contextmanager
-def tracing(catch: Catch, begin: Callable[[], TraceListener]) -> Iterator[None]:
+def tracing(patcher: Patcher, begin: Callable[[], TraceListener]) -> None:
     attempt, loops = _attached(begin), _attached(dict[int, Any])
 
     def stack(frame: Any) -> list[Line]:
         above = [] if frame.parent is None else stack(frame.parent)
         return [*above, (frame.f_code.co_filename, frame.lineno)]
 
-    def add_node(original: Any, tracer: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
-        with catch():
-            if kind.startswith("call_"):
-                attempt(tracer.output_graph).operation(stack(tracer.output_graph.current_tx))
-            elif tracer.parent is None:
-                attempt(tracer.output_graph).input()
-        return original(tracer, kind, *args, **kwargs)
+    def add_node(tracer: Any, kind: str, *_: Any) -> None:
+        if kind.startswith("call_"):
+            attempt(tracer.output_graph).operation(stack(tracer.output_graph.current_tx))
+        elif tracer.parent is None:
+            attempt(tracer.output_graph).input()
 
     def step(original: Any, frame: Any) -> Any:
         before, listener = getattr(frame, "instruction_pointer", None), None
         result = original(frame)
-        with catch():
+        with patcher.catch():
             listener, after = attempt(frame.output), frame.instruction_pointer
             if after is not None and before is not None and after <= before:
                 # In Python 3.11 a while loop jumps to its body, from a second copy of its test.
@@ -214,59 +216,38 @@ def tracing(catch: Catch, begin: Callable[[], TraceListener]) -> Iterator[None]:
             listener.check()
         return result
 
-    tracer = import_module("torch._dynamo.output_graph").SubgraphTracer
-    translator = import_module("torch._dynamo.symbolic_convert").InstructionTranslatorBase
-    with wrapped(tracer, "create_node", add_node), wrapped(translator, "step", step):
-        yield
+    patcher.before("_dynamo.output_graph.SubgraphTracer.create_node", add_node)
+    patcher.wrap("_dynamo.symbolic_convert.InstructionTranslatorBase.step", step)
 
 
-@contextmanager
-def output_code(catch: Catch, found: Callable[[Path, str], None]) -> Iterator[None]:
+def output_code(patcher: Patcher, found: Callable[[Path, str], None]) -> None:
     """Call `found(path, text)` for each file that inductor generates or takes from its cache."""
     lowering = import_module("torch._inductor.graph").GraphLowering
     write, earlier = import_module("torch._inductor.codecache").write, lowering.save_output_code
 
     def save(code: str) -> None:
-        with catch():
+        with patcher.catch():
             _, path = write(code, "py")
             found(Path(path), code)
         if earlier is not None:
             earlier(code)
 
-    with replaced(lowering, "save_output_code", staticmethod(save)):
-        yield
+    patcher.undo.enter_context(replaced(lowering, "save_output_code", staticmethod(save)))
 
 
-@contextmanager
-def cuda_graph_skips(catch: Catch, found: Callable[[str], None]) -> Iterator[None]:
-    def call(original: Any, message: str) -> Any:
-        with catch():
-            found(message)
-        return original(message)
+def cuda_graph_skips(patcher: Patcher, found: Callable[[str], None]) -> None:
+    def partitioned(examples: Any, graph: Any, *_: Any) -> None:
+        # For these reasons torch skips a partitioned graph, and logs nothing.
+        for reason in graph.cudagraph_info.cudagraph_fail_reasons:
+            found(reason)
 
-    def partition(original: Any, examples: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        with catch():  # for these reasons torch skips a partitioned graph, and logs nothing
-            for reason in graph.cudagraph_info.cudagraph_fail_reasons:
-                found(reason)
-        return original(examples, graph, *args, **kwargs)
-
-    # Each of these modules has imported the function by name.
-    places = ["_inductor.cudagraph_trees", "_inductor.output_code", "_inductor.compile_fx"]
-    places += ["_dynamo.backends.cudagraphs", "_inductor.cudagraph_utils"]
-    modules = [import_module(f"torch.{place}") for place in places]
-    with ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(wrapped(module, "log_cudagraph_skip_and_bump_counter", call))
-        module = import_module("torch._inductor.output_code")
-        stack.enter_context(wrapped(module, "cudagraph_partition_post_compile", partition))
-        yield
+    # The last module defines the function. It is patched last, since the others import it by name.
+    modules = ["_inductor.cudagraph_trees", "_inductor.output_code", "_inductor.compile_fx"]
+    modules += ["_dynamo.backends.cudagraphs", "_inductor.cudagraph_utils"]
+    for module in modules:
+        patcher.before(f"{module}.log_cudagraph_skip_and_bump_counter", found)
+    patcher.before("_inductor.output_code.cudagraph_partition_post_compile", partitioned)
 
 
-def cuda_graph_recordings(catch: Catch, found: Callable[[], None]) -> AbstractContextManager[None]:
-    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with catch():
-            found()
-        return original(*args, **kwargs)
-
-    manager = import_module("torch._inductor.cudagraph_trees").CUDAGraphTreeManager
-    return wrapped(manager, "record_function", call)
+def cuda_graph_recordings(patcher: Patcher, found: Callable[..., None]) -> None:
+    patcher.before("_inductor.cudagraph_trees.CUDAGraphTreeManager.record_function", found)

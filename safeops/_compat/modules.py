@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
-from safeops._compat.callers import (
+from safeops._compat.dispatch import is_exporting
+from safeops._compat.intercept import (
     is_ddp_listing_buffers,
     is_export_taking_buffers,
     is_left_out_of_export,
 )
-from safeops._compat.dispatch import is_exporting
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

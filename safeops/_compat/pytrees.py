@@ -1,4 +1,4 @@
-"""Registers our types with torch's pytrees, so that they can be exported and saved."""
+"""torch's pytrees, and the registration of our types there, so that they export and save."""
 
 import dataclasses
 import json
@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree
 
-from safeops._compat.callers import expected_spec
+from safeops._compat.intercept import expected_spec
+
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
+
+
+def tree_paths(tree: Any) -> list[str]:
+    """How each leaf is reached, such as `['h'][0]`, in the order of `tree_flatten`."""
+    return [_pytree.keystr(path) for path, _ in _pytree.tree_flatten_with_path(tree)[0]]
 
 
 class _Format1(list[str]):

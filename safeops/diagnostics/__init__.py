@@ -4,8 +4,7 @@
 |---|---|
 | graph_break, unrolled_loop | tracing.py |
 | recompile | recompiles.py |
-| moving_input | addresses.py |
-| cudagraph_skipped | cuda_graphs.py |
+| cudagraph_skipped, moving_input | cuda_graphs.py |
 | mismatch | compare.py, which runs graphs in eager with replay.py |
 
 watcher.py connects the checks to torch. cli.py and program.py are the command safeops-check.

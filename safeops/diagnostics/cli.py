@@ -10,18 +10,11 @@ from functools import partial
 from io import StringIO
 from pathlib import Path
 
-from safeops.diagnostics.program import (
-    Output,
-    Program,
-    Supervisor,
-    fill_standard_descriptors,
-    flush_standard_streams,
-    is_importable,
-    run_program,
-)
+from safeops.diagnostics import program
+from safeops.diagnostics.program import Output
 from safeops.diagnostics.report import Recorder
 from safeops.diagnostics.source import printable
-from safeops.diagnostics.watcher import attach
+from safeops.diagnostics.watcher import Watcher
 
 FOUND, INCOMPLETE, FAILED = 1, 3, 4  # exit statuses; argparse has 2
 
@@ -61,11 +54,11 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         del options.command[0]
     if not options.command:
         parser.error("expected a script, or -m and a module")
-    program = options.command[0]
-    if options.module is None and not Path(program).exists():
-        parser.error(f"there is no script {program!r}")
-    if options.module is not None and not is_importable(program.partition(".")[0]):
-        parser.error(f"there is no module {program!r}")
+    name = options.command[0]
+    if options.module is None and not Path(name).exists():
+        parser.error(f"there is no script {name!r}")
+    if options.module is not None and not program.is_importable(name.partition(".")[0]):
+        parser.error(f"there is no module {name!r}")
     if options.code_dir is not None:
         options.code_dir = options.code_dir.resolve()  # the program may change directory
         try:
@@ -139,8 +132,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     `argv` the process is the caller's, so its threads, signals and exit handlers are left alone.
     """
     options = _parse(argv)
-    fill_standard_descriptors()
-    flush_standard_streams()
+    program.fill_standard_descriptors()
+    program.flush_standard_streams()
     stdout, stderr = Output(sys.stdout), Output(sys.stderr)
     hooks, undo = ExitStack(), ExitStack()
     undo.callback(stdout.close)
@@ -150,7 +143,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             undo.callback(os.close, saved := os.dup(1))
             undo.callback(os.dup2, saved, 1)
         os.dup2(2, 1)
-    recorder = attach(hooks, options.compare, options.max_nodes)
+    recorder = Watcher(hooks, options.compare, options.max_nodes).recorder
 
     def report(failed: bool) -> int:
         hooks.close()
@@ -159,8 +152,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:  # as when a pager has stopped reading
             return FOUND if recorder.report.findings else FAILED
 
-    supervisor = Supervisor(recorder, stderr, report)
-    start = partial(run_program, Program(options.command, options.module is not None), undo)
+    supervisor = program.Supervisor(recorder, stderr, report)
+    start = partial(program.run, options.command, options.module is not None, undo)
     if argv is not None:
         with undo:
             return supervisor.follow(start)

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from safeops._compat.graphs import Graph, Line, copy_module, stack_of
-from safeops._compat.loops import tree_flatten
-from safeops.diagnostics.replay import Replay, copy_inputs, is_custom_op, rounding, unwritten
+from safeops._compat.pytrees import tree_flatten
+from safeops.diagnostics.replay import Replay, Snapshot, is_custom_op, rounding, unwritten
 from safeops.diagnostics.report import Recorder
 from safeops.diagnostics.source import locate, plain_name
 
@@ -67,26 +67,6 @@ def _describe(result: Any, expected: Any) -> str:
     return f"is {ours:.6g} compiled, and {theirs:.6g} in eager{where}"
 
 
-class _Snapshot:
-    """A call's inputs as they were before it, from which the graph can be replayed many times."""
-
-    def __init__(self, graph: Graph, arguments: Sequence[Any]) -> None:
-        self.inputs = copy_inputs(arguments)
-        # One copy of a weight that the graph doesn't write to serves every replay.
-        self.is_shared = [
-            isinstance(x, nn.Parameter) and not input.mutated
-            for x, input in zip(arguments, graph.inputs, strict=True)
-        ]
-
-    def run(self, replay: Replay) -> list[Any]:
-        """Return the outputs, followed by the inputs as the replay leaves them."""
-        pairs = list(zip(self.inputs, self.is_shared, strict=True))
-        copies = copy_inputs([None if shared else x for x, shared in pairs])
-        inputs = [x if shared else copy for (x, shared), copy in zip(pairs, copies, strict=True)]
-        outputs = replay(inputs, shared=[x for x, shared in pairs if shared])
-        return [x.detach() if isinstance(x, Tensor) else x for x in (*outputs, *inputs)]
-
-
 class Comparison:
     """Checks one graph's calls against eager, until one fails."""
 
@@ -100,8 +80,8 @@ class Comparison:
         if self.done or (self.graph.on_cuda and torch.cuda.is_current_stream_capturing()):
             return compiled(*arguments)
         try:
-            before, eager = _Snapshot(self.graph, arguments), Replay(self.module)
-            expected = before.run(eager)
+            before, eager = Snapshot(self.graph, arguments), Replay(self.module)
+            expected = eager(before)
         except Exception as error:
             results = compiled(*arguments)  # if the fault is the program's, this raises it too
             self._give_up(error)
@@ -114,7 +94,9 @@ class Comparison:
             return compiled(*arguments)
         results = compiled(*arguments)
         try:
-            self._check([*results, *arguments], expected, eager, before)
+            found = [*results, *arguments]
+            if (n := self._find_mismatch(found, expected, eager, before)) is not None:
+                self._report(n, found[n], expected[n])
         except Exception as error:
             self._give_up(error)
         return results
@@ -124,35 +106,30 @@ class Comparison:
         reason = f"a call of `{name}` couldn't be compared ({type(error).__name__}: {error})."
         self.recorder.mark_unchecked("mismatch", reason)
 
-    def _check(
-        self, results: list[Any], expected: list[Any], eager: Replay, before: _Snapshot
-    ) -> None:
+    def _find_mismatch(
+        self, results: list[Any], expected: list[Any], eager: Replay, before: Snapshot
+    ) -> int | None:
         nodes = [*self.outputs, *[None] * len(before.inputs)]
         distances = {}
         for n, (result, wanted, node) in enumerate(zip(results, expected, nodes, strict=True)):
             if isinstance(wanted, (Tensor, int, float)) and not eager.is_random(wanted, node):
                 if _outline(result) != _outline(wanted):
-                    return self._report(n, result, wanted)
+                    return n
                 if distance := _distance(result, wanted):
                     distances[n] = distance
-        # Drop each difference that a noisy replay explains, and report one that is left.
+        # Drop each difference that a noisy replay explains.
         for turn, noise in enumerate(_INTEGER_NOISES):
-            for n in distances:
-                if _values(expected[n]).is_floating_point() and turn == _FLOAT_TRIES:
-                    return self._report(n, results[n], expected[n])
-            if not distances:
-                return None
-            floats = any(_values(expected[n]).is_floating_point() for n in distances)
-            noisy = before.run(Replay(self.module, 1 if floats else noise, seed=turn << 32))
+            floats = [n for n in distances if _values(expected[n]).is_floating_point()]
+            if not distances or (floats and turn == _FLOAT_TRIES):
+                return next(iter(floats), None)
+            noisy = Replay(self.module, 1 if floats else noise, seed=turn << 32)(before)
             distances = {
                 n: distance
                 for n, distance in distances.items()
                 if _outline(noisy[n]) == _outline(expected[n])
                 and distance > _MARGIN * _distance(noisy[n], expected[n])
             }
-        for n in list(distances)[:1]:
-            self._report(n, results[n], expected[n])
-        return None
+        return next(iter(distances), None)
 
     def _report(self, n: int, result: Any, expected: Any) -> None:
         node = self.outputs[n] if n < len(self.outputs) else None

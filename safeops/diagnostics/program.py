@@ -22,7 +22,7 @@ from importlib.util import find_spec
 from io import UnsupportedOperation
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple, NoReturn, TextIO, cast
+from typing import NoReturn, TextIO, cast
 
 import torch
 
@@ -33,11 +33,6 @@ _LAUNCHERS = (__name__, runpy.__name__)
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
-class Program(NamedTuple):
-    command: Sequence[str]  # its name, and its arguments
-    is_module: bool
-
-
 def is_importable(package: str) -> bool:
     sys.path.insert(0, str(Path.cwd()))
     try:
@@ -46,19 +41,19 @@ def is_importable(package: str) -> bool:
         del sys.path[0]
 
 
-def run_program(program: Program, undo: ExitStack) -> None:
+def run(command: Sequence[str], is_module: bool, undo: ExitStack) -> None:
     """Run the program. Its `__main__`, argv and path stay until `undo` closes, for its threads."""
     undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
     undo.callback(setattr, sys, "argv", sys.argv)
     undo.callback(setattr, sys, "path", sys.path)
     sys.modules["__main__"] = main = ModuleType("__main__")
-    sys.argv, name = list(program.command), program.command[0]
+    sys.argv, name = list(command), command[0]
     path = Path(name).absolute()
     # The interpreter calls this for -m, a folder and a zip file. `run_module` and `run_path` take
     # `__main__` away again at the program's last line.
     run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
     vars(main).update(__builtins__=builtins)
-    if program.is_module:
+    if is_module:
         sys.path = [str(Path.cwd()), *sys.path]
         run_as_main(name)
     elif pkgutil.get_importer(str(path)) is not None:
@@ -136,24 +131,14 @@ def fill_standard_descriptors() -> None:
     os.close(descriptor)
 
 
-def flush_standard_streams() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        _flushes(stream)
-
-
-def _drop_broken_streams() -> None:
-    """Drop streams that can't be flushed, or Python would fail at exit and make our status 120."""
-    for name in ("stdout", "stderr"):
-        if not _flushes(getattr(sys, name, None)):
-            setattr(sys, name, None)
-
-
-def _flushes(stream: Any) -> bool:
-    try:
-        stream.flush()
-    except Exception:  # the program may have put any object there
-        return False
-    return True
+def flush_standard_streams(*, drop_broken: bool = False) -> None:
+    """A broken stream must be dropped before exit, or Python would make our status 120."""
+    for name in ("stdout", "stderr", "__stdout__", "__stderr__"):
+        try:
+            getattr(sys, name).flush()
+        except Exception:  # the program may have put any object there
+            if drop_broken and name in ("stdout", "stderr"):
+                setattr(sys, name, None)
 
 
 class Supervisor:
@@ -187,7 +172,7 @@ class Supervisor:
             self.exiting = True
             self._attempt(atexit._run_exitfuncs)
         status = self._finish()
-        _drop_broken_streams()
+        flush_standard_streams(drop_broken=True)
         return status
 
     def _attempt(self, run: Callable[[], None]) -> bool:
@@ -272,9 +257,8 @@ class Supervisor:
         """Run the new program as a child. If it replaced us, its exit status would too."""
         if os.getpid() != self.pid:
             self.real_execve(path, list(argv), os.environ if env is None else env)
-        file = os.path.join(os.curdir, os.fsdecode(path))  # noqa: PTH118 (no search of PATH)
+        name = os.fsdecode(path)
+        file = os.path.join(os.curdir, name)  # noqa: PTH118 (no search of PATH)
         self.successor = subprocess.Popen(argv, executable=file, env=env, close_fds=False)
-        self.recorder.mark_unchecked(
-            "exec", f"the program replaced itself with {os.fsdecode(path)}."
-        )
+        self.recorder.mark_unchecked("exec", f"the program replaced itself with {name}.")
         self._exit(self.successor.wait())

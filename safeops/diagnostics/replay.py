@@ -8,13 +8,13 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, fx, nn
 
-from safeops._compat.graphs import is_transformed, version
-from safeops._compat.loops import tree_flatten
+from safeops._compat.graphs import Graph, is_transformed, version
+from safeops._compat.pytrees import tree_flatten
 
 _ALIGNMENT = 64  # in bytes; a copy keeps its original's alignment, so that the same kernels run
 _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -23,14 +23,14 @@ _CONVOLUTION = re.compile(r"conv(\d|_transpose|olution)")
 _REDUCED = {"tf32": 2**-10, "bf16": 2**-7}  # what torch may round float32 operands to
 
 
-def is_plain(x: object) -> bool:
+def is_plain(x: object) -> TypeGuard[Tensor]:
     """Whether it is a tensor whose values are just those in its storage."""
     if not isinstance(x, Tensor) or type(x) not in (Tensor, nn.Parameter) or is_transformed(x):
         return False
     return x.layout == torch.strided and not (x.is_meta or x.is_nested or x.is_quantized)
 
 
-def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
+def _copy_inputs(inputs: Sequence[Any]) -> list[Any]:
     """Copies that have the originals' strides, and share memory where the originals do."""
     copies, groups = list(inputs), defaultdict(list)
     for n, x in enumerate(inputs):
@@ -57,6 +57,23 @@ def _bytes_spanned(x: Tensor) -> range:
     return range(first * x.itemsize, (first + last + 1) * x.itemsize)
 
 
+class Snapshot:
+    """A call's inputs as they were before it, from which the graph can be replayed many times."""
+
+    def __init__(self, graph: Graph, arguments: Sequence[Any]) -> None:
+        self.inputs = _copy_inputs(arguments)
+        # One copy of a weight that the graph doesn't write to serves every replay.
+        self.shared = {
+            n: self.inputs[n]
+            for n, input in enumerate(graph.inputs)
+            if isinstance(arguments[n], nn.Parameter) and not input.mutated
+        }
+
+    def restore(self) -> list[Any]:
+        copies = _copy_inputs([None if n in self.shared else x for n, x in enumerate(self.inputs)])
+        return [self.shared.get(n, copy) for n, copy in enumerate(copies)]
+
+
 def unwritten(dtype: torch.dtype) -> float:
     """The value that fills a replay's torch.empty, which marks the entries that nothing wrote."""
     return 5 * torch.finfo(dtype).tiny
@@ -64,14 +81,6 @@ def unwritten(dtype: torch.dtype) -> float:
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in tree_flatten(tree)[0] if is_plain(x)]
-
-
-class WrongFake(NamedTuple):
-    """A custom op's result, which its fake implementation gave another shape or dtype."""
-
-    node: fx.Node
-    real: Tensor
-    fake: Tensor
 
 
 class Replay(fx.Interpreter):
@@ -87,20 +96,22 @@ class Replay(fx.Interpreter):
         self.random_nodes: set[fx.Node] = set()
         self.random_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.shared: set[torch.UntypedStorage] = set()
-        self.wrong_fake: WrongFake | None = None
+        # A custom op, its result, and the fake of that result, if their shapes or dtypes differ.
+        self.wrong_fake: tuple[fx.Node, Tensor, Tensor] | None = None
         fakes = [x for node in module.graph.nodes for x in _fakes(node)]
         self.gpus = sorted({x.device.index or 0 for x in fakes if x.is_cuda})
 
-    def __call__(self, inputs: Sequence[Any], shared: Sequence[Tensor] = ()) -> list[Any]:
-        """Return the outputs. The `shared` inputs get no noise, since other runs need them too."""
-        self.shared = {x.untyped_storage() for x in _tensors(list(shared))}
+    def __call__(self, snapshot: Snapshot) -> list[Any]:
+        """Return the outputs, followed by the inputs as the run leaves them."""
+        inputs = snapshot.restore()
+        # The shared inputs get no noise, since other runs need them too.
+        self.shared = {x.untyped_storage() for x in _tensors(snapshot.shared)}
         with self._isolated():
-            return list(self.run(*inputs))
+            outputs = self.run(*inputs)
+        return [x.detach() if isinstance(x, Tensor) else x for x in (*outputs, *inputs)]
 
     def is_random(self, x: object, node: object) -> bool:
-        drawn = (
-            isinstance(x, Tensor) and is_plain(x) and x.untyped_storage() in self.random_storages
-        )
+        drawn = is_plain(x) and x.untyped_storage() in self.random_storages
         return drawn or (isinstance(node, fx.Node) and node in self.random_nodes)
 
     def run_node(self, n: fx.Node) -> Any:
@@ -114,7 +125,7 @@ class Replay(fx.Interpreter):
                 x.data.fill_(unwritten(x.dtype))
         if self.wrong_fake is None and is_custom_op(n):
             pairs = zip(_tensors(result), _fakes(n), strict=False)
-            wrong = (WrongFake(n, real, fake) for real, fake in pairs if not _alike(real, fake))
+            wrong = ((n, real, fake) for real, fake in pairs if not _alike(real, fake))
             self.wrong_fake = next(wrong, None)
         random = not all(map(torch.equal, generators, self._generators()))
         random |= any(source in self.random_nodes for source in n.all_input_nodes)
@@ -152,10 +163,9 @@ class Replay(fx.Interpreter):
             stack.enter_context(torch.random.fork_rng(self.gpus))
             stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
             for device in ("cpu", "cuda"):
-                stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
-                stack.callback(
-                    torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)
-                )
+                dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+                stack.callback(torch.set_autocast_dtype, device, dtype)
+                stack.callback(torch.set_autocast_enabled, device, enabled)
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)  # it would keep our copies of the weights
             yield

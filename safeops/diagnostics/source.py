@@ -1,13 +1,14 @@
 """Finds the user's source lines, and shows them and dynamo's names as the user wrote them."""
 
-import inspect
 import linecache
 import re
 import site
 import sysconfig
 from enum import IntEnum
 from functools import cache
+from inspect import currentframe
 from pathlib import Path
+from traceback import walk_stack
 
 import torch
 
@@ -58,14 +59,6 @@ def owner_of(file: str) -> Owner:
     return Owner.LIBRARY if installed or file.startswith("<frozen ") else Owner.USER
 
 
-def _live_stack() -> list[Line]:
-    lines, frame = [], inspect.currentframe()
-    while frame is not None:
-        lines.append((frame.f_code.co_filename, frame.f_lineno or 0))
-        frame = frame.f_back
-    return lines[::-1]
-
-
 def innermost(stack: list[Line], least: Owner) -> Line | None:
     return next(((file, n) for file, n in reversed(stack) if owner_of(file) >= least), None)
 
@@ -76,7 +69,9 @@ def locate(stack: list[Line]) -> list[Line]:
     `stack` comes from tracing, so it starts at the compiled function. If it has no line of the
     user's, we look among that function's callers, which are still running.
     """
-    user = innermost(stack, Owner.USER) or innermost(_live_stack(), Owner.USER)
+    if (user := innermost(stack, Owner.USER)) is None:
+        callers = [(frame.f_code.co_filename, n or 0) for frame, n in walk_stack(currentframe())]
+        user = innermost(callers[::-1], Owner.USER)
     library = innermost(stack, Owner.LIBRARY)
     return list(dict.fromkeys(line for line in (user, library) if line is not None))
 

@@ -16,25 +16,17 @@ from safeops._checks import check_flag, check_size
 from safeops._compat import hooks
 from safeops._compat.graphs import Graph
 from safeops._compat.hooks import Compiled, Frame, GraphBreak
-from safeops.diagnostics.addresses import Addresses
 from safeops.diagnostics.compare import Comparison
-from safeops.diagnostics.cuda_graphs import report_mutated_inputs, report_skip
+from safeops.diagnostics.cuda_graphs import Addresses, report_mutated_inputs, report_skip
 from safeops.diagnostics.recompiles import Recompiles
 from safeops.diagnostics.report import Recorder, Report
 from safeops.diagnostics.tracing import LoopCounter, report_graph_break
 
 
-def attach(stack: ExitStack, compare: bool, max_nodes: int) -> Recorder:
-    """Watch until `stack` is closed."""
-    watcher = _Watcher(compare, max_nodes)
-    watcher.attach(stack)
-    return watcher.recorder
-
-
 @contextmanager
 def _watch(compare: bool, max_nodes: int) -> Iterator[Report]:
     with ExitStack() as stack:
-        yield attach(stack, compare, max_nodes).report
+        yield Watcher(stack, compare, max_nodes).recorder.report
 
 
 def watch(compare: bool = False, max_nodes: int = 2000) -> AbstractContextManager[Report]:
@@ -70,58 +62,52 @@ class _Thread(threading.local):
     counter: LoopCounter | None = None
 
 
-class _Watcher:
-    def __init__(self, compare: bool, max_nodes: int) -> None:
-        self.compare, self.max_nodes = compare, max_nodes
+class Watcher:
+    """Watches torch.compile until `stack` is closed."""
+
+    def __init__(self, stack: ExitStack, compare: bool, max_nodes: int) -> None:
+        self.stack, self.compare, self.max_nodes = stack, compare, max_nodes
         self.recorder, self.thread = Recorder(), _Thread()
         self.recompiles = Recompiles(self.recorder)
         self.watched: dict[int, _Watched] = {}
+        self.checks: dict[str, list[str]] = {}  # the checks that need each hook, by its name
         self.heard: set[str] = set()  # the hooks that torch has called
         self.compiling: list[int] = []  # the threads that are compiling now
         self.pid, self.fork_compiled = os.getpid(), mmap.mmap(-1, 1)  # a flag that forks share
-        self.graph_checks = ["moving_input", "recompile", "cudagraph_skipped"]
-        self.graph_checks += ["mismatch"] * compare
-
-    def attach(self, stack: ExitStack) -> None:
-        def install(names: list[str], hook: Callable[..., Any], **callbacks: Any) -> None:
-            """If the hook fails, now or later, the checks in `names` are marked as incomplete."""
-            catch = partial(self.recorder.catch, *names)
-            with catch():
-                stack.enter_context(hook(catch, **callbacks))
-
         stack.callback(self.watched.clear)
         stack.callback(self._note_unseen_work)
+
+        graph_checks = ["moving_input", "recompile", "cudagraph_skipped"] + ["mismatch"] * compare
         seen = partial(self.heard.add, "graphs")
-        install(self.graph_checks, hooks.graphs, seen=seen, compile=self._compile)
-        install(["recompile"], hooks.frames, around=self._around_frame)
-        install(["graph_break"], hooks.graph_breaks, found=self._break)
-        install(["unrolled_loop"], hooks.tracing, begin=self._begin_tracing)
-        install(["code_paths"], hooks.output_code, found=self._save_code)
-        install(["cudagraph_skipped"], hooks.cuda_graph_skips, found=self._skip)
-        install(["recordings"], hooks.cuda_graph_recordings, found=self._record)
-        everything = [*self.graph_checks, "graph_break", "unrolled_loop"]
-        with self.recorder.catch(*everything):
+        self._install(hooks.graphs, graph_checks, seen=seen, compile=self._compile)
+        self._install(hooks.frames, ["recompile"], around=self._around_frame)
+        self._install(hooks.graph_breaks, ["graph_break"], found=self._break)
+        self._install(hooks.tracing, ["unrolled_loop"], begin=self._begin_tracing)
+        self._install(hooks.output_code, ["code_paths"], found=self._save_code)
+        self._install(hooks.cuda_graph_skips, ["cudagraph_skipped"], found=self._skip)
+        self._install(hooks.cuda_graph_recordings, ["recordings"], found=self._record)
+        self.catch_all = partial(self.recorder.catch, *graph_checks, "graph_break", "unrolled_loop")
+        with self.catch_all():
             hooks.forget_compiled_code()
-            stack.callback(self._cross_check, hooks.counts(), everything)
+            stack.callback(self._note_unheard_hooks, hooks.counts())
             if hooks.compiling_is_off():
                 self.recorder.mark_unchecked("everything", "torch.compile is turned off.")
 
-    def _cross_check(self, before: hooks.Counts, everything: list[str]) -> None:
-        """Find the hooks that torch no longer calls, which would otherwise pass for a clean run."""
-        with self.recorder.catch(*everything):
-            now = hooks.counts()
-            compiled, broke = now.graphs > before.graphs, now.graph_breaks > before.graph_breaks
-            for hook, expected, names in (
-                ("graphs", compiled, self.graph_checks),
-                ("frames", compiled, ["recompile"]),
-                ("tracing", compiled, ["unrolled_loop"]),
-                ("breaks", broke, ["graph_break"]),
-            ):
-                if expected and hook not in self.heard:
-                    for name in names:
-                        self.recorder.mark_unchecked(
-                            name, "this torch doesn't call the hook that it needs."
-                        )
+    def _install(self, hook: Callable[..., None], checks: list[str], **callbacks: Any) -> None:
+        """If the hook fails, now or later, its checks are marked as incomplete."""
+        self.checks[hook.__name__] = checks
+        patcher = hooks.Patcher(self.stack, partial(self.recorder.catch, *checks))
+        with patcher.catch():
+            hook(patcher, **callbacks)
+
+    def _note_unheard_hooks(self, before: dict[str, int]) -> None:
+        """A hook that torch no longer calls would otherwise pass for a clean run."""
+        reason = "this torch doesn't call the hook that it needs."
+        with self.catch_all():
+            for hook, count in hooks.counts().items():
+                if count > before[hook] and hook not in self.heard:
+                    for name in self.checks[hook]:
+                        self.recorder.mark_unchecked(name, reason)
 
     def _note_unseen_work(self) -> None:
         if self.compiling:
@@ -135,7 +121,7 @@ class _Watcher:
         if os.getpid() != self.pid:
             self.fork_compiled[0] = 1
         watched = None
-        with self.recorder.catch(*self.graph_checks):
+        with self.recorder.catch(*self.checks["graphs"]):
             watched = _Watched(self.recorder, graph, self.compare)
         with self._running(watched):
             compiled = backend()
@@ -203,11 +189,11 @@ class _Watcher:
 
     def _begin_tracing(self) -> LoopCounter:
         self.heard.add("tracing")
-        self.thread.counter = counter = LoopCounter(self.recorder, self.max_nodes)
-        return counter
+        self.thread.counter = LoopCounter(self.recorder, self.max_nodes)
+        return self.thread.counter
 
     def _break(self, graph_break: GraphBreak) -> None:
-        self.heard.add("breaks")
+        self.heard.add("graph_breaks")
         report_graph_break(self.recorder, graph_break)
 
     def _save_code(self, path: Path, code: str) -> None:
@@ -221,7 +207,7 @@ class _Watcher:
         if graph.on_cuda if graph is not None else torch.cuda.is_initialized():
             report_skip(self.recorder, graph, message)
 
-    def _record(self) -> None:
+    def _record(self, *_: object) -> None:
         self.recorder.report.recordings += 1
         if self.thread.running is not None:
             self.thread.running.addresses.recorded()

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from safeops._backend import BACKENDS, Backend, check_backend
-from safeops._checks import check_device, check_tensor
+from safeops._checks import check_device, check_flag, check_tensor
 from safeops._compat import register_namedtuple
-from safeops.fsm import ops, torch_scan
-from safeops.fsm.loop_backends import LOOP_BACKENDS
+from safeops.fsm import ops
 from safeops.fsm.token_fsm import check_tokens
+from safeops.fsm.torch_scan import PackedScan, apply, compose, run_marker_machine
+from safeops.loops import scan, while_loop
 from safeops_kernels.args import TokenBatch
+
+UNROLL = 8
 
 
 class Segments(NamedTuple):
@@ -58,6 +61,8 @@ def segment_fsm(
     """
     check_backend(backend, (*BACKENDS, *LOOP_BACKENDS))
     check_tokens(tokens)
+    if isinstance(include_prefix, (str, list, tuple)):  # numbers and None serve as flags
+        check_flag("include_prefix", include_prefix)
     start_ids, end_ids, newline_ids = _marker_ids(
         tokens.dtype, start_id=start_id, end_id=end_id, newline_id=newline_id
     )
@@ -69,7 +74,7 @@ def segment_fsm(
         machine = ops.marker_machine(markers)
         ops.check_states(machine, state)
         batch = TokenBatch(batched, state, starts=count)
-        fields = torch_scan.label_segments(machine, batch, LOOP_BACKENDS[backend])
+        fields = run_marker_machine(machine, batch, LOOP_BACKENDS[backend])
     else:
         backend = "torch" if backend in LOOP_BACKENDS else backend
         fields = ops.token_fsm(TokenBatch(batched, state), ops.Tables(), markers, count, backend)
@@ -121,3 +126,31 @@ def _last_column(previous: Segments, tokens: Tensor) -> tuple[Tensor, Tensor]:
                 "Pass the last result that has some, or None at the start."
             )
     return previous.states[..., -1].reshape(-1), previous.seg_ids[..., -1].reshape(-1)
+
+
+def _sequential_scan(num_states: int, transitions: Tensor, initial: Tensor) -> Tensor:
+    def step(shifts: Tensor, transition: Tensor) -> tuple[Tensor, Tensor]:
+        shifts = apply(transition, shifts)
+        return shifts, shifts
+
+    history: Tensor = scan(step, initial, transitions, dim=1, unroll=UNROLL)[1]
+    return history
+
+
+def _doubling_scan(num_states: int, transitions: Tensor, initial: Tensor) -> Tensor:
+    """The Hillis-Steele scan, in which each round doubles the tokens that a transition covers.
+
+    A round for each token would copy all the results so far, as the operator can't write in place.
+    """
+    t = torch.arange(transitions.shape[1], device=transitions.device)
+
+    def double(reach: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
+        both = compose(num_states, [prefixes[:, (t - reach).clamp(min=0)], prefixes])
+        return 2 * reach, torch.where(t >= reach, both, prefixes)
+
+    _, prefixes = while_loop(lambda reach, _: reach <= t[-1], double, (t.new_ones(()), transitions))
+    return apply(prefixes, initial[:, None])
+
+
+# These back ends run in the graph, and not in an op.
+LOOP_BACKENDS: dict[str, PackedScan] = {"scan": _sequential_scan, "while_loop": _doubling_scan}

@@ -55,12 +55,9 @@ def run_table_machine(machine: TableMachine, batch: TokenBatch) -> Tensor:
     return _mark_invalid_rows(states, initial, batch)
 
 
-def run_marker_machine(machine: MarkerMachine, batch: TokenBatch) -> list[Tensor]:
-    return label_segments(machine, batch, _packed_scan)
-
-
-def label_segments(machine: MarkerMachine, batch: TokenBatch, scan: PackedScan) -> list[Tensor]:
-    """Compute the fields of `Segments`, with the given way of scanning."""
+def run_marker_machine(
+    machine: MarkerMachine, batch: TokenBatch, scan: PackedScan | None = None
+) -> list[Tensor]:
     tokens = batch.tokens.long().contiguous()
     is_start, is_end, is_newline = (_is_any(tokens, ids) for ids in machine.ids)
     on_start, on_end, on_newline, on_other = machine.steps
@@ -70,7 +67,7 @@ def label_segments(machine: MarkerMachine, batch: TokenBatch, scan: PackedScan) 
     transitions.masked_fill_(is_newline, on_newline)
 
     initial = _initial_states(machine, batch)
-    states = _to_states(scan(machine.states, transitions, initial * FIELD))
+    states = _to_states((scan or _packed_scan)(machine.states, transitions, initial * FIELD))
     states = _mark_invalid_rows(states, initial, batch)
     counts = is_start.cumsum(1, dtype=torch.int32)
     if batch.starts is not None:
@@ -134,10 +131,8 @@ def _to_states(shifts: Tensor) -> Tensor:
 def _pack_transitions(machine: TableMachine, batch: TokenBatch, classes: Tensor) -> Tensor:
     """Give each token's transition, with its mask and reset folded in."""
     table = machine.transitions
-    packed = (table.int() * FIELD << _all_shifts(machine.states, table[0])).sum(
-        0, dtype=torch.int32
-    )
-    transitions = _look_up(packed, classes)
+    fields = table.int() * FIELD << _all_shifts(machine.states, table[0])
+    transitions = _look_up(fields.sum(0, dtype=torch.int32), classes)
     if batch.mask is not None:
         transitions = torch.where(batch.mask, transitions, pack_step(range(machine.states)))
     if batch.reset is not None:

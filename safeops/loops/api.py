@@ -13,10 +13,9 @@ from torch import Tensor
 
 from safeops._checks import check_flag, check_size
 from safeops._compat.frames import skipped, untraced
-from safeops._compat.loops import Leaves
-from safeops._compat.tracing import dynamo_fell_back, in_one_graph
+from safeops._compat.loops import dynamo_fell_back, in_one_graph
 from safeops.loops import compiled
-from safeops.loops.pytrees import Structure, copies, shape_text
+from safeops.loops.pytrees import Leaves, Structure, copies, shape_text
 
 Carry = TypeVar("Carry")
 

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from safeops._compat import loops as operators
-from safeops._compat.loops import Leaves
-from safeops._compat.tracing import Dependencies, Effects, dry_run
+from safeops._compat.loops import StepInfo, dry_run, scan_operator
 from safeops.loops import ops
-from safeops.loops.pytrees import Structure, copies
+from safeops.loops.pytrees import Leaves, Structure, copies
 
 T = TypeVar("T")
 Step = Callable[[Leaves, Leaves], tuple[Leaves, Any]]  # (carry, x) -> (carry, y)
@@ -54,9 +52,9 @@ def scan(
         ys = tree.flatten(y)
         return (tree, _metas(carry), _metas(ys)), carry + first, copies(new + ys)
 
-    (tree, carry_metas, y_metas), effects, dependencies = dry_run(first_step)
+    (tree, carry_metas, y_metas), info = dry_run(first_step)
     training = _is_training(carry_metas + y_metas)
-    _check_effects("fn", effects, training)
+    _check_effects("fn", info, training)
 
     def one_step(carry: Leaves, x: Leaves) -> _Iteration:
         carry, y = step(carry, x)
@@ -75,7 +73,7 @@ def scan(
 
     carry, ys = run(one_step, xs) if unroll == 1 else _unrolled(run, one_step, xs, unroll)
     if training:
-        outputs = _prune(carry + ys, init + xs, dependencies, len(init))
+        outputs = _prune(carry + ys, init + xs, info, len(init))
         carry, ys = outputs[: len(init)], outputs[len(init) :]
     return carry, [y.flip(0) if reverse else y for y in ys], tree
 
@@ -136,7 +134,7 @@ def _scan(step: Step, init: Leaves, xs: Leaves, y_count: int) -> tuple[Leaves, L
             y = [carry[0].new_zeros((), dtype=torch.float32)]
         return copies(carry), copies(y)
 
-    carry, ys = operators.scan(copying_step, init, xs)
+    carry, ys = scan_operator(copying_step, init, xs)
     return _unalias(carry), ys[:y_count]
 
 
@@ -152,19 +150,19 @@ def while_loop(
         last = [torch.stack(pair) for pair in zip(new, carry, strict=True)]
         return _metas(carry), carry, last
 
-    metas, effects, dependencies = dry_run(first_step)
+    metas, info = dry_run(first_step)
     training = _is_training(metas)
-    _check_effects("cond and body", effects, training)
+    _check_effects("cond and body", info, training)
     if not training:
         with torch.no_grad():
             return _while_loop(predicate, step, init)
-    if effects.draws_random_numbers:
+    if info.draws_random_numbers:
         raise NotImplementedError(
             "A compiled while_loop can't differentiate a step that draws random numbers: its "
             "backward would draw others. Draw them before the loop, or use scan."
         )
     last = _autocast_inside(_while_loop_with_grad, [predicate, step], init, metas)
-    return _prune(last, init, dependencies, len(init))
+    return _prune(last, init, info, len(init))
 
 
 def _while_loop_with_grad(
@@ -195,12 +193,12 @@ def _while_loop_with_grad(
 def _while_loop(
     predicate: Callable[[Leaves], Tensor], step: Callable[[Leaves], Leaves], init: Leaves
 ) -> Leaves:
-    last = operators.while_loop(
+    last = torch.while_loop(
         lambda *carry: predicate(list(carry)).clone(),
         lambda *carry: tuple(copies(step(list(carry)))),
-        init,
+        tuple(init),
     )
-    return _unalias(last)
+    return _unalias(list(last))
 
 
 def _unalias(carry: Leaves) -> Leaves:
@@ -209,13 +207,11 @@ def _unalias(carry: Leaves) -> Leaves:
     return [ops.opaque_clone(x) if x.dtype in dtypes[:i] else x for i, x in enumerate(carry)]
 
 
-def _prune(
-    outputs: Leaves, inputs: Leaves, dependencies: Dependencies | None, carried: int
-) -> Leaves:
-    if dependencies is None:
+def _prune(outputs: Leaves, inputs: Leaves, info: StepInfo, carried: int) -> Leaves:
+    if info.dependencies is None:
         return outputs
-    inputs = inputs + dependencies.closures
-    return list(ops.prune_unused_inputs(outputs, inputs, dependencies.matrix, carried))
+    inputs = [*inputs, *info.closures]
+    return list(ops.prune_unused_inputs(outputs, inputs, list(info.dependencies), carried))
 
 
 def _autocast_inside(
@@ -244,13 +240,13 @@ def _under_autocast(
     return call
 
 
-def _check_effects(name: str, effects: Effects, training: bool) -> None:
-    if effects.mutates:
+def _check_effects(name: str, info: StepInfo, training: bool) -> None:
+    if info.mutates:
         raise ValueError(
             f"{name} must be pure, got a write in place to an argument or a closed-over tensor. "
             "Return a new tensor in the carry instead."
         )
-    if training and effects.differentiates_complex:
+    if training and info.differentiates_complex:
         raise NotImplementedError(
             "A compiled loop can't differentiate complex tensors. "
             "Pass their real and imaginary parts as real tensors."

@@ -8,9 +8,10 @@ output depends on. torch's loop operators give the output a gradient of zeros in
 times an infinite derivative is NaN.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial, reduce
+from graphlib import TopologicalSorter
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ def opaque_clone(x: Tensor) -> Tensor:
     return x.clone()
 
 
-# safeops/_compat/tracing.py applies the next two ops to the tensors that a step closes over. It
+# safeops/_compat/loops.py applies the next two ops to the tensors that a step closes over. It
 # does so at the first use, which may be under no_grad, and later uses share the result.
 
 
@@ -118,7 +119,7 @@ def mask_unused_nans(outputs: list[Tensor], marks: list[Tensor]) -> list[Tensor]
     outputs = [x.clone() for x in outputs]
     roots = [x.grad_fn for x in outputs if x.grad_fn is not None]
     marked = {*roots, *(x.grad_fn for x in marks)}
-    nodes = list(_backward_order(roots))
+    nodes = _backward_order(roots)
     tested = {node for node in nodes if node in marked or is_control_flow(node)}
 
     sources: dict[Node, set[Edge]] = defaultdict(set)
@@ -127,66 +128,45 @@ def mask_unused_nans(outputs: list[Tensor], marks: list[Tensor]) -> list[Tensor]
             sources[child] |= {(number, edge)} if node in tested else sources[node]
 
     nonzero: dict[Edge, Tensor] = {}
+
+    def note_nonzero(number: int, gradients: Gradients, _: Gradients) -> None:
+        for edge, gradient in enumerate(gradients):
+            if gradient is not None:
+                nonzero[number, edge] = (gradient != 0).any()
+
+    def clear_nans(above: list[Edge], edges: list[int], gradients: Gradients, _: Any) -> Gradients:
+        flags, cleared = [nonzero[x] for x in above if x in nonzero], list(gradients)
+        for edge in edges:
+            if flags and (x := gradients[edge]) is not None:
+                used = reduce(torch.logical_or, [flag.to(x.device) for flag in flags])
+                cleared[edge] = torch.where(x.isnan() & ~used, 0, x)  # masked_fill changes strides
+        return tuple(cleared)
+
     for number, node in enumerate(nodes):
         if node in tested:
-            node.register_hook(partial(_test_for_zeros, nonzero, number))
+            node.register_hook(partial(note_nonzero, number))
         elif edges := [
             edge
             for edge, child in _children(node)
             if child in tested or not child.next_functions or sources[child] != sources[node]
         ]:
-            node.register_hook(partial(_clear_nans, nonzero, sorted(sources[node]), edges))
+            node.register_hook(partial(clear_nans, sorted(sources[node]), edges))
     return outputs
-
-
-def _test_for_zeros(
-    nonzero: dict[Edge, Tensor], number: int, gradients: Gradients, _: Gradients
-) -> None:
-    for edge, gradient in enumerate(gradients):
-        if gradient is not None:
-            nonzero[number, edge] = (gradient != 0).any()
-
-
-def _clear_nans(
-    nonzero: dict[Edge, Tensor],
-    sources: list[Edge],
-    edges: list[int],
-    gradients: Gradients,
-    _: Gradients,
-) -> Gradients:
-    flags = [nonzero[source] for source in sources if source in nonzero]
-
-    def clear(gradient: Tensor) -> Tensor:
-        used = reduce(torch.logical_or, (flag.to(gradient.device) for flag in flags))
-        return torch.where(gradient.isnan() & ~used, 0, gradient)  # masked_fill changes strides
-
-    return tuple(
-        clear(x) if flags and edge in edges and x is not None else x
-        for edge, x in enumerate(gradients)
-    )
 
 
 def _children(node: Node) -> list[tuple[int, Node]]:
     return [(i, child) for i, (child, _) in enumerate(node.next_functions) if child is not None]
 
 
-def _backward_order(roots: list[Node]) -> Iterator[Node]:
+def _backward_order(roots: list[Node]) -> list[Node]:
     """The autograd nodes below `roots`, each after all the nodes that send it a gradient."""
-    waiting: Counter[Node] = Counter()
-    stack = list(roots)
-    while stack:
-        for _, child in _children(stack.pop()):
-            waiting[child] += 1
-            if waiting[child] == 1:
-                stack.append(child)
-    stack = list(roots)
-    while stack:
-        node = stack.pop()
-        yield node
-        for _, child in _children(node):
-            waiting[child] -= 1
-            if not waiting[child]:
-                stack.append(child)
+    children: dict[Node, list[Node]] = {}
+    pending = list(roots)
+    while pending:
+        if (node := pending.pop()) not in children:
+            children[node] = [child for _, child in _children(node)]
+            pending += children[node]
+    return list(TopologicalSorter(children).static_order())[::-1]
 
 
 @define_op(

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from safeops._checks import check_device
-from safeops._compat.loops import Leaves, tree_flatten, tree_paths, tree_unflatten
+from safeops._compat.pytrees import tree_flatten, tree_paths, tree_unflatten
+
+Leaves = list[Tensor]
 
 
 class Structure:

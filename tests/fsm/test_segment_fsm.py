@@ -149,6 +149,7 @@ def labelled(*shape):
         ({"previous": torch.ones(2, 3)}, TypeError, "previous must be the Segments"),
         ({"previous": labelled(3, 3)}, ValueError, "in all but length"),
         ({"previous": labelled(2, 0)}, ValueError, "holds no tokens"),
+        ({"include_prefix": "False"}, TypeError, "include_prefix must be a bool"),
         ({"backend": "loop"}, ValueError, "backend must be one of"),
     ],
 )

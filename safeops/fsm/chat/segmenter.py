@@ -13,8 +13,7 @@ from safeops._compat import ModuleWithTables
 from safeops.fsm.chat import machine, template
 from safeops.fsm.chat.formats import ChatFormat
 from safeops.fsm.chat.machine import ChatPart
-from safeops.fsm.chat.ops import running_count
-from safeops.fsm.chat.segments import ChatSegments
+from safeops.fsm.chat.segments import ChatSegments, running_count
 from safeops.fsm.token_fsm import TokenFSM, as_flags, as_mask, check_tokens, table_device
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from rich.text import Text
@@ -15,22 +15,10 @@ from safeops.fsm.chat.template import decode
 COLOURS = ("yellow", "cyan", "green", "magenta", "red", "blue")
 
 
-class _Token(NamedTuple):
-    id: int
-    document: int
-    role: int
-    part: int
-    trained: bool
-
-    @property
-    def style(self) -> str:
-        if self.part in (ChatPart.OUTSIDE, ChatPart.HEADER):
-            return "dim"
-        return _colour(self.role) + " underline" * self.trained
-
-
-def _colour(role: int) -> str:
-    return COLOURS[role % len(COLOURS)]
+def _style(role: int, part: int = ChatPart.BODY, trained: bool = False) -> str:
+    if part in (ChatPart.OUTSIDE, ChatPart.HEADER):
+        return "dim"
+    return COLOURS[role % len(COLOURS)] + " underline" * trained
 
 
 def _visible(text: str) -> str:
@@ -43,18 +31,17 @@ def render(
 ) -> Text:
     out = Text()
     for role, name in enumerate(names):
-        out.append(_visible(name), _colour(role)).append(" ")
+        out.append(_visible(name), _style(role)).append(" ")
     out.append("trained", "underline")
     fields = tokens, found.document, found.role, found.part, trained
-    columns = [torch.atleast_2d(field).tolist() for field in fields]
-    for number, values in enumerate(zip(*columns, strict=True)):
-        row = [_Token._make(token) for token in zip(*values, strict=True)]
-        count = sum(token.trained for token in row)
-        out.append(f"\n── row {number}: {count} of {len(row)} tokens trained ──\n", "bold")
+    rows = zip(*(torch.atleast_2d(field).tolist() for field in fields), strict=True)
+    for number, (row, documents, roles, parts, flags) in enumerate(rows):
+        out.append(f"\n── row {number}: {sum(flags)} of {len(row)} tokens trained ──\n", "bold")
+        labels = list(zip(documents, map(_style, roles, parts, flags), strict=True))
         latest = 0
         # A run is decoded whole, because one character may take several tokens.
-        for (document, style), run in groupby(row, lambda token: (token.document, token.style)):
-            ids = [token.id for token in run]
+        for (document, style), run in groupby(range(len(row)), labels.__getitem__):
+            ids = [row[t] for t in run]
             if document > latest:
                 out.append(f"\n── document {(latest := document)} ──\n", "bold")
             if document < 0:

@@ -1,8 +1,10 @@
-"""Tells when torch itself is asking, in the few places where it offers no hook."""
+"""Where torch offers no hook, we replace one of its attributes, or look at who is calling."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -20,6 +22,28 @@ _PROGRAMS = (
     ("torch.export.pt2_archive._package", "__call__"),
     ("torch.fx._pytree", "tree_flatten_spec"),
 )
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    with ExitStack() as undo:
+        if name in vars(owner):
+            undo.callback(setattr, owner, name, vars(owner)[name])
+        else:  # it is inherited
+            undo.callback(delattr, owner, name)
+        setattr(owner, name, value)
+        yield
+
+
+def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send calls of a function or method to `wrapper(original, *args, **kwargs)`."""
+    original = getattr(owner, name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    call.__wrapped__ = original  # type: ignore[attr-defined]
+    return replaced(owner, name, call)
 
 
 def _find(functions: Collection[tuple[str, str]]) -> FrameType | None:
