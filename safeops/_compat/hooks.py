@@ -65,6 +65,14 @@ def _is_torchs_own(code: CodeType) -> bool:
     return Path(code.co_filename).parent == folder or code.co_name == "_flex_attention_hop_wrapper"
 
 
+def sparing_forks() -> AbstractContextManager[None]:
+    """For installing the hooks, which imports inductor, which asks whether CUDA is available.
+
+    Asking CUDA itself, rather than NVML, would leave any later fork unable to use the GPU.
+    """
+    return replaced(torch.cuda, "_nvml_based_avail", lambda: True)
+
+
 def forget_compiled_code() -> None:
     """Make all code compile again. Unlike `reset`, this keeps callbacks and CUDA graph pools."""
     import_module("torch._dynamo").reset_code_caches()

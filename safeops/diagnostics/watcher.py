@@ -26,7 +26,9 @@ from safeops.diagnostics.tracing import LoopCounter, report_graph_break
 @contextmanager
 def _watch(compare: bool, max_nodes: int) -> Iterator[Report]:
     with ExitStack() as stack:
-        yield Watcher(stack, compare, max_nodes).recorder.report
+        with hooks.sparing_forks():
+            watcher = Watcher(stack, compare, max_nodes)
+        yield watcher.recorder.report
 
 
 def watch(compare: bool = False, max_nodes: int = 2000) -> AbstractContextManager[Report]:

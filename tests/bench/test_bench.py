@@ -38,8 +38,8 @@ def tiny_llama(monkeypatch):
     pytest.importorskip("transformers")
     for device in ("CPU", "GPU"):
         monkeypatch.setattr(models, f"{device}_MODEL", ("tiny", (50, 32, 32, 1, 2, 1)))
-        monkeypatch.setattr(models, f"{device}_ROUNDS", 1)
     monkeypatch.setattr(models, "DECODE_RUNS", 8)
+    monkeypatch.setattr(models, "ROUNDS", 1)
 
 
 def on_each_compiler(test):

@@ -191,9 +191,11 @@ def test_rows_can_be_written_from_the_cache_itself(make_cache, compiled):
 
 @pytest.mark.parametrize("device", ["meta", "cpu"])
 def test_to_empty_invents_no_fault(device, monkeypatch):
-    monkeypatch.setattr(torch, "empty_like", lambda x, device: torch.ones_like(x, device=device))
     model = torch.nn.Sequential(KVCache(np.int64(1), 8, 1, 16, device=device))
-    assert_step(model.to_empty(device=DEVICE)[0], [span(0, 3)])
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty_like", lambda x, device: torch.ones_like(x, device=device))
+        model.to_empty(device=DEVICE)
+    assert_step(model[0], [span(0, 3)])
 
 
 def test_autocast_converts_to_the_caches_dtype(make_cache):

@@ -65,7 +65,7 @@ def test_each_mark_alone_and_beside_a_mask(model_type, attention):
 
 @torch.no_grad()
 def test_any_layout_and_any_marks():
-    ours, stock = with_stock()
+    ours, stock = with_stock(dtype=torch.float64)
     row = st.lists(st.integers(-3, 6).filter(bool), min_size=1, max_size=5)
 
     @settings(max_examples=30)
@@ -76,7 +76,8 @@ def test_any_layout_and_any_marks():
             row + [n - max(sizes)] * (n < max(sizes)) for row, n in zip(rows, sizes, strict=True)
         ]
         batch = pack(rows, sorted(marks))
-        assert_apart(ours(**batch).logits, stock, batch, rows)
+        with InFloat64():
+            assert_apart(ours(**batch).logits, stock, batch, rows, times=100)
 
     check()
 

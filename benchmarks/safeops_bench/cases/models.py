@@ -25,8 +25,8 @@ LLAMA_SIZES = (
 )
 GPU_MODEL = "Llama-3.2-1B", (128256, 2048, 8192, 16, 32, 8)
 CPU_MODEL = "SmolLM2-135M", (49152, 576, 1536, 30, 9, 3)
-# Close contenders take turns for several rounds, because a CPU drifts by more than they differ.
-GPU_ROUNDS, CPU_ROUNDS = 3, 9
+# Close contenders take turns for several rounds, because a host drifts by more than they differ.
+ROUNDS = 9
 DECODE_RUNS = 60  # a step on a CPU is too slow for the usual time limit to give many
 TRAIN_LAYERS, TRAIN_VOCABULARY = 4, 4096
 
@@ -69,7 +69,7 @@ def decode_step(setup: Setup) -> Iterator[Case]:
             step = partial(_stock_step, model, static)
             peers.append(Contender(f"StaticCache of {slots}", step, compiled=True))
     else:
-        task, rounds = f"{task}, {setup.variant}", GPU_ROUNDS if setup.on_cuda else CPU_ROUNDS
+        task, rounds = f"{task}, {setup.variant}", ROUNDS
     if setup.variant == "watched":  # watch costs host time, which a replay of ours would leave out
         mode = "reduce-overhead" if setup.on_cuda else None
         ours = replace(ours, mode=mode, capturable=False, watched=True)
