@@ -50,6 +50,12 @@ def check_flag(name: str, flag: bool) -> None:
         raise TypeError(f"{name} must be a bool, got {type(flag).__name__}.")
 
 
+def check_switch(name: str, flag: object) -> None:
+    """For an op's flag. Like torch, it also takes None and numbers, but not a string or a list."""
+    if isinstance(flag, (str, list, tuple, dict)):
+        raise TypeError(f"{name} must be a bool, got {type(flag).__name__}.")
+
+
 def check_choice(name: str, choice: object, choices: Iterable[object]) -> None:
     if choice not in list(choices):
         raise ValueError(f"{name} must be one of {list(choices)}, got {choice!r}.")

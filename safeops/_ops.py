@@ -124,7 +124,7 @@ def define_op(
                 return result
             if written:
                 _plans.note_writes([fields[i] for i in written_fields if fields[i] is not None])
-            return function(*args, **kwargs)
+            return untyped(*given)
 
         # Dynamo inlines it into a graph, but must never compile it or the back ends on their own.
         return skipped(call, recursive=True)

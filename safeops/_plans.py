@@ -151,9 +151,8 @@ class _Recorder(TorchFunctionMode):
         return [base for base in bases if base < self.count]
 
     def note_launch(self, run: Callable[..., None] | None, arguments: Sequence[object]) -> None:
-        if run is None:
-            self.repeatable = False
-        else:
+        self.repeatable &= run is not None
+        if run is not None and self.repeatable:
             self.plan.launches.append((run, self._add_value(tuple(arguments))))
 
     def _add_value(self, x: object) -> int:
@@ -220,6 +219,12 @@ def holds(condition: Callable[..., bool], *tensors: Tensor) -> bool:
     return met
 
 
+def forgo_plan() -> None:
+    """For a call that does something which a plan wouldn't repeat, such as a warning."""
+    if isinstance(recorder := launch.recorder.get(), _Recorder):
+        recorder.repeatable = False
+
+
 def note_writes(tensors: list[Tensor]) -> None:
     """So that autograd notices if it has saved a tensor that an op changes."""
     dispatch.note_writes(tensors)
@@ -262,7 +267,8 @@ def planned(function: Callable[[*Ts], R]) -> Callable[[*Ts], R]:
     """Gives launch plans to a function that returns new tensors, or None, or a tuple of those.
 
     It may depend only on its positional arguments. Those are tensors, constants, flat records or
-    lists of them, and objects whose `_plan_parts()` lists all that matters of them.
+    lists of them, and objects whose `_plan_parts()` lists all that matters of them. To decide
+    anything by the tensors' addresses, it must ask through `holds`.
     """
 
     @wraps(function)
@@ -279,7 +285,12 @@ def planned(function: Callable[[*Ts], R]) -> Callable[[*Ts], R]:
         if len(set(ids)) < len(ids):  # one tensor is passed twice, as when k is v
             repeats = tuple(map(ids.index, ids))
             tensors = [tensors[i] for i in dict.fromkeys(repeats)]
-        bases = list(map(Tensor.data_ptr, tensors))
+        try:
+            bases = list(map(Tensor.data_ptr, tensors))
+        except RuntimeError:  # it has no memory of its own, like a batched gradient
+            bases = []
+        if not bases:
+            return function(*arguments)
         alignments = tuple([base % launch.ALIGNMENT for base in bases])
         key = function, modes, kinds, sorter[1](values), repeats, alignments
 

@@ -31,7 +31,8 @@ def _are_plain(values: Sequence[Any]) -> bool:
         if not _PLAIN_TYPES.issuperset(map(type, values := flat)):
             return False
     tensors = [x for x in values if type(x) in _PLAIN_TENSORS]
-    if not tensors or tensors[0].is_meta:
+    # Batched gradients are of type Tensor too, but have no memory of their own.
+    if not tensors or tensors[0].is_meta or not all(map(torch._C._has_storage, tensors)):
         return False
     # The memory of these two kinds doesn't hold their values until the dispatcher resolves them.
     return not any(map(Tensor.is_neg, tensors)) and not any(map(Tensor._is_zerotensor, tensors))

@@ -39,8 +39,9 @@ def _explain(fault: Fault, sequence: int, pool: Pool, paged: bool, found: str = 
         ),
         Fault.UNWRITTEN: (
             "to have written every position that it sees",
-            "Number its tokens from 0, without a gap. After a step that failed, truncate it to "
-            "the length that it had. Fork it after its step has run, with every cache.",
+            "Number its tokens from 0, without a gap. With a PageAllocator, truncate it to the "
+            "length that it had before a step that failed, and fork it only after its step has "
+            "run, with every cache.",
         ),
         Fault.COPY: (
             f"sources and distinct targets from 0 to {last}",

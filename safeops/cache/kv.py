@@ -1,5 +1,6 @@
 """The KV cache module: its buffers, checks and defaults."""
 
+from operator import itemgetter
 from typing import Any, Self
 
 import torch
@@ -26,6 +27,9 @@ from safeops.cache.no_backward import detached, refuse_gradients
 from safeops_kernels.args import Index, KVBuffers, NewKV, Query
 from safeops_kernels.cache.formats import FILLED, FP8, RING_POSITIONS, STAMPS
 from safeops_kernels.limits import MAX_TOKENS
+
+# A migrated cache has its buffers in another order.
+_by_name = itemgetter("keys", "values", "key_scales", "value_scales", "_held", "_ledger", "_fault")
 
 
 class KVCache(ModuleWithPrivateState):
@@ -231,7 +235,7 @@ class KVCache(ModuleWithPrivateState):
             self._add_exact_buffer("_ledger", lambda: full_ledger(self.keys, ring=self.ring))
 
     def _plan_parts(self) -> tuple[object, ...]:
-        return *self._buffers.values(), self.window, self.is_paged, self.backend
+        return *_by_name(self._buffers), self.window, self.is_paged, self.backend
 
     def _kv_buffers(self) -> KVBuffers:
         found = self._state_buffers()

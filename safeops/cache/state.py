@@ -1,6 +1,7 @@
 """The recurrent cache's module: its buffers, checks and defaults."""
 
 from functools import partial
+from operator import itemgetter
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from safeops._checks import (
     check_flag,
     check_local,
     check_size,
+    check_switch,
     check_tensor,
     refuse_forward_mode,
 )
@@ -25,6 +27,17 @@ from safeops.cache.no_backward import detached, refuse_gradients
 from safeops.linear.api import prepare_tokens
 from safeops_kernels.args import Index, Progress, state_dtype
 from safeops_kernels.limits import MAX_CONV_SIZE
+
+# A migrated cache has its buffers in another order.
+_by_name = itemgetter(
+    "states",
+    "next_positions",
+    "_last_stamps",
+    "history",
+    "_history_positions",
+    "_history_stamps",
+    "_fault",
+)
 
 
 class StateCache(ModuleWithPrivateState):
@@ -133,6 +146,7 @@ class StateCache(ModuleWithPrivateState):
     def _recur(self, given: ops.Recurrence, index: CacheIndex | Tensor) -> Tensor:
         q, k, v, log_decay, beta, scale, eps, qk_l2norm = given
         refuse_forward_mode("StateCache")
+        check_switch("qk_l2norm", qk_l2norm)
         q, k, v = prepare_tokens(q, k, v, scale, log_decay, beta, self.normalize, eps, None)
         buffers = self._state_buffers()
         _check_source("q", q, states := buffers["states"])
@@ -230,7 +244,7 @@ class StateCache(ModuleWithPrivateState):
             )
 
     def _plan_parts(self) -> tuple[object, ...]:
-        return *self._buffers.values(), self.normalize, self.backend
+        return *_by_name(self._buffers), self.normalize, self.backend
 
     def _select(self, rows: int, index: Index) -> Index:
         """The index without its page table, which a state has no use for."""

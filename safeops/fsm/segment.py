@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from safeops._backend import BACKENDS, Backend, check_backend
-from safeops._checks import check_device, check_flag, check_tensor
+from safeops._checks import check_device, check_switch, check_tensor
 from safeops._compat import register_namedtuple
 from safeops.fsm import ops
 from safeops.fsm.token_fsm import check_tokens
@@ -61,8 +61,7 @@ def segment_fsm(
     """
     check_backend(backend, (*BACKENDS, *LOOP_BACKENDS))
     check_tokens(tokens)
-    if isinstance(include_prefix, (str, list, tuple)):  # numbers and None serve as flags
-        check_flag("include_prefix", include_prefix)
+    check_switch("include_prefix", include_prefix)
     start_ids, end_ids, newline_ids = _marker_ids(
         tokens.dtype, start_id=start_id, end_id=end_id, newline_id=newline_id
     )

@@ -8,8 +8,8 @@ from safeops._checks import (
     FLOAT_DTYPES,
     check_device,
     check_eps,
-    check_flag,
     check_scale,
+    check_switch,
     check_tensor,
     refuse_forward_mode,
 )
@@ -115,8 +115,7 @@ def check_call(call: Call) -> Call:
     check_backend(call.backend)
     refuse_forward_mode("linear_attention")
     for name in "output_final_state", "normalize", "qk_l2norm", "head_first":
-        if isinstance(getattr(call, name), str):  # numbers and None serve as flags
-            check_flag(name, getattr(call, name))
+        check_switch(name, getattr(call, name))
     q, k, v = prepare_tokens(
         call.q,
         call.k,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from safeops._backend import Backend, use_triton
 from safeops._ops import define_op, no_second_derivative, save_records, saved_records
-from safeops._plans import planned
+from safeops._plans import forgo_plan, planned
 from safeops._varlen import check_offsets
 from safeops.linear import torch_chunk
 from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs, state_dtype
@@ -233,6 +233,7 @@ def forward(call: Call, keep_systems: bool) -> tuple[Tensor, ...]:
     inputs = _as_inputs(call)
     backend, (_, length, heads, _) = _select_backend(inputs, call.backend), inputs.v.shape
     if heads > MOST_PLAUSIBLE_HEADS and length < heads:
+        forgo_plan()
         warnings.warn(  # here in the op, because torch.compile can't trace a warning
             f"linear_attention got {heads} heads and only {length} tokens. If those axes are "
             f"swapped, pass head_first={not call.head_first}.",

@@ -5,7 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from safeops import KVCache
+from safeops import KVCache, StateCache, linear_attention
 from tests.helpers import BACKENDS, DEVICE, assert_near, randn
 
 OP = torch.ops.safeops.kv_write_attend.default
@@ -53,3 +53,22 @@ def test_autograd_notices_a_write_to_a_buffer_that_it_saved():
     cache.write(x, x, torch.arange(3, device=DEVICE))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_batched_gradients(backend):
+    x = randn(1, 3, 1, 16)
+    out, _ = linear_attention(q := x.clone().requires_grad_(), x, x, backend=backend)
+    seeds = randn(4, *out.shape)
+    (batched,) = torch.autograd.grad(out, q, seeds, retain_graph=True, is_grads_batched=True)
+    for seed, result in zip(seeds, batched, strict=True):
+        assert_near(result, torch.autograd.grad(out, q, seed, retain_graph=True)[0])
+
+
+@pytest.mark.parametrize("flag", ["no", [1]], ids=repr)
+def test_a_flag_that_the_dispatcher_would_refuse_is_refused(flag):
+    x = torch.ones(1, 3, 1, 16)
+    with pytest.raises(TypeError, match="qk_l2norm must be a bool"):
+        StateCache(1, 1, 16, 16)(x, x, x, torch.arange(3), qk_l2norm=flag)
+    with pytest.raises(TypeError, match="normalize must be a bool"):
+        linear_attention(x, x, x, normalize=flag)

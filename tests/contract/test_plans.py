@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import weakref
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -148,6 +149,7 @@ UNREPEATABLE = {
     "fills": lambda pair, out: out.new_zeros(1),
     "uses another tensor": lambda pair, out: add[(1,)](Pair(out, CONSTANT), out),
     "launches unmarked": lambda pair, out: Add()[(1,)](pair, out.new_empty(4)),
+    "says so": lambda pair, out: _plans.forgo_plan(),
     "allocates much": lambda pair, out: out.new_empty(_plans.MAX_ALLOCATED),
 }
 
@@ -192,6 +194,28 @@ def test_a_plan_checks_its_conditions_again_and_notes_its_writes(counted):
     a, b = torch.ones(8), torch.randn(8)
     assert [function(Pair(x, b)) is None for x in (a, a, a, -a, a)] == [0, 0, 0, 1, 0]
     assert (len(runs), b._version) == (3, 5)
+
+
+def test_an_abandoned_recording_holds_no_temporary(counted):
+    def body(pair):
+        pair.a.add_(0)
+        alive.append(weakref.ref(twice(pair))() is not None)
+
+    function, alive = counted(body)[0], []
+    for _ in range(3):
+        function(Pair(torch.randn(8), torch.randn(8)))
+    assert alive == [False] * 3
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: KVCache(1, 4, 1, 8), lambda: StateCache(1, 1, 8, 8, conv_dim=2, conv_size=2)]
+)
+def test_a_plan_takes_every_buffer_by_name_whatever_order_a_migration_left(make):
+    cache = make()
+    parts = [id(x) for x in cache._plan_parts()]
+    assert {id(x) for x in cache.buffers()} <= set(parts)
+    cache._buffers = dict(reversed(cache._buffers.items()))
+    assert [id(x) for x in cache._plan_parts()] == parts
 
 
 def test_plans_are_bounded(counted, monkeypatch):
