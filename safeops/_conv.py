@@ -25,5 +25,5 @@ def convolve_padded(padded: Tensor, weight: Tensor, positions: Tensor | None = N
         earlier = padded[:, reach - back : reach - back + length]
         if positions is not None:
             earlier = earlier.where(positions[..., None] >= back, 0)
-        y = torch.addcmul(y, earlier, taps[reach - back])
+        y.addcmul_(earlier, taps[reach - back])
     return y.to(padded.dtype)

@@ -39,9 +39,9 @@ _thread = threading.local()
 
 def _tokens(x: Tensor, run: Run) -> Tensor:
     """The run's part of `[batch, time, ...]`. In a decode step, each slice that is saved counts."""
-    if (shape := x.shape)[0] == run.size and shape[1] == len(run.tokens):
-        return x
-    return x[run.entries, run.tokens.start : run.tokens.stop]
+    shape = x.shape
+    x = x if shape[0] == run.size else x.narrow(0, run.entry, run.size)
+    return x if shape[1] == len(run.tokens) else x.narrow(1, run.tokens.start, len(run.tokens))
 
 
 def _slots(run: Run, positions: range, buffer: Tensor) -> tuple[Tensor | slice, Tensor | slice]:
@@ -139,31 +139,38 @@ def _attend_pages(buffers: KVBuffers, run: Run, table: Integers, query: Query) -
 
 
 def _room_to_gather(like: Tensor, count: int) -> Tensor:
-    """Memory that this thread reuses. Faulting in new memory takes longer than the attention."""
+    """At least so many elements, which this thread reuses. New memory is slow to fault in."""
     if not like.is_cpu or count * like.itemsize > MAX_GATHERED:
         return like.new_empty(count)
     if not hasattr(_thread, "room"):
         with torch.inference_mode(False):
             _thread.room = like.new_empty(MAX_GATHERED, dtype=torch.uint8)
     room: Tensor = _thread.room
-    return room.view(like.dtype)[:count]
+    return room.view(like.dtype)
 
 
 def _gather(buffers: KVBuffers, run: Run, blocks: Integers) -> tuple[Tensor, Tensor]:
     """The keys and values that a run sees. A block is one head's part of a page."""
     keys, (num_pages, page_size, heads, head_dim) = buffers.keys, buffers.keys.shape
-    numbers, size = torch.from_numpy(blocks.ravel()).to(keys.device), page_size * head_dim
-    both = _room_to_gather(keys, 2 * blocks.size * size).view(2, blocks.size, size)
-    for buffer, gathered in zip((keys, buffers.values), fp8.raw(both).unbind(), strict=True):
-        as_blocks = fp8.raw(buffer).as_strided((num_pages * heads, size), (size, 1))
-        torch.index_select(as_blocks, 0, numbers, out=gathered)
-    both = both.view(2, blocks.shape[0], blocks.shape[1], -1, head_dim)
-    if buffers.key_scales is not None and buffers.value_scales is not None:
-        at = numbers // heads, slice(None), numbers % heads
-        scales = torch.stack([buffers.key_scales[at], buffers.value_scales[at]])
-        both = fp8.dequantise(both, scales.view(both.shape[:4]))
-    k, v = both.narrow(3, run.oldest % page_size, run.positions.stop - run.oldest).unbind()
-    return k, v
+    (sequences, some_heads, pages), size = blocks.shape, page_size * head_dim
+    first, length = run.oldest % page_size, run.positions.stop - run.oldest
+    numbers = torch.from_numpy(blocks.ravel()).to(keys.device)
+    room = fp8.raw(_room_to_gather(keys, 2 * blocks.size * size))
+
+    def gather(buffer: Tensor, scales: Tensor | None, offset: int) -> Tensor:
+        source = fp8.raw(buffer).as_strided((num_pages * heads, size), (size, 1))
+        target = room.as_strided((blocks.size, size), (size, 1), offset)
+        torch.index_select(source, 0, numbers, out=target)
+        strides = some_heads * pages * size, pages * size, head_dim, 1
+        shape = sequences, some_heads, length, head_dim
+        seen = room.as_strided(shape, strides, offset + first * head_dim)
+        if scales is None:
+            return seen
+        scales = scales[numbers // heads, :, numbers % heads].view(sequences, some_heads, -1)
+        return fp8.dequantise(seen, scales.narrow(2, first, length))
+
+    k = gather(keys, buffers.key_scales, 0)
+    return k, gather(buffers.values, buffers.value_scales, blocks.size * size)
 
 
 def _advance(step: StateStep) -> list[Run]:

@@ -51,10 +51,6 @@ class Run:
     size: int = 1
 
     @property
-    def entries(self) -> slice:
-        return slice(self.entry, self.entry + self.size)
-
-    @property
     def rows(self) -> slice:
         return slice(self.row, self.row + self.size)
 
