@@ -26,9 +26,7 @@ from safeops.diagnostics.tracing import LoopCounter, report_graph_break
 @contextmanager
 def _watch(compare: bool, max_nodes: int) -> Iterator[Report]:
     with ExitStack() as stack:
-        with hooks.sparing_forks():
-            watcher = Watcher(stack, compare, max_nodes)
-        yield watcher.recorder.report
+        yield Watcher(stack, compare, max_nodes).recorder.report
 
 
 def watch(compare: bool = False, max_nodes: int = 2000) -> AbstractContextManager[Report]:
@@ -99,7 +97,7 @@ class Watcher:
         """If the hook fails, now or later, its checks are marked as incomplete."""
         self.checks[hook.__name__] = checks
         patcher = hooks.Patcher(self.stack, partial(self.recorder.catch, *checks))
-        with patcher.catch():
+        with patcher.catch(), hooks.sparing_forks():
             hook(patcher, **callbacks)
 
     def _note_unheard_hooks(self, before: dict[str, int]) -> None:

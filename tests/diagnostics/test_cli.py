@@ -6,6 +6,7 @@ import zipapp
 from pathlib import Path
 
 import pytest
+import torch
 
 from safeops.diagnostics.cli import main
 
@@ -188,3 +189,17 @@ def test_bad_usage_is_refused_before_the_program_runs(arguments, words, script, 
     assert stop.value.code == 2
     assert words in capsys.readouterr().err
     assert not Path("ran").exists()
+
+
+def test_installing_the_hooks_asks_nvml_so_that_forks_can_still_use_the_gpu(monkeypatch, tmp_path):
+    from safeops._compat import hooks
+
+    def output_code(patcher, found):
+        by_nvml.append(torch.cuda._nvml_based_avail())
+
+    by_nvml, program = [], tmp_path / "program.py"
+    monkeypatch.setattr(hooks, "output_code", output_code)
+    program.write_text("")
+    main([str(program)])
+    assert by_nvml == [True]
+    assert not torch.cuda._nvml_based_avail()
