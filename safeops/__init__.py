@@ -12,6 +12,7 @@ from safeops.cache import (
     screen_index,
 )
 from safeops.diagnostics import watch
+from safeops.engine import Completion, Engine, Event
 from safeops.fsm import (
     ChatFormat,
     ChatPart,
@@ -23,6 +24,7 @@ from safeops.fsm import (
 )
 from safeops.linear import linear_attention
 from safeops.loops import scan, while_loop
+from safeops.sampling import sample
 
 __all__ = [
     "CacheFullError",
@@ -31,6 +33,9 @@ __all__ = [
     "ChatPart",
     "ChatSegmenter",
     "ChatSegments",
+    "Completion",
+    "Engine",
+    "Event",
     "KVCache",
     "PageAllocator",
     "Segments",
@@ -39,6 +44,7 @@ __all__ = [
     "fla",
     "hf",
     "linear_attention",
+    "sample",
     "scan",
     "screen_index",
     "segment_fsm",

@@ -10,6 +10,9 @@ from safeops._compat.modules import (
     alias_module,
     detach_buffers,
     has_forward_hooks,
+    modules_in_training,
+    set_training,
+    without_hook,
 )
 from safeops._compat.numbers import constant, plain_tensors
 from safeops._compat.pytrees import register_dataclass, register_namedtuple
@@ -26,9 +29,12 @@ __all__ = [
     "is_dtensor",
     "is_exporting",
     "make_block_mask",
+    "modules_in_training",
     "plain_tensors",
     "register_dataclass",
     "register_namedtuple",
+    "set_training",
     "skipped",
     "untraced",
+    "without_hook",
 ]

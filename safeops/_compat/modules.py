@@ -1,6 +1,6 @@
 """What reaches inside an nn.Module: its hooks, children and buffers, and how `.to()` moves them."""
 
-import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
@@ -22,10 +22,40 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 def alias_module(module: nn.Module, **children: nn.Module) -> Any:
     """A second module object over the same weights, hooks and children, except those given."""
-    alias = copy.copy(module)
+    cls: Any = type(module)
+    if cls.__bases__[0].__name__ == "FSDPModule":  # Its constructor makes the original class.
+        cls = cls.__bases__[1]
+    alias = object.__new__(cls)
+    vars(alias).update(module.__getstate__())
     if children:
         alias._modules = module._modules | children
     return alias
+
+
+def without_hook(module: nn.Module, name: str) -> nn.Module:
+    """The module, or if it has a forward hook of this name, an alias that lacks it."""
+    hooks = module._forward_hooks
+    kept = OrderedDict((key, x) for key, x in hooks.items() if getattr(x, "__name__", "") != name)
+    if len(kept) == len(hooks):
+        return module
+    alias: nn.Module = alias_module(module)
+    alias._forward_hooks = kept
+    return alias
+
+
+def modules_in_training(root: nn.Module) -> list[nn.Module]:
+    """It is several times quicker than a search of `root.modules()`."""
+    found: list[Any] = [root]
+    for module in found:
+        if module is not None and module._modules:
+            found.extend(module._modules.values())
+    return [module for module in found if module is not None and module.training]
+
+
+def set_training(modules: list[nn.Module], training: bool) -> None:
+    """The flag alone, without any work that a module's own `train` does."""
+    for module in modules:
+        object.__setattr__(module, "training", training)
 
 
 def detach_buffers(alias: Any) -> Any:

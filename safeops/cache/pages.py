@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -40,6 +40,7 @@ class CacheFullError(RuntimeError):
 class _Sequence:
     row: int
     length: int = 0
+    released: int = 0  # its first pages, which `release_before` gave up
     # Each reservation's first position, and the number that gave its tokens their stamps.
     reservations: list[tuple[int, int]] = field(default_factory=list)
 
@@ -109,6 +110,12 @@ class PageAllocator:
         """The tokens reserved so far, which is also the next position."""
         return self._find(id).length
 
+    def pages_needed(self, ids: Iterable[Hashable], counts: Iterable[int] | int) -> int:
+        """The free pages that `reserve` would take for these tokens."""
+        ids, counts, _ = check_request(ids, counts)
+        added = self._added_pages(self._lengths(ids), counts)
+        return sum(added) + len(self._find_shared_tails(ids, counts))
+
     def reserve(
         self,
         ids: Iterable[Hashable],
@@ -139,7 +146,7 @@ class PageAllocator:
             batch_size, length, packed = check_out(
                 out, batch_size, length, packed, width, self.device
             )
-        starts = [self._sequences[id].length if id in self else 0 for id in ids]
+        starts = self._lengths(ids)
         for id, start, count in zip(ids, starts, counts, strict=True):
             if start + count > self.max_length:
                 raise ValueError(
@@ -150,7 +157,7 @@ class PageAllocator:
         batch_size = padded_size(f"{owner}batch_size", batch_size, len(ids))
         length = padded_size(f"{owner}length", length, sum(counts) if packed else longest)
         unshared = self._find_shared_tails(ids, counts)
-        added = [self._count(a + n) - self._count(a) for a, n in zip(starts, counts, strict=True)]
+        added = self._added_pages(starts, counts)
         self._check_room(sum(added) + len(unshared), sum(id not in self for id in ids))
         # Made before anything changes, since padding can make them too large to allocate.
         positions = lay_out(starts, counts, batch_size, length, packed)
@@ -192,37 +199,70 @@ class PageAllocator:
                 row copied. They are remembered, so that a shared page can be copied before it
                 would be written.
         """
-        source = self._find(parent)
-        check_id(child)
-        if child in self:
-            raise ValueError(f"Sequence {child!r} already exists. Free it, or pick another id.")
+        self._fork([(parent, child)], caches, copy_tails=True)
+
+    def fork_many(
+        self, pairs: Iterable[tuple[Hashable, Hashable]], caches: Iterable[Cache] | Cache
+    ) -> None:
+        """`fork` each (parent, child), with one copy for each cache. It takes no page.
+
+        A partly filled page is shared too, until `reserve` would write it.
+        """
+        self._fork(list(pairs), caches, copy_tails=False)
+
+    def _fork(
+        self,
+        pairs: list[tuple[Hashable, Hashable]],
+        caches: Iterable[Cache] | Cache,
+        *,
+        copy_tails: bool,
+    ) -> None:
+        sources = {}
+        for parent, child in pairs:
+            source = self._find(parent)
+            check_id(child)
+            if child in self or child in sources:
+                raise ValueError(f"Sequence {child!r} already exists. Free it, or pick another id.")
+            sources[child] = source
         caches = self._check_caches(caches)
-        partial = source.length % self.page_size > 0
-        self._check_room(partial, 1)
+        partial = [id for id, x in sources.items() if copy_tails and x.length % self.page_size]
+        self._check_room(len(partial), len(sources))
         known = {id(cache): cache for cache in (*self._caches, *caches)}
         self._caches = list(known.values())
 
-        sequence = self._start(child)
-        sequence.length, count = source.length, self._count(source.length)
-        sequence.reservations = source.reservations.copy()
-        self._table[sequence.row] = self._table[source.row]
-        self._users[self._table[source.row, :count]] += 1
-        self._unshare([sequence] * partial)
-        for cache in self._caches:
+        for child, source in sources.items():
+            row = self._free_rows.pop()
+            self._sequences[child] = replace(source, row=row, reservations=[*source.reservations])
+            self._table[row] = self._table[source.row]
+            self._users[self._table[row, source.released : self._count(source.length)]] += 1
+        self._unshare([self._sequences[child] for child in partial])
+        rows = [x.row for x in sources.values()], [self._sequences[id].row for id in sources]
+        for cache in self._caches if sources else ():
             if isinstance(cache, StateCache):
-                cache.copy_rows(source.row, sequence.row)
+                cache.copy_rows(*rows)
             elif not cache.is_paged:
-                cache.copy_rows(source.row, sequence.row, length=source.length)
+                for source, row in zip(sources.values(), rows[1], strict=True):
+                    cache.copy_rows(source.row, row, length=source.length)
+
+    def release_before(self, id: Hashable, position: int) -> None:
+        """Release the pages wholly before this position, once they have left a sliding window."""
+        sequence = self._find(id)
+        check_size("position", position, least=0, most=sequence.length)
+        if (end := int(position) // self.page_size) > sequence.released:
+            self._release(sequence, 0, end)
+            sequence.released = end
 
     def truncate(self, id: Hashable, length: int) -> None:
         """Roll a sequence back to its first `length` tokens, and release the pages after them."""
         sequence = self._find(id)
         check_size("length", length, least=0, most=sequence.length)
-        pages = self._table[sequence.row, self._count(length) : self._count(sequence.length)]
-        self._users[pages] -= 1
-        self._free_pages += pages[self._users[pages] == 0][::-1].tolist()
-        pages.fill(NO_PAGE)
-        sequence.length = int(length)
+        if 0 < length < (first := sequence.released * self.page_size):
+            raise ValueError(
+                f"Sequence {id!r} has released its pages before position {first}, got a length of "
+                f"{length}. Truncate it to 0, and feed it again."
+            )
+        self._release(sequence, self._count(length), self._count(sequence.length))
+        sequence.length, sequence.released = int(length), sequence.released if length else 0
         while sequence.reservations and sequence.reservations[-1][0] >= length:
             sequence.reservations.pop()
 
@@ -255,6 +295,19 @@ class PageAllocator:
 
     def _start(self, id: Hashable) -> _Sequence:
         return self._sequences.setdefault(id, _Sequence(self._free_rows.pop()))
+
+    def _lengths(self, ids: list[Hashable]) -> list[int]:
+        return [self._sequences[id].length if id in self else 0 for id in ids]
+
+    def _added_pages(self, starts: list[int], counts: list[int]) -> list[int]:
+        return [self._count(a + n) - self._count(a) for a, n in zip(starts, counts, strict=True)]
+
+    def _release(self, sequence: _Sequence, first: int, end: int) -> None:
+        """Give up these entries of its table, except any that it has given up before."""
+        pages = self._table[sequence.row, max(first, sequence.released) : end]
+        self._users[pages] -= 1
+        self._free_pages += pages[self._users[pages] == 0][::-1].tolist()
+        pages.fill(NO_PAGE)
 
     def _count(self, length: int) -> int:
         """The pages that this many tokens take."""

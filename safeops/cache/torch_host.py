@@ -10,7 +10,7 @@ from torch import Tensor
 
 from safeops._backend import without_autocast
 from safeops._conv import convolve_padded
-from safeops.cache import fp8
+from safeops.cache import fp8, host_decode
 from safeops.cache.sdpa import attend_last
 from safeops.cache.validate_host import (
     Integers,
@@ -90,6 +90,10 @@ def append(buffers: KVBuffers, index: Index, new: NewKV) -> None:
 
 
 def attend(buffers: KVBuffers, index: Index, new: NewKV | None, query: Query) -> Tensor:
+    if new is not None and (batch := _decode_batch(buffers, index, query)) is not None:
+        host_decode.write(buffers, batch, new)
+        with without_autocast(query.q.device):
+            return host_decode.attend(buffers, batch, query, _room_to_gather)
     q, runs = query.q, validate(buffers.pool, index, read_only=new is None)
     if new is not None:
         _write(buffers, runs, new)
@@ -100,6 +104,13 @@ def attend(buffers: KVBuffers, index: Index, new: NewKV | None, query: Query) ->
         for run in runs:
             _tokens(out, run).copy_(_attend_run(buffers, run, query._replace(q=_tokens(q, run))))
     return out
+
+
+def _decode_batch(buffers: KVBuffers, index: Index, query: Query) -> host_decode.Batch | None:
+    if not host_decode.serves(buffers, index, query):
+        return None
+    by_head = _is_by_head(buffers.keys) and _is_by_head(buffers.values)
+    return host_decode.live_batch(buffers, index) if by_head else None
 
 
 def _attend_run(buffers: KVBuffers, run: Run, query: Query) -> Tensor:

@@ -1,30 +1,34 @@
 """`Decoder`: a transformers model as a function of tokens and a cache index."""
 
-from functools import partial
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from safeops._backend import Backend
-from safeops._checks import INDEX_DTYPES, check_device, check_tensor
-from safeops._compat import has_forward_hooks
-from safeops.cache import CacheIndex, KVCache, PageAllocator, screen_index
+from safeops._checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor
+from safeops._compat import has_forward_hooks, modules_in_training, set_training
+from safeops.cache import CacheIndex, PageAllocator, screen_index
 from safeops.cache.index import pack_index, unpack_index
 from safeops.cache.pages import pool_sizes
-from safeops.hf import attention, support
-from safeops.hf.models import spec_of
+from safeops.hf import support
+from safeops.hf.attention import ForwardContext
+from safeops.hf.mixers import check_cache_fits, first_kv_cache, stock_mixers
+from safeops.hf.unwrap import unwrap
+from safeops.hf.view import CausalLMView, run_view
 from safeops_kernels.common.hardware import cdiv
 
 
-class Decoder(nn.Module):
-    """Runs a causal language model on one cache per layer.
+class Decoder(CausalLMView):
+    """Runs a causal language model on one cache per layer, always as in evaluation mode.
 
     It shares the model's weights and leaves the model itself as it was. A model that it can't
     serve exactly is refused with NotImplementedError.
 
     Args:
-        model: From `AutoModelForCausalLM`, already on its device and in its dtype.
+        model: From `AutoModelForCausalLM`, already on its device and in its dtype. It may be
+            wrapped by PEFT, DDP, Accelerate or torch.compile.
         batch_size: How many sequences can be under way.
         max_length: The most tokens in one sequence.
         num_pages, page_size: Either makes the caches paged. By default a page has 16 slots, and
@@ -37,6 +41,7 @@ class Decoder(nn.Module):
     """
 
     caches: Any  # It is a ModuleList, whose type can't say what it holds.
+    _autocast: torch.dtype | None = None
 
     def __init__(
         self,
@@ -49,38 +54,22 @@ class Decoder(nn.Module):
         cache_dtype: torch.dtype | None = None,
         backend: Backend = "auto",
     ) -> None:
-        super().__init__()
         pool = pool_sizes(batch_size, max_length, num_pages, page_size)
+        slots = max_length if pool is None else cdiv(max_length, pool[1]) * pool[1]
+        model, autocast, _ = unwrap(model)
+        support.check_model(model, slots, "Decoder")
+        super().__init__(model, "Decoder")
         self.batch_size, self.max_length = int(batch_size), int(max_length)
-        if pool is None:
-            make_kv_cache = partial(KVCache, batch_size, max_length)
-        else:
-            num_pages, page_size = pool
-            make_kv_cache = partial(KVCache.paged, num_pages, page_size)
-            max_length = cdiv(max_length, page_size) * page_size  # The last page may fill up.
-        support.check_model(model, max_length, "Decoder")
-        if has_forward_hooks(model):
-            raise NotImplementedError(
-                f"Decoder can't serve {type(model).__name__}: it has forward hooks, which wouldn't "
-                "run; register them on the Decoder instead."
-            )
-        self._slots = int(max_length)
-        self._logit_cap = None
-        if spec_of(model).caps_logits:
-            self._logit_cap = model.config.final_logit_softcapping
-        self._body_name: str = model.base_model_prefix  # So the state_dicts have the same keys.
-        self.add_module(self._body_name, attention.make_view(model.base_model))
-        self.lm_head = model.lm_head
-        self.caches = attention.make_layer_caches(
-            model, make_kv_cache, batch_size, cache_dtype, backend
+        self._slots, self._autocast = int(slots), autocast  # The last page may fill up.
+        pages = {"num_pages": num_pages, "page_size": page_size}
+        self.caches = nn.ModuleList(
+            mixer.make_cache(batch_size, max_length, cache_dtype=cache_dtype, **pages)
+            for mixer in stock_mixers(model, autocast, backend)
         )
-
-    def _first_kv_cache(self) -> KVCache:
-        return next(cache for cache in self.caches if isinstance(cache, KVCache))
 
     def make_allocator(self) -> PageAllocator:
         """An allocator with the sizes and the device of this paged decoder's caches."""
-        first = self._first_kv_cache()
+        first = first_kv_cache(self.caches)
         if not first.is_paged:
             raise ValueError("This decoder has no pages. Make it with num_pages or page_size.")
         (pages, slots), device = first.keys.shape[:2], first.keys.device
@@ -89,27 +78,33 @@ class Decoder(nn.Module):
         )
 
     def forward(
-        self, tokens: Tensor, index: CacheIndex | Tensor, *, last_only: bool = False
-    ) -> Tensor:
+        self,
+        tokens: Tensor | None,
+        index: CacheIndex | Tensor,
+        *,
+        last_only: bool = False,
+        inputs_embeds: Tensor | None = None,
+        output_hidden_states: bool = False,
+    ) -> Any:
         """Feed tokens `[batch, time]` at the index's positions, and return their logits.
 
         Args:
             last_only: Compute logits for each sequence's last real token alone.
+            inputs_embeds: `[batch, time, dim]`, in place of the tokens.
+            output_hidden_states: Return `(logits, hidden_states)`. As in transformers, those are
+                each layer's input and then the head's, each `[batch, time, dim]`.
 
         Returns:
-            `[batch, time, vocab]`, or `[sequences, 1, vocab]` with `last_only`. The ids of padding
-            are ignored, and its logits are zeros. A bad index changes no layer: it raises on the
-            CPU, and on CUDA gives its sequence NaN.
+            `[batch, time, vocab]`, or `[sequences, 1, vocab]` with `last_only`. The inputs at
+            padding are ignored, and its results are zeros. A bad index changes no layer: it raises
+            on the CPU, and on CUDA gives its sequence NaN.
         """
-        view, caches = getattr(self, self._body_name), list(self.caches)
-        first = self._first_kv_cache()
-        attention.check_cache_fits(view, first, "Call .to() on the Decoder, which converts both.")
-        keys = first.keys
-        check_tensor("tokens", tokens, INDEX_DTYPES)
-        check_device("tokens", tokens, "the model", keys.device)
-        if tokens.ndim != 2 or tokens.numel() == 0:
-            raise ValueError(f"tokens must be [batch, time], not empty, got {list(tokens.shape)}.")
-        batch, length = tokens.shape
+        view, caches = self._body, list(self.caches)
+        first = first_kv_cache(caches)
+        remedy = "Call .to() on the Decoder, which converts both."
+        check_cache_fits(view, first, self._autocast, remedy)
+        keys, embedding = first.keys, view.get_input_embeddings().weight
+        batch, length = _check_tokens(tokens, inputs_embeds, embedding).shape[:2]
         given = unpack_index(index, batch, length, keys.device)
         if given.page_table is not None and first.is_paged:
             # The model was checked only up to `_slots`, so a later position must be a bad index.
@@ -120,22 +115,38 @@ class Decoder(nn.Module):
         if given.cu_seqlens is not None:
             padding = padding | (torch.arange(length, device=keys.device) >= given.cu_seqlens[-1])
         # Neither padding nor a bad position may reach an embedding, where it would assert.
-        ids, positions = tokens.masked_fill(padding, 0), given.positions.clamp(0, self._slots - 1)
-        outputs = attention.run_view(view, caches, index, input_ids=ids, position_ids=positions)
-        hidden = outputs.last_hidden_state.masked_fill(refused.unsqueeze(2), torch.nan)
-        if last_only:
-            hidden, padding = _take_last(hidden, padding, given.cu_seqlens)
-        return self._logits(hidden, padding.unsqueeze(2))
+        inputs = {"position_ids": given.positions.clamp(0, self._slots - 1)}
+        if tokens is not None:
+            inputs["input_ids"] = tokens.masked_fill(padding, 0)
+        elif inputs_embeds is not None:
+            inputs["inputs_embeds"] = inputs_embeds.masked_fill(padding[..., None], 0).to(embedding)
+        states: list[Tensor] | None = [] if output_hidden_states else None
+        context = ForwardContext(caches, [index] * len(caches), layer_inputs=states)
+
+        autocast, training = self._autocast, modules_in_training(self)
+        try:
+            set_training(training, False)
+            with torch.autocast(keys.device.type, autocast) if autocast else nullcontext():
+                last = run_view(view, context, **inputs).last_hidden_state
+                hidden, unused = last.masked_fill(refused.unsqueeze(2), torch.nan), padding
+                if last_only:
+                    hidden, unused = _take_last(hidden, padding, given.cu_seqlens)
+                logits = self._logits(hidden, unused.unsqueeze(2))
+        finally:
+            set_training(training, True)
+        logits = logits.float() if autocast else logits  # as Accelerate returns them
+        if states is None:
+            return logits
+        bad, idle = refused[..., None], padding[..., None]
+        return logits, tuple(
+            x.masked_fill(idle, 0).masked_fill(bad, torch.nan) for x in (*states, last)
+        )
 
     def _logits(self, hidden: Tensor, padding: Tensor) -> Tensor:
         """The logits, with zeros for padding. It may write to `hidden`."""
-        head = self.lm_head
-        # Zeroing the head's input saves a pass over the far larger logits.
-        zero_input = _maps_zero_to_zero(head)
-        logits: Tensor = head(hidden.masked_fill_(padding, 0) if zero_input else hidden)
-        if self._logit_cap is not None:
-            logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
-        return logits if zero_input else logits.masked_fill(padding, 0)
+        if _maps_zero_to_zero(self.lm_head):  # That saves a pass over the far larger logits.
+            return self._head(hidden.masked_fill_(padding, 0))
+        return self._head(hidden).masked_fill(padding, 0)
 
     def check(self) -> None:
         """Raise IndexError if the GPU has met a bad index since the last check. Syncs."""
@@ -148,9 +159,24 @@ class Decoder(nn.Module):
         if errors:
             raise errors[0]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        attention.register()  # This may be a new process.
-        nn.Module.__setstate__(self, state)
+
+def _check_tokens(tokens: Any, embeds: Any, embedding: Tensor) -> Tensor:
+    """Whichever of the two was given."""
+    if (tokens is None) == (embeds is None):
+        raise ValueError("Pass tokens, or None and inputs_embeds, but not both.")
+    name, layout = "tokens", "[batch, time]"
+    x: Tensor = tokens
+    if embeds is not None:
+        name, layout, x = "inputs_embeds", f"[batch, time, {embedding.shape[1]}]", embeds
+    check_tensor(name, x, INDEX_DTYPES if embeds is None else FLOAT_DTYPES)
+    check_device(name, x, "the model", embedding.device)
+    if (
+        x.ndim < 2
+        or x.shape[2:] != (() if embeds is None else embedding.shape[1:])
+        or not x.numel()
+    ):
+        raise ValueError(f"{name} must be {layout}, not empty, got {list(x.shape)}.")
+    return x
 
 
 def _maps_zero_to_zero(head: nn.Module) -> bool:

@@ -132,8 +132,8 @@ class GatedDeltaMixin(Mixin):
         # Accelerate loads an offloaded weight when its module is called, and we never call this.
         if (offloading := getattr(self.conv1d, "_hf_hook", None)) is not None:
             offloading.pre_forward(self.conv1d)
-        if (context := kwargs.get("safeops_context")) is not None:
-            out = _mix_on_state_cache(self, projected, context.cache_of(self), context.index)
+        if (context := kwargs.get("safeops_layer")) is not None:
+            out = _mix_on_state_cache(self, projected, *context.take())
         else:
             out = _mix(self, projected, cache, kwargs)
         if offloading is not None:

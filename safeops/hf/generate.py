@@ -4,17 +4,18 @@ Any call without such a cache goes on to the model's own methods.
 """
 
 from collections.abc import Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from safeops._backend import Backend
 from safeops._checks import check_size
-from safeops.cache import KVCache
-from safeops.hf import attention, support
+from safeops.hf import support
+from safeops.hf.mixers import stock_mixers
 from safeops.hf.subclass import CACHE_ARGUMENTS, Mixin, adapt, by_name
+from safeops.hf.unwrap import unwrap
+from safeops.hf.view import VIEW
 
 if TYPE_CHECKING:  # It imports transformers, so the functions below import it when they run.
     from safeops.hf.generation_cache import GenerationCache
@@ -39,16 +40,17 @@ def make_cache(
         batch_size: The prompts times `num_beams` or `num_return_sequences`, or more.
         max_length: The padded prompt's length plus the new tokens and any guessed ones, or more.
         cache_dtype: `torch.float8_e4m3fn` stores keys and values in 8 bits.
-        backend: Passed to each `KVCache`.
+        backend: Passed to each cache.
     """
     check_size("max_length", max_length)
+    model, autocast, _ = unwrap(model)
     support.check_model(model, max_length, "make_cache")
     from safeops.hf.generation_cache import GenerationCache
 
-    make_kv_cache = partial(KVCache, batch_size, max_length)
-    caches = attention.make_layer_caches(model, make_kv_cache, batch_size, cache_dtype, backend)
+    mixers = stock_mixers(model, autocast, backend)
+    caches = [x.make_cache(batch_size, max_length, cache_dtype=cache_dtype) for x in mixers]
     adapt_for_generate(model)
-    return GenerationCache(caches)
+    return GenerationCache(nn.ModuleList(caches), autocast)
 
 
 def adapt_for_generate(model: Any) -> None:
@@ -79,7 +81,7 @@ class BaseModelMixin(Mixin):
     def __getstate__(self) -> dict[str, Any]:
         """Leave the view out, so that a copy makes one of its own modules."""
         state: Any = super().__getstate__()
-        return {name: x for name, x in state.items() if name != attention.VIEW}
+        return {name: x for name, x in state.items() if name != VIEW}
 
 
 class CausalLMMixin(Mixin):
@@ -92,7 +94,7 @@ class CausalLMMixin(Mixin):
             return super().generate(*args, **kwargs)  # type: ignore[misc]
         if not isinstance(self.base_model, BaseModelMixin):
             raise ValueError("This model has another base model now. Call make_cache again.")
-        vars(self.base_model).pop(attention.VIEW, None)  # Its layers may have changed.
+        vars(self.base_model).pop(VIEW, None)  # Its layers may have changed.
         embeds = kwargs.get("inputs_embeds")
         given = embeds, *args[:1], kwargs.get("inputs"), kwargs.get("input_ids")
         count = next((x.shape[1] for x in given if isinstance(x, Tensor) and x.ndim > 1), 1)
@@ -123,7 +125,7 @@ class CausalLMMixin(Mixin):
         batch, count = kwargs["inputs_embeds"].shape[:2]
         mask = kwargs["attention_mask"]
         afresh = cache.starts_afresh(mask, count)
-        return {attention.POSITIONS: cache.plan(self.base_model, mask, batch, count, afresh)}
+        return cache.plan(self.base_model, mask, batch, count, afresh)
 
     def __getstate__(self) -> dict[str, Any]:
         """The step that `generate` compiled is bound to this model, and not to a copy."""

@@ -7,71 +7,26 @@ call sees one small tensor, and no number that changes.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+from safeops.cache import KVCache, StateCache
 from safeops.hf import attention
-from safeops.hf.attention import EXTRA_OUTPUTS, POSITIONS, VIEW
+from safeops.hf.cached_tokens import CachedTokens, Progress
+from safeops.hf.mixers import check_cache_fits, first_kv_cache
 from safeops.hf.models import spec_of
 from safeops.hf.packing import PACKING_ARGUMENTS, first_given
+from safeops.hf.view import EXTRA_OUTPUTS, VIEW, make_view, run_view
+
+# `generate` passes a step's plan to the model as its mask, under these keys.
+POSITIONS = "safeops_positions"
+ORDER = "safeops_order"  # With padding between tokens, the columns in the order that we feed them.
 
 attention.register()  # A cache may be unpickled in a new process.
-
-
-class CachedTokens(NamedTuple):
-    """What a cache holds.
-
-    Attributes:
-        length: The number of tokens in each row, padding included.
-        padding: How many of them are padding, on the left of each row.
-        tokens: `[rows, known, 2]`, the ids and position ids of as many first tokens as are known.
-    """
-
-    length: int = 0
-    padding: tuple[int, ...] = ()
-    tokens: Tensor | None = None
-
-    def cropped(self, length: int) -> "CachedTokens":
-        if length == 0:
-            return CachedTokens()
-        tokens = None if self.tokens is None else self.tokens[:, :length].clone()
-        return CachedTokens(length, self.padding, tokens)
-
-    def select(self, rows: list[int]) -> "CachedTokens":
-        tokens = None if self.tokens is None else self.tokens[rows]
-        return CachedTokens(self.length, tuple(self.padding[row] for row in rows), tokens)
-
-
-class Progress:
-    """The cache before and after a step. A step that fails leaves the cache where it was.
-
-    The compiled call only sets `done`. Reading a length there would compile it for each one.
-    """
-
-    def __init__(self) -> None:
-        self.begin(CachedTokens(), CachedTokens())
-
-    @property
-    def cached(self) -> CachedTokens:
-        return self._after if self.done else self._before
-
-    def begin(self, before: CachedTokens, after: CachedTokens) -> None:
-        self._before, self._after, self.done = before, after, False
-
-    def change(self, cached: CachedTokens) -> None:
-        self.begin(cached, cached)
-
-    def record(self, tokens: Tensor | None) -> None:
-        """Note the tokens of the step that has begun. Nothing is known past an unknown token."""
-        known, length = self._before.tokens, self._before.length
-        if tokens is None or length != (0 if known is None else known.shape[1]):
-            return
-        tokens = tokens if known is None else torch.cat([known, tokens.to(known.device)], 1)
-        self._after = self._after._replace(tokens=tokens)
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
@@ -80,8 +35,9 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
     is_compileable = is_croppable = True
     is_sliding = supports_early_init = False
 
-    def __init__(self, progress: Progress, max_length: int) -> None:
+    def __init__(self, progress: Progress, max_length: int, is_croppable: bool) -> None:
         super().__init__()
+        self.is_croppable = is_croppable
         self.progress, self.max_length, self.is_initialized = progress, max_length, True
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
@@ -103,15 +59,25 @@ class GenerationCache(Cache):  # type: ignore[misc]
     """Made by `make_cache`.
 
     Attributes:
-        caches: Each layer's `KVCache`. Padding takes no slot in them.
+        caches: Each layer's `KVCache`, or for a gated-delta layer its `StateCache`. Padding
+            takes no slot in them.
     """
 
     _prompt_length: int | None = None  # It is set until a whole prompt is compared with our tokens.
     _follows = False  # The prompt is only the new tokens, which go on from ours.
+    _autocast: torch.dtype | None = None  # that the model's forward runs under
 
-    def __init__(self, caches: Any) -> None:
-        self.caches, self._progress = caches, Progress()
-        super().__init__(layers=[_Layer(self._progress, cache.keys.shape[1]) for cache in caches])
+    def __init__(self, caches: Any, autocast: torch.dtype | None) -> None:
+        self.caches, self._progress, self._autocast = caches, Progress(), autocast
+        length = first_kv_cache(caches).keys.shape[1]
+        super().__init__(
+            layers=[_Layer(self._progress, length, type(x) is KVCache) for x in caches]
+        )
+
+    @property
+    def _has_states(self) -> bool:
+        """A recurrent state can go on or start afresh, but can't go back."""
+        return any(isinstance(cache, StateCache) for cache in self.caches)
 
     def reset(self) -> None:
         self._progress.change(CachedTokens())
@@ -123,26 +89,33 @@ class GenerationCache(Cache):  # type: ignore[misc]
                 f"crop takes minus the number of tokens to remove, got {tokens_to_remove}."
             )
         length = max(self.get_seq_length() + int(tokens_to_remove), 0)
-        self._progress.change(self._progress.cached.cropped(length))
+        if self._has_states and 0 < length < self.get_seq_length():
+            raise NotImplementedError(
+                "A hybrid model's recurrent states can't forget tokens, so its cache can't be "
+                "cropped. reset() it, or keep a copy.deepcopy of it from before those tokens."
+            )
+        if tokens_to_remove:
+            self._progress.change(self._progress.cached.cropped(length))
 
     def batch_select_indices(self, indices: Tensor) -> None:
         """Row n goes on from row `indices[n]`."""
         held = self._progress.cached
         if held.length == 0:
             return
-        rows = torch.arange(len(held.padding), device="cpu")[torch.as_tensor(indices).cpu()]
+        rows = torch.arange(held.rows, device="cpu")[torch.as_tensor(indices).cpu()]
         self._check_rows(len(rows))
-        sources = rows.to(self.caches[0].keys.device)
+        sources = rows.to(first_kv_cache(self.caches).keys.device)
         targets = torch.arange(len(rows), device=sources.device)
         for cache in self.caches:
-            cache.copy_rows(sources, targets, length=held.length)
+            slots = {"length": held.length} if isinstance(cache, KVCache) else {}
+            cache.copy_rows(sources, targets, **slots)
         self._progress.change(held.select(rows.tolist()))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        rows = torch.arange(len(self._progress.cached.padding))
+        rows = torch.arange(self._progress.cached.rows)
         self.batch_select_indices(rows.repeat_interleave(repeats))
 
     def __repr__(self) -> str:
@@ -166,9 +139,14 @@ class GenerationCache(Cache):  # type: ignore[misc]
 
     def keep_matching(self, prompt: dict[str, Any], beams: int) -> None:
         """Forget the tokens that a whole prompt doesn't start with. `generate` feeds the rest."""
-        held = self._progress.cached
+        held, mask = self._progress.cached, prompt.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.ndim == 2 and not mask[:, -1].all():
+            raise NotImplementedError(
+                "generate can't go on from padding, but a row of attention_mask ends with a 0. "
+                "Tokenize each turn with padding_side='left'."
+            )
         if self._follows:
-            firsts = [row - row % beams for row in range(len(held.padding))]
+            firsts = [row - row % beams for row in range(held.rows)]
             if held.tokens is not None and not torch.equal(held.tokens, held.tokens[firsts]):
                 raise ValueError(
                     "A prompt's beams must start from the same tokens, but the cache's rows "
@@ -177,10 +155,11 @@ class GenerationCache(Cache):  # type: ignore[misc]
         elif held.length > 0:
             batch, count = first_given(prompt, "inputs_embeds", "input_ids").shape[:2]
             self._check_room(batch, count)
-            wanted = _extend(CachedTokens(), prompt.get("attention_mask"), batch, count)
-            self._progress.change(
-                _common_prefix(held, wanted._replace(tokens=_ids_and_positions(prompt)))
-            )
+            wanted = CachedTokens().extended(mask, batch, count)
+            kept = held.common_prefix(wanted._replace(tokens=_ids_and_positions(prompt)))
+            if self._has_states and (kept.length < held.length or self._progress.has_failed):
+                kept = CachedTokens()
+            self._progress.change(kept)
         self._prompt_length = None
 
     def starts_afresh(self, mask: Any, count: int) -> bool:
@@ -207,19 +186,30 @@ class GenerationCache(Cache):  # type: ignore[misc]
 
     def plan(
         self, base_model: Any, mask: Any, batch: int, count: int, afresh: bool = False
-    ) -> Tensor:
-        """Begin a step of `count` tokens a row, and return their positions. A mask syncs."""
-        first, before = self.caches[0], CachedTokens() if afresh else self._progress.cached
-        self._check_room(batch, end := before.length + count)
-        attention.check_cache_fits(base_model, first, "Call make_cache again.")
-        if [cache.window for cache in self.caches] != spec_of(base_model).windows(base_model):
+    ) -> dict[str, Tensor]:
+        """Begin a step of `count` tokens a row, and return its plan. A mask syncs."""
+        first, before = (
+            first_kv_cache(self.caches),
+            CachedTokens() if afresh else self._progress.cached,
+        )
+        self._check_room(batch, before.length + count)
+        check_cache_fits(base_model, first, self._autocast, "Call make_cache again.")
+        windows = [getattr(cache, "window", None) for cache in self.caches]
+        if windows != spec_of(base_model).windows(base_model):
             raise ValueError("This cache was made for another model. Call make_cache again.")
-        after = _extend(before, mask, batch, count)
+        after = before.extended(mask, batch, count)
         if before.length == 0 or VIEW not in vars(base_model):  # The model may have changed.
-            vars(base_model)[VIEW] = attention.make_view(base_model)  # setattr would add a child.
+            vars(base_model)[VIEW] = make_view(base_model)  # setattr would add a child.
         self._progress.begin(before, after)
-        positions = np.arange(before.length, end) - np.array(after.padding)[:, None]
-        return torch.from_numpy(positions).to(first.keys.device, non_blocking=True)
+
+        earlier, real = after.real[:, : before.length], after.real[:, before.length :]
+        positions = np.where(real, earlier.sum(1, keepdims=True) + real.cumsum(1) - 1, -1)
+        plan = {POSITIONS: positions}
+        if (real[:, :-1] > real[:, 1:]).any():  # A cache takes padding at a call's ends only.
+            order = real.argsort(1, kind="stable")
+            plan = {POSITIONS: np.take_along_axis(positions, order, 1), ORDER: order}
+        device = first.keys.device
+        return {name: torch.from_numpy(x).to(device, non_blocking=True) for name, x in plan.items()}
 
     def forward(self, base_model: Any, inputs: dict[str, Any]) -> Any:
         """Run one call of the base model on these caches."""
@@ -235,18 +225,23 @@ class GenerationCache(Cache):  # type: ignore[misc]
             raise ValueError("A cache from make_cache can't hold packed sequences. Use a Decoder.")
         as_tuple = inputs.pop("return_dict", None) is False
         mask = inputs.pop("attention_mask", None)
-        if isinstance(mask, dict) and POSITIONS in mask:
-            positions = mask[POSITIONS]
-        else:
-            positions = self._plan_direct_call(base_model, mask, inputs)
-        view = getattr(base_model, VIEW)
-        outputs = attention.run_view(view.forward, list(self.caches), positions, **inputs)
+        is_planned = isinstance(mask, dict) and POSITIONS in mask
+        plan = mask if is_planned else self._plan_direct_call(base_model, mask, inputs)
+        if (order := plan.get(ORDER)) is not None:
+            inputs = {name: _reorder(name, x, order) for name, x in inputs.items()}
+        context = attention.ForwardContext(list(self.caches), [plan[POSITIONS]] * len(self.caches))
+        outputs = run_view(getattr(base_model, VIEW).forward, context, **inputs)
         self._progress.done = True
+        hidden = outputs.last_hidden_state
+        if order is not None:
+            hidden = hidden.take_along_dim(order.argsort(1)[..., None], 1)
         name = "cache" if "cache" in type(outputs).__dataclass_fields__ else "past_key_values"
-        outputs = type(outputs)(last_hidden_state=outputs.last_hidden_state, **{name: self})
+        outputs = type(outputs)(last_hidden_state=hidden, **{name: self})
         return outputs.to_tuple() if as_tuple else outputs
 
-    def _plan_direct_call(self, base_model: Any, mask: Any, inputs: dict[str, Any]) -> Tensor:
+    def _plan_direct_call(
+        self, base_model: Any, mask: Any, inputs: dict[str, Any]
+    ) -> dict[str, Tensor]:
         """Plan a call of the model that doesn't come from `generate`."""
         if torch.compiler.is_compiling():
             raise NotImplementedError(
@@ -258,9 +253,9 @@ class GenerationCache(Cache):  # type: ignore[misc]
         start, (batch, count) = self.get_seq_length(), tokens.shape[:2]
         if inputs.get("position_ids") is None:
             inputs["position_ids"] = torch.arange(start, start + count, device=tokens.device)[None]
-        positions = self.plan(base_model, mask, batch, count)
+        plan = self.plan(base_model, mask, batch, count)
         self.record(inputs)
-        return positions
+        return plan
 
     def _check_room(self, batch: int, length: int) -> None:
         if length > (most := self.get_max_length()):
@@ -272,7 +267,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
         self._check_rows(batch)
 
     def _check_rows(self, batch: int) -> None:
-        if batch > (rows := len(self.caches[0].keys)):
+        if batch > (rows := len(first_kv_cache(self.caches).keys)):
             raise ValueError(
                 f"The cache has batch_size={rows}, got {batch} rows. It needs the prompts times "
                 "num_beams or num_return_sequences."
@@ -288,54 +283,10 @@ def _ids_and_positions(inputs: dict[str, Any]) -> Tensor | None:
     return torch.stack([ids.long(), positions.to(ids.device).long().expand_as(ids)], 2)
 
 
-def _common_prefix(held: CachedTokens, prompt: CachedTokens) -> CachedTokens:
-    """As much of `held` as every row of the prompt starts with. It syncs.
-
-    The prompt's last token is left out, because its logits are needed.
-    """
-    rows = len(prompt.padding)
-    if held.tokens is None or prompt.tokens is None or rows > len(held.padding):
-        return CachedTokens()
-    paddings = zip(held.padding, prompt.padding, strict=False)
-    differences = [min(old, new) for old, new in paddings if old != new]
-    length = min(held.tokens.shape[1], prompt.length - 1, *differences)
-    same = held.tokens[:rows, :length] == prompt.tokens[:, :length].to(held.tokens.device)
-    return held.select(list(range(rows))).cropped(int(same.all(2).all(0).cumprod(0).sum()))
-
-
-def _extend(before: CachedTokens, mask: Any, batch: int, count: int) -> CachedTokens:
-    """What is cached after `count` more tokens a row, whose mask must agree with earlier ones."""
-    end = before.length + count
-    padding = (0,) * batch if mask is None else _read_padding(mask, batch, before.length, end)
-    if before.length > 0:
-        if batch != len(before.padding):
-            raise ValueError(
-                f"The cache holds {len(before.padding)} rows, got {batch}. Repeat them with "
-                "batch_repeat_interleave, as beams need, or reset() the cache."
-            )
-        was, now = ([min(n, before.length) for n in x] for x in (before.padding, padding))
-        if was != now:
-            raise ValueError(
-                f"The cache holds rows with {was} tokens of padding, got {now}. Pass the same "
-                "attention_mask, extended, or reset() the cache."
-            )
-    return CachedTokens(end, padding, before.tokens)
-
-
-def _read_padding(mask: Any, batch: int, start: int, end: int) -> tuple[int, ...]:
-    if not isinstance(mask, Tensor) or mask.ndim != 2:
-        raise NotImplementedError("A cache from make_cache takes a 2-D attention_mask only.")
-    if mask.shape != (batch, end):
-        raise ValueError(
-            f"attention_mask must be {[batch, end]}, for the {start} tokens in the cache and the "
-            f"new ones, got {list(mask.shape)}. To start afresh, reset() the cache."
-        )
-    hidden = mask == 0
-    holes = hidden[:, 1:] > hidden[:, :-1]
-    padding = tuple(torch.where(holes.any(), -1, hidden.sum(1)).tolist())
-    if -1 in padding:
-        raise NotImplementedError(
-            "A cache from make_cache takes padding on the left only, but attention_mask has a 0 "
-            "after a 1. Tokenize whole conversations with padding_side='left', or use a Decoder."
-        )
-    return padding
+def _reorder(name: str, x: Any, order: Tensor) -> Any:
+    """An input of the base model, with each row's tokens in this order."""
+    if x is None or name not in ("input_ids", "inputs_embeds", "position_ids", "token_type_ids"):
+        return x
+    if name == "inputs_embeds":
+        return x.take_along_dim(order[..., None], 1)
+    return x.take_along_dim(order.view(*[1] * (x.ndim - 2), *order.shape), -1)  # M-RoPE has 3 axes

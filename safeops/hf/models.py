@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from safeops._compat.wrappers import bare_module
+
 
 class Projections(NamedTuple):
     """What a gated-delta layer projects from its input. Each starts with `[batch, time]`."""
@@ -113,11 +115,11 @@ class ModelSpec:
         return "linear_attn" if self.is_gated_delta(layer) else self.attention
 
     def mixer(self, layer: Any) -> Any:
-        return getattr(layer, self.mixer_name(layer))
+        return bare_module(getattr(layer, self.mixer_name(layer)))
 
     def decoder_layers(self, base_model: Any) -> list[Any]:
         """The decoder layers that the model runs."""
-        layers = list(getattr(base_model, self.layers))
+        layers = [bare_module(layer) for layer in getattr(base_model, self.layers)]
         return layers if self.runs_extra_layers else layers[: base_model.config.num_hidden_layers]
 
     def windows(self, base_model: Any) -> list[int | None]:

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from safeops import CacheFullError, CacheIndex, KVCache, PageAllocator
+from safeops import CacheFullError, CacheIndex, KVCache, PageAllocator, StateCache
 from tests.helpers import DEVICE
 
 
@@ -281,3 +281,49 @@ def test_an_error_changes_nothing(call, error, message):
     with pytest.raises(error, match=message):
         call(pages)
     assert (pages.ids, pages.length("a"), pages.free_pages) == (["a"], 3, 2)
+
+
+def test_many_forks_take_no_page_until_they_write():
+    cache, state = KVCache.paged(9, 4, 1, 8), StateCache(5, 1, 8, 8)
+    pages, tokens = PageAllocator(9, 4, 16, max_sequences=5), torch.randn(3, 2, 7, 1, 8)
+    index = pages.reserve(["a", "b"], 6)
+    for layer in cache, state:
+        layer(*tokens[:, :, :6], index)
+    for pairs, error in (
+        ([("a", 1), ("b", 1)], ValueError),
+        ([("a", n) for n in range(4)], CacheFullError),
+    ):
+        with pytest.raises(error):
+            pages.fork_many(pairs, [cache, state])
+    pages.fork_many([("a", 1), ("b", 2), ("a", 3)], [cache, state])
+    assert (pages.ids, pages.free_pages) == (["a", "b", 1, 2, 3], 5)
+    assert [pages.pages_needed(pages.ids, count) for count in (0, 1, 3)] == [0, 3, 8]
+    index, last = pages.reserve(pages.ids, 1), tokens[:, [0, 1, 0, 1, 0], 6:]
+    assert pages.free_pages == 2
+    for layer in cache, state:
+        out = layer(*last, index)
+        torch.testing.assert_close(out[2:], out[[0, 1, 0]])
+
+
+def test_pages_that_have_left_a_window_are_released():
+    cache, whole = KVCache.paged(3, 2, 1, 8, window=3), KVCache(1, 20, 1, 8, window=3)
+    pages, tokens = PageAllocator(3, 2, 20), torch.randn(3, 1, 20, 1, 8)
+    expected = whole(*tokens, torch.arange(20))
+    for position in range(19):
+        out = cache(*tokens[:, :, position, None], pages.reserve(["a"], 1))
+        torch.testing.assert_close(out[:, 0], expected[:, position])
+        pages.release_before("a", max(position - 1, 0))
+    pages.fork("a", "b", cache)
+    pages.free("a")
+    with pytest.raises(ValueError, match="released its pages before position 16"):
+        pages.truncate("b", 15)
+    out = cache(*tokens[:, :, 19:], pages.reserve(["b"], 1))
+    torch.testing.assert_close(out, expected[:, 19:])
+    pages.truncate("b", 16)
+    with pytest.raises(IndexError):
+        cache(*tokens[:, :, 16:17], pages.reserve(["b"], 1))
+    pages.truncate("b", 0)
+    assert pages.free_pages == 3
+    cache(*tokens[:, :, :6], pages.reserve(["b"], 6))
+    pages.free("b")
+    assert pages.free_pages == 3

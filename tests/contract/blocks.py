@@ -17,6 +17,7 @@ from safeops import (
     StateCache,
     TokenFSM,
     linear_attention,
+    sample,
     scan,
     segment_fsm,
     while_loop,
@@ -310,12 +311,25 @@ def decoder_inputs(length):
     return torch.randint(97, (BATCH, length), device=DEVICE), random_index(length)
 
 
+class Sampler(nn.Module):
+    def forward(self, logits, allowed, numbers, integers):
+        settings = dict(zip(("temperature", "top_p", "min_p"), numbers, strict=True))
+        settings |= dict(zip(("top_k", "seeds", "positions"), integers, strict=True))
+        return sample(logits, allowed=allowed, **settings)
+
+
+def sampler_inputs(length):
+    numbers, integers = torch.rand(3, length), torch.randint(99, (3, length))
+    return randn(length, 280), randn(length, 280) > 0, numbers.to(DEVICE), integers.to(DEVICE)
+
+
 BLOCKS = {
     **{
         f"segment_fsm-{name}": Block(partial(Segmenter, name), segmenter_inputs, is_loop=True)
         for name in ("scan", "while_loop")
     },
     "loops": Block(Loops, loop_inputs, differentiable=True, is_loop=True),
+    "sample-torch": Block(Sampler, sampler_inputs),
     "ChatSegmenter": Block(Chat, chat_inputs),
     "layers": Block(partial(Layers, cached=False), training_inputs, differentiable=True),
     "layers-cached": Block(partial(Layers, cached=True), serving_inputs, has_cache=True),

@@ -37,3 +37,9 @@ def test_each_way_to_shard_on_two_ranks():
 @pytest.mark.parametrize(("script", "ranks"), [("sequence", 3), ("sharding", 4), ("layers", 2)])
 def test_ranks_agree_with_one_process(script, ranks, backend):
     run_ranks(script, ranks, backend)
+
+
+@pytest.mark.thorough
+def test_each_rank_generates_on_its_own():
+    pytest.importorskip("transformers")
+    run_ranks("rollouts", 2)

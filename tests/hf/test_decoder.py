@@ -114,6 +114,21 @@ def test_positions_past_the_last_offset_are_padding():
     assert not logits[0].any()
 
 
+@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.quick_cases("gpt2", "gemma3_text", "qwen3_5_text")
+def test_embeddings_in_and_hidden_states_out(model_type):
+    model, positions = tiny_variant(model_type), tensor([[0, 1, 2, -1]])
+    embeds = torch.randn(1, 4, 64, device=DEVICE).masked_fill(positions[..., None] < 0, torch.nan)
+    step = torch.compile(Decoder(model, 1, 8), fullgraph=True, backend="eager")
+    options = {"inputs_embeds": embeds, "output_hidden_states": True}
+    logits, states = step(None, positions, last_only=True, **options)
+    expected = model(inputs_embeds=embeds[:, :3], output_hidden_states=True)
+    assert_near(logits, expected.logits[:, 2:])
+    for ours, theirs in zip(states, expected.hidden_states, strict=True):
+        assert_near(ours[:, :3], theirs)
+        assert not ours[:, 3].any()
+
+
 def test_forks_go_their_own_ways():
     model = tiny_model()
     decoder = Decoder(model, 2, 16, num_pages=4, page_size=4)
@@ -252,7 +267,7 @@ def test_an_ignored_window_that_never_bites_is_served():
 def test_a_layer_that_bypasses_us_is_refused():
     model = tiny_model()
     attention = model.model.layers[1].self_attn
-    attention.forward = attention.forward  # bound to the original, as offloading hooks do
+    attention.forward = functools.partial(attention.forward)  # the original's, as in offloading
     with pytest.raises(NotImplementedError, match=r"calls came from \[0\]"):
         Decoder(model, 1, 16)(tensor([[5]]), tensor([0]))
 
@@ -270,7 +285,7 @@ def test_a_custom_forward_is_refused():
 @pytest.mark.parametrize(
     ("alter", "reason"),
     [
-        (lambda model: setattr(model, "forward", model.forward), "its own forward"),
+        (lambda model: setattr(model, "forward", lambda: None), "its own forward"),
         (lambda model: model.register_forward_hook(print), "forward hooks"),
         (lambda model: model.register_forward_pre_hook(print), "forward hooks"),
         (lambda model: model.model.layers.pop(0), r"count up from 0, got \[1\]"),
@@ -302,6 +317,10 @@ def test_bad_input():
         Decoder(model, 1, 16)(tensor([5]), tensor([0]))
     with pytest.raises(TypeError, match="tokens must be int32 or int64"):
         Decoder(model, 1, 16)(tensor([[5.0]]), tensor([0]))
+    with pytest.raises(ValueError, match="but not both"):
+        Decoder(model, 1, 16)(tensor([[5]]), tensor([0]), inputs_embeds=tensor([[[0.0] * 64]]))
+    with pytest.raises(ValueError, match=r"inputs_embeds must be \[batch, time, 64\]"):
+        Decoder(model, 1, 16)(None, tensor([0]), inputs_embeds=tensor([[[0.0]]]))
     with pytest.raises(ValueError, match="cache_dtype must be"):
         Decoder(model, 1, 16, cache_dtype=torch.float16)
     with pytest.raises(ValueError, match="no pages"):

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from safeops import KVCache, StateCache
-from safeops.hf import Decoder, gated_delta, make_cache, use_linear_attention
+from safeops.hf import Decoder, gated_delta, use_linear_attention
 from tests.helpers import BACKENDS, DEVICE, HYBRID_TYPES, assert_near, randn, spy, tiny_model
 
 pytestmark = pytest.mark.usefixtures("without_fla")
@@ -215,8 +215,3 @@ def test_a_decoder_has_both_caches_forks_and_never_goes_back():
     with pytest.raises(IndexError, match="next position"):  # noqa: PT012
         decoder(ids[:1, 7:], pages.reserve(["a"], 1))
         decoder.check()
-
-
-def test_make_cache_points_to_decoder():
-    with pytest.raises(NotImplementedError, match="use a Decoder"):
-        make_cache(tiny_model("qwen3_5_text"), 1, 8)

@@ -221,7 +221,7 @@ def test_a_copied_model_uses_its_own_weights_and_layers():
     [
         ({"max_new_tokens": 15}, IndexError, "21 tokens, but the cache has max_length=20"),
         ({"num_beams": 2}, ValueError, "batch_size=2, got 4 rows"),
-        ({"attention_mask": torch.ones(2, 7).tril(4)}, NotImplementedError, "on the left only"),
+        ({"attention_mask": torch.ones(2, 7).tril(4)}, NotImplementedError, "ends with a 0"),
         ({"use_cache": False}, ValueError, "needs use_cache=True"),
         (
             {"output_attentions": True, "return_dict_in_generate": True},

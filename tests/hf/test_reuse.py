@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safeops.hf import make_cache
-from tests.helpers import assert_near, short_id, tiny_model
+from tests.helpers import HYBRID_TYPES, assert_near, short_id, tiny_model, tiny_variant
 from tests.hf.test_make_cache import generate, one_prompt, prompts, tensor
 
 pytest.importorskip("transformers")
@@ -170,3 +170,60 @@ def test_a_custom_loop_cant_go_on_unchecked():
     cache.reset()
     logits = generate(model, inputs, past_key_values=cache, custom_generate=loop)
     assert_near(logits, model(**inputs).logits[:, -1:])
+
+
+def next_turn(text, mask, rows):
+    turn = padded(rows)
+    mask = torch.nn.functional.pad(mask, (0, text.shape[1] - mask.shape[1]), value=1)
+    ids = torch.cat([text, turn["input_ids"]], 1)
+    return {"input_ids": ids, "attention_mask": torch.cat([mask, turn["attention_mask"]], 1)}
+
+
+@pytest.mark.usefixtures("without_fla")
+@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize("way", ["reused", "afresh", "chunked", "embedded"])
+def test_later_turns_may_be_padded(model_type, way):
+    """Each row gets what it gets alone. Stock windows and states would count the padding."""
+    model, inputs = tiny_variant(model_type), padded([[9, 8], [3, 4, 5, 6]])
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    cache, options["prefill_chunk_size"] = make_cache(model, 2, 32), 2 if way == "chunked" else None
+    text = generate(model, inputs, past_key_values=cache, max_new_tokens=2)
+    for rows in [[7], [5, 6, 7, 8]], [[4, 5, 6], [9]]:
+        given = inputs = next_turn(text, inputs["attention_mask"], rows)
+        ids, mask = inputs["input_ids"], inputs["attention_mask"]
+        if way == "embedded":
+            given = inputs | {"inputs_embeds": model.get_input_embeddings()(ids).detach()}
+        if way in ("afresh", "chunked"):
+            cache.reset()
+        with counting(model) as counts:
+            result = generate(model, given, past_key_values=cache, **options)
+        assert way != "reused" or counts[0] == 1 + max(map(len, rows))
+        text = result.sequences
+        for row in range(2):
+            alone = model(torch.cat([ids[row, mask[row] > 0], text[row, -3:-1]])[None]).logits
+            assert_near(torch.stack(result.logits, 1)[row], alone[0, -3:])
+
+
+@pytest.mark.usefixtures("without_fla")
+@pytest.mark.parametrize("model_type", HYBRID_TYPES)
+@pytest.mark.quick_cases("qwen3_5_text")
+def test_a_hybrid_goes_on_or_starts_afresh(model_type):
+    model = tiny_model(model_type)
+    cache = make_cache(model, 4, 32)
+    assert_stock(model, prompts(), cache, num_beams=2)
+    text = assert_stock(model, one_prompt(), cache)[0].tolist()
+    for prompt, fed in ([*text, 5, 6], 3), ([*text[:6], 50], 7), (text[:9], 9):
+        with counting(model) as counts:
+            assert_stock(model, padded([prompt]), copy.deepcopy(cache))
+        assert counts[3] == fed  # after the stock run's three
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.model.layers[0].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        generate(model, padded([[*text, 5]]), past_key_values=cache)
+    assert_stock(model, padded([[*text, 5]]), cache)
+    with pytest.raises(NotImplementedError, match="can't be cropped"):
+        cache.crop(-1)
+    with pytest.raises(ValueError, match=r"cropped|stateful"):
+        generate(model, one_prompt(), past_key_values=cache, prompt_lookup_num_tokens=2)

@@ -1,0 +1,113 @@
+"""Compiles a model for steps of every size, and records steps as CUDA graphs."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safeops._compat.compiling import mark_dynamic, without_recompile_limit
+from safeops.cache import CacheIndex
+from safeops.engine.models import CausalLM, StockLM
+from safeops.hf.attention import run_layer
+
+Inputs = dict[str, Tensor]
+Function = Callable[[Inputs], Sequence[Tensor]]
+HiddenStates = Callable[[Tensor, Sequence[Any], Sequence[CacheIndex]], Tensor]
+
+
+def _run_model(model: CausalLM, *inputs: Any) -> Tensor:
+    return model.hidden_states(*inputs)
+
+
+def compile_model(model: CausalLM) -> HiddenStates:
+    """For a transformers model, we compile one decoder layer of each kind and reuse it."""
+    if isinstance(model, StockLM):
+        model.run_layer = _compile(run_layer)
+        return model.hidden_states
+    compiled = _compile(_run_model)
+    return lambda *inputs: compiled(model, *inputs)
+
+
+def _compile(function: Any) -> Callable[..., Any]:
+    """It takes three graphs: for one token, for any larger batch, and for any packed length."""
+    compiled = torch.compile(function, dynamic=False)
+
+    def call(*arguments: Any) -> Any:
+        tensors = list(_tensors(arguments))
+        batch, length = tensors[0].shape[:2]
+        for x in tensors:
+            if batch > 1 and x.shape[:1] == (batch,):
+                mark_dynamic(x, 0)
+            elif length > 1 and x.shape[:2] == (1, length):
+                mark_dynamic(x, 1)
+        with without_recompile_limit():  # Every engine's graphs count towards this one function's.
+            return compiled(*arguments)
+
+    return call
+
+
+def _tensors(x: Any) -> Iterator[Tensor]:
+    if isinstance(x, Tensor):
+        yield x
+    elif isinstance(x, (list, tuple)):
+        for part in x:
+            yield from _tensors(part)
+    elif isinstance(x, dict) or is_dataclass(x):
+        yield from _tensors(list((x if isinstance(x, dict) else vars(x)).values()))
+
+
+class Graphs:
+    """Functions of fixed buffers. On CUDA each is captured once, and from then on replayed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._inputs: dict[Hashable, Inputs] = {}
+        self._captured: dict[Hashable, tuple[Callable[[], object], Sequence[Tensor]]] = {}
+        self._capture = capturer(device)
+
+    def record(self, key: Hashable, function: Function, idle: Inputs) -> None:
+        """The function is run on `idle`, which must change nothing that matters."""
+        inputs = self._inputs[key] = {
+            name: x.to(self._device, copy=True) for name, x in idle.items()
+        }
+        if self._capture is None:
+            function(inputs)
+        else:
+            self._captured[key] = self._capture(lambda: function(inputs))
+
+    def run(self, key: Hashable, function: Function, inputs: Inputs) -> Sequence[Tensor]:
+        """An input may be narrower than its buffer. The next run may overwrite the results."""
+        buffers = self._inputs[key]
+        for name, x in inputs.items():
+            buffers[name][..., : x.shape[-1]].copy_(staged(x, self._device), non_blocking=True)
+        if self._capture is None:
+            return function(buffers)
+        replay, outputs = self._captured[key]
+        replay()
+        return outputs
+
+
+def staged(x: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU never makes the host wait."""
+    return x.pin_memory() if device.type == "cuda" else x
+
+
+def capturer(device: torch.device) -> Callable[[Callable[[], Any]], tuple[Any, Any]] | None:
+    """What warms a call up and captures it, to return its replay and its outputs."""
+    if device.type != "cuda":
+        return None
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def capture(call: Callable[[], Any]) -> tuple[Any, Any]:
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream):
+            call()
+        # Other threads, such as NCCL's and a DataLoader's, go on calling CUDA meanwhile.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            outputs = call()
+        return graph.replay, outputs
+
+    return capture

@@ -1,0 +1,3 @@
+from safeops.sampling.api import sample
+
+__all__ = ["sample"]
