@@ -218,6 +218,7 @@ def conditions() -> Iterator[Row]:
 
 
 TABLES: dict[str, Callable[[], Iterable[Row]]] = {
+    "generate": lambda: by_contender(results("cpu-generate", "cpu-generate-short")),
     "gpu-linear": linear_beside_fla,
     "gpu-linear-options": linear_options,
     "gpu-delta-jobs": lambda: by_contender(results("gpu-state", "gpu-train")),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from safeops_bench.cases import cache, fsm, linear, models
+from safeops_bench.cases import cache, fsm, generate, linear, models
 from safeops_bench.harness.case import Case, Setup
 
 FLOATS = ("bfloat16", "float16", "float32")
@@ -176,6 +176,14 @@ COMMANDS = {
         models.decode_step,
         {"batch": (1, 1), "capacity": (8192, 8192), "live": (512, 512)},
         variants=("plain", "watched"),
+        needs_transformers=True,
+    ),
+    "generate": Command(
+        "Engine, on requests of up to `prompt` tokens that each ask for up to `new` more",
+        generate.generation,
+        {"requests": (64, 16), "samples": (1, 4), "batch": (64, 64)}
+        | {"prompt": (768, 192), "new": (256, 64)},
+        variants=("plain", "hybrid"),
         needs_transformers=True,
     ),
     "eager": Command(

@@ -1,4 +1,4 @@
-"""A small hybrid language model: trained compiled on a recall task, then decoded from one graph.
+"""A small hybrid language model: trained compiled on a recall task, then run by an Engine.
 
 A chat's first message lists pairs of a key and a value. Each later one has a key as its header, and
 must have that key's value as its body:
@@ -9,7 +9,7 @@ must have that key's value as its body:
 import torch
 from torch import nn
 
-from safeops import segment_fsm
+from safeops import Engine, segment_fsm
 from safeops.nn import Attention, GatedDeltaNet
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -43,17 +43,30 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
+    """`vocab_size`, `mixers`, `hidden_states` and `logits` are what an Engine needs."""
+
+    vocab_size = VOCABULARY
+
     def __init__(self):
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, DIM)
         self.blocks = nn.ModuleList(map(Block, [GatedDeltaNet(DIM, 2), Attention(DIM, 2)]))
         self.head = nn.Sequential(nn.RMSNorm(DIM), nn.Linear(DIM, VOCABULARY))
 
-    def forward(self, tokens, caches=(None, None), index=None):
+    def mixers(self):
+        return [block.mixer for block in self.blocks]
+
+    def hidden_states(self, tokens, caches=(None, None), indices=(None, None)):
         x = self.embedding(tokens)
-        for block, cache in zip(self.blocks, caches, strict=True):
+        for block, cache, index in zip(self.blocks, caches, indices, strict=True):
             x = block(x, cache, index)
-        return self.head(x)
+        return x
+
+    def logits(self, hidden):
+        return self.head(hidden)
+
+    def forward(self, tokens):
+        return self.logits(self.hidden_states(tokens))
 
 
 @torch.compile(fullgraph=True)
@@ -77,17 +90,11 @@ for step in range(STEPS):
     if step % 50 == 49:
         print(f"step {step + 1}: loss {loss.item():.3f}")
 
-# Read the facts in one call. Then feed the questions token by token, and let the model answer.
-chats, known = make_chats(100), 5 + 2 * PAIRS
-positions = torch.arange(chats.shape[1], device=DEVICE)
-caches = [block.mixer.make_cache(*chats.shape) for block in model.blocks]
-decode = torch.compile(model, fullgraph=True, mode="reduce-overhead")
-written = chats.clone()
-with torch.no_grad():
-    model(chats[:, :known], caches, positions[:known])
-    for t in range(known, chats.shape[1] - 1):
-        logits = decode(written[:, t, None], caches, positions[t, None])
-        if (t - known) % 6 == 2:  # a header's newline
-            written[:, t + 1] = logits[:, 0].argmax(1)
-recalled = (written == chats)[:, known + 3 :: 6].float().mean().item()
+# Cut each chat before one of its answers, and let the model write the value and the END after it.
+chats, first_answer = make_chats(100).tolist(), 8 + 2 * PAIRS
+cuts = [first_answer + 6 * (n % PAIRS) for n in range(len(chats))]
+prompts = [chat[:cut] for chat, cut in zip(chats, cuts, strict=True)]
+answers = Engine(model, max_length=64).generate(prompts, eos_token_id=END)
+right = [x.tokens == [chat[cut], END] for x, chat, cut in zip(answers, chats, cuts, strict=True)]
+recalled = sum(right) / len(right)
 print(f"recalled {recalled:.0%} of the values")

@@ -7,7 +7,7 @@ import torch
 from safeops import fla
 from safeops_bench import cli, suites
 from safeops_bench.__main__ import main
-from safeops_bench.cases import cache, fsm, linear, models
+from safeops_bench.cases import cache, fsm, generate, linear, models
 from safeops_bench.harness import measure
 from tests.helpers import DEVICE, spy
 
@@ -104,6 +104,26 @@ def test_the_cache_suite_checks_every_variant(monkeypatch, results_of):
         assert "SDPA, " in peer["name"] or peer["ratio"] > 0  # a forced kernel may refuse a shape
     for rows_or_pages in results[:2]:
         assert "sliced SDPA" in [peer["name"] for peer in rows_or_pages["peers"]]
+
+
+SMALL_QUEUE = ["generate", "--requests", "3", "--batch", "4", "--prompt", "12", "--new", "5", *CPU]
+
+
+@pytest.mark.parametrize(("variant", "samples"), [("plain", "1"), ("hybrid", "2")])
+def test_generation_beside_its_peers(
+    variant, samples, tiny_llama, monkeypatch, results_of, without_fla
+):
+    monkeypatch.setattr(models, "CPU_MODEL", ("tiny", (200, 32, 32, 4, 2, 1)))
+    (result,) = results_of(*SMALL_QUEUE, "--variant", variant, "--samples", samples)
+    assert result["ours"]["wall"]["runs"] == 3
+    timed = [peer["name"] for peer in result["peers"] if peer["ratio"]]
+    assert timed == ["generate", "Decoder, by hand", *["generate_batch"] * (variant == "plain")]
+
+
+def test_wrong_tokens_fail_the_generation_benchmark(tiny_llama, monkeypatch):
+    monkeypatch.setattr(generate, "_on_engine", lambda _, work: [[7] * n for n in work.counts])
+    monkeypatch.setattr(generate, "_generate_batch", lambda *_: 1 / 0)
+    assert main([*SMALL_QUEUE, "--samples", "1"]) == 1
 
 
 SMALL_DELTA = ["--batch", "2", "--heads", "2", "--dim", "16", *CPU]

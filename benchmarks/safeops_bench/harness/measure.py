@@ -133,6 +133,9 @@ def _check_and_time(case: Case, contender: Contender) -> Measurement:
             return found
     results.clear()
 
+    if case.runs is not None:
+        found.wall = _summarise([1e3 * _seconds(call, device) for _ in range(case.runs)])
+        return found
     found.wall = wall(call, device, case.least_runs, BACK_TO_BACK if case.host_bound else 1)
     if device.type == "cuda" or (device.type == "cpu" and case.cpu_peak_memory):
         found.peak_bytes = peak_bytes(call, device)
