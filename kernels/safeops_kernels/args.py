@@ -181,6 +181,7 @@ LinearForward = Callable[[LinearInputs, LinearOutputs], None]
 FIELD = 5
 FIELD_MASK = 2**FIELD - 1
 MOST_PACKED_STATES = 31 // FIELD
+MOST_SCANNED_STATES = 256  # A parallel scan's work grows with the states. More are walked in order.
 
 
 def pack_step(step: Iterable[int]) -> int:
@@ -188,7 +189,7 @@ def pack_step(step: Iterable[int]) -> int:
 
 
 class TableMachine(NamedTuple):
-    transitions: Tensor  # [states, classes], uint8
+    transitions: Tensor  # [states, classes], uint8, or int16 above MOST_SCANNED_STATES
     token_classes: Tensor  # [vocabulary], int32
     start: int
 

@@ -53,6 +53,12 @@ def fp8_obstacle(device: torch.device) -> str | None:
     return None
 
 
+def walk_obstacle(length: int) -> str | None:
+    if length > MAX_TOKENS:
+        return f"a machine this large takes up to {MAX_TOKENS} tokens a row, got {length}"
+    return None
+
+
 def marker_obstacle(count: int) -> str | None:
     if count > MAX_MARKER_IDS:
         return f"the kernel takes up to {MAX_MARKER_IDS} marker ids in all, got {count}"

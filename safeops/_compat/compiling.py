@@ -1,6 +1,7 @@
 """Steers dynamo, and tells when a module has changed in a way that a CUDA graph wouldn't follow."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
 import torch
@@ -16,10 +17,30 @@ def mark_dynamic(x: Tensor, axis: int) -> None:
     torch._dynamo.maybe_mark_dynamic(x, axis)
 
 
-def without_recompile_limit() -> AbstractContextManager[Any]:
+def sharing_graphs() -> AbstractContextManager[Any]:
+    """For one compiled function that serves many modules: any number, with or without hooks."""
     config: Any = torch._dynamo.config
-    limits = config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30)
-    return cast(AbstractContextManager[Any], limits)
+    limits = {"recompile_limit": 2**30, "accumulated_recompile_limit": 2**30}
+    return cast(
+        AbstractContextManager[Any], config.patch(skip_nnmodule_hook_guards=False, **limits)
+    )
+
+
+def is_graph_break(error: Exception) -> bool:
+    return isinstance(error, (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError))
+
+
+@contextmanager
+def own_cublas_workspace() -> Iterator[None]:
+    """Around a capture, this puts cuBLAS's workspace in the graph's pool, as inductor does.
+
+    Otherwise the graph would use one that any later capture of inductor's frees.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def fingerprint(root: nn.Module) -> list[Any]:

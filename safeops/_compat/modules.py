@@ -1,7 +1,7 @@
 """What reaches inside an nn.Module: its hooks, children and buffers, and how `.to()` moves them."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -16,8 +16,10 @@ from safeops._compat.intercept import (
 )
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def has_forward_hooks(module: nn.Module, but: Container[str] = ()) -> bool:
+    """Hooks with the names in `but` don't count."""
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    return any(getattr(hook, "__name__", "") not in but for hook in hooks)
 
 
 def alias_module(module: nn.Module, **children: nn.Module) -> Any:

@@ -12,8 +12,10 @@ from torch import Tensor
 from safeops._backend import Backend, autocast_dtype, check_backend
 from safeops._checks import check_flag, check_size
 from safeops._compat.compiling import fingerprint
+from safeops._tokenizers import check_tokenizer
 from safeops.engine import models
 from safeops.engine.call import Call
+from safeops.engine.constraints import distinct_machines
 from safeops.engine.pools import CacheOptions, Caches, Layout, Pages
 from safeops.engine.prefixes import share_prefixes
 from safeops.engine.progress import progress_bar
@@ -24,11 +26,13 @@ from safeops.engine.scheduler import Scheduler
 from safeops.engine.settings import PromptSettings, end_tokens, make_requests
 from safeops.engine.shapes import Shapes
 from safeops.engine.text import Detokenizer, read_stops
+from safeops.fsm import TokenFSM
 from safeops.hf.unwrap import unwrap
 
 Ints = int | Sequence[int | None] | None  # one for all prompts, or one for each
 Floats = float | Sequence[float | None] | None
 Flags = bool | Sequence[bool | None] | None
+Machines = TokenFSM | Sequence[TokenFSM | None] | None
 DEFAULT_BATCH_TOKENS = 2048
 
 
@@ -50,7 +54,7 @@ class Engine:
         backend: Passed to each cache.
         max_batch_tokens: The most tokens in a step. A longer prompt is fed in chunks.
         compile: Whether to compile the model, and on CUDA to record its steps as CUDA graphs. By
-            default it does on CUDA, except for a mixture of experts that can't be recorded.
+            default it does where the Triton kernels run, unless the model has experts or hooks.
     """
 
     def __init__(
@@ -79,11 +83,8 @@ class Engine:
         check_backend(backend)
         if compile is not None:
             check_flag("compile", compile)
-        if tokenizer is not None and not hasattr(tokenizer, "added_tokens_decoder"):
-            raise TypeError(
-                f"tokenizer must be one of transformers', got {type(tokenizer).__name__}. "
-                "For a processor, pass processor.tokenizer."
-            )
+        if tokenizer is not None:
+            check_tokenizer(tokenizer)
         self.model, self.tokenizer = model, tokenizer
         self.max_length = models.check_model(unwrap(model).model, max_length)
         self._options = CacheOptions(
@@ -101,7 +102,7 @@ class Engine:
         prompts: Sequence[Any],
         *,
         max_new_tokens: Ints = None,
-        n: int = 1,
+        n: int | None = None,
         do_sample: Flags = None,
         temperature: Floats = None,
         top_k: Ints = None,
@@ -111,13 +112,14 @@ class Engine:
         eos_token_id: int | Sequence[int] | None = None,
         stop: str | Sequence[str] | None = None,
         seed: Ints = None,
+        constraint: Machines = None,
         progress: bool = True,
     ) -> list[Completion]:
         """Return `n` completions for each prompt in turn.
 
         Whatever is unset comes from `model.generation_config`, and means what it means there.
-        `max_new_tokens`, `seed` and the sampling settings are each one value, or a list with one
-        for each prompt.
+        `max_new_tokens`, `seed`, `constraint` and the sampling settings are each one value, or a
+        list with one for each prompt.
 
         Args:
             prompts: Each is a list of ids, or with a tokenizer, a string or a list of messages.
@@ -125,11 +127,20 @@ class Engine:
             stop: Strings that end a completion, for all prompts.
             seed: With one, a prompt's random numbers depend on nothing else in the call. Without,
                 they come from torch's generator.
+            constraint: Only the tokens that this machine allows are generated.
             progress: Show a bar on stderr, in a terminal or notebook, once the call has taken 2 s.
         """
         check_flag("progress", progress)
         settings = PromptSettings(
-            max_new_tokens, do_sample, temperature, top_k, top_p, min_p, repetition_penalty, seed
+            max_new_tokens,
+            do_sample,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repetition_penalty,
+            seed,
+            constraint,
         )
         with self._lock:
             requests = self._begin(prompts, n, settings, eos_token_id, stop, streams=False)
@@ -146,7 +157,7 @@ class Engine:
         prompts: Sequence[Any],
         *,
         max_new_tokens: Ints = None,
-        n: int = 1,
+        n: int | None = None,
         do_sample: Flags = None,
         temperature: Floats = None,
         top_k: Ints = None,
@@ -156,10 +167,19 @@ class Engine:
         eos_token_id: int | Sequence[int] | None = None,
         stop: str | Sequence[str] | None = None,
         seed: Ints = None,
+        constraint: Machines = None,
     ) -> Iterator[Event]:
         """Like `generate`, but yield each token as it arrives. The engine's next call ends it."""
         settings = PromptSettings(
-            max_new_tokens, do_sample, temperature, top_k, top_p, min_p, repetition_penalty, seed
+            max_new_tokens,
+            do_sample,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repetition_penalty,
+            seed,
+            constraint,
         )
         with self._lock:
             if not self._begin(prompts, n, settings, eos_token_id, stop, streams=True):
@@ -187,7 +207,14 @@ class Engine:
             yield from events
 
     def _begin(
-        self, prompts: Any, n: int, settings: PromptSettings, eos: Any, stop: Any, *, streams: bool
+        self,
+        prompts: Any,
+        n: int | None,
+        settings: PromptSettings,
+        eos: Any,
+        stop: Any,
+        *,
+        streams: bool,
     ) -> list[Request]:
         """Refuse a bad call, which changes nothing, or make it the engine's one call."""
         model, autocast, config = unwrap(self.model)
@@ -200,13 +227,15 @@ class Engine:
         encoded = encode_prompts(prompts, self.tokenizer, vocab_size)
         if not (requests := make_requests(encoded, n, settings, config, self.max_length)):
             return []
+        ends += [] if detokenizer is None else detokenizer.end_tokens
+        machines = distinct_machines(requests, vocab_size, ends, detokenizer)
         options = replace(self._options, cache_dtype=self._options.cache_dtype or autocast)
         layout = Layout(list(causal_lm.mixers()), options)
         longest = heapq.nlargest(self._shapes.max_batch_size, requests, key=lambda x: x.max_cached)
         layout.check_fits(longest[0])
 
         self._call, self._ticket = None, object()
-        by_default = layout.device.type == "cuda" and models.can_be_recorded(model)
+        by_default = layout.has_kernels and models.can_be_recorded(model)
         shapes = replace(self._shapes, fixed=by_default if self._compile is None else self._compile)
         with torch.inference_mode(False):
             caches = self._find_caches(layout, shapes, longest)
@@ -218,7 +247,7 @@ class Engine:
                 if shapes.fixed:
                     runner.record(layout, caches)
                     self._recorded = (fingerprint(model), autocast), runner
-        runner.begin(ends + ([] if detokenizer is None else detokenizer.end_tokens))
+            runner.begin(ends, machines)
         # A recurrent state is large, so a hybrid keeps none for the prefixes of different prompts.
         ordered = share_prefixes(requests, None if layout.row_bytes else options.page_size)
         scheduler = Scheduler(ordered, Pages(layout, caches, longest[0].max_cached), shapes)

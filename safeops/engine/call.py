@@ -18,6 +18,7 @@ class Call:
         self, scheduler: Scheduler, runner: Runner, detokenizer: Detokenizer | None, streams: bool
     ) -> None:
         self._scheduler, self._runner, self._detokenizer = scheduler, runner, detokenizer
+        self._streams = streams
         self._decodes_each_token = detokenizer is not None and (streams or bool(detokenizer.stops))
         self._under_way: deque[tuple[Step, Results]] = deque()
         self._texts: dict[Request, TextStream] = {}
@@ -29,6 +30,8 @@ class Call:
 
     def advance(self) -> list[Event]:
         """Launch a step, and return the tokens that have arrived."""
+        if self._streams:  # Its reader may have called train() or eval() since the last step.
+            self._runner.note_training()
         if (step := self._scheduler.schedule()) is not None:
             self._under_way.append((step, self._runner.run(step)))
             if len(self._under_way) == 1 and runs_ahead(self._runner):
@@ -41,9 +44,12 @@ class Call:
         self, request: Request, token: int, is_end: int, logprob: float, sampled_logprob: float
     ) -> Event:
         if token < 0:
+            other = (
+                "" if request.constraint is None else " Or its constraint allows no token there."
+            )
             raise RuntimeError(
                 f"The model's logits for prompt {request.prompt_index} hold NaN or inf, after "
-                f"{len(request.tokens)} new tokens. Check its weights, or try a wider dtype."
+                f"{len(request.tokens)} new tokens. Check its weights, or try a wider dtype.{other}"
             )
         request.tokens.append(token)
         request.logprobs.append(logprob)

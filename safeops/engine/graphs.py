@@ -1,5 +1,7 @@
 """Compiles a model for steps of every size, and records steps as CUDA graphs."""
 
+import gc
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import is_dataclass
 from typing import Any
@@ -7,7 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safeops._compat.compiling import mark_dynamic, without_recompile_limit
+from safeops._compat.compiling import (
+    is_graph_break,
+    mark_dynamic,
+    own_cublas_workspace,
+    sharing_graphs,
+)
 from safeops.cache import CacheIndex
 from safeops.engine.models import CausalLM, StockLM
 from safeops.hf.attention import run_layer
@@ -32,9 +39,10 @@ def compile_model(model: CausalLM) -> HiddenStates:
 
 def _compile(function: Any) -> Callable[..., Any]:
     """It takes three graphs: for one token, for any larger batch, and for any packed length."""
-    compiled = torch.compile(function, dynamic=False)
+    compiled = torch.compile(function, dynamic=False, fullgraph=True)
 
     def call(*arguments: Any) -> Any:
+        nonlocal compiled
         tensors = list(_tensors(arguments))
         batch, length = tensors[0].shape[:2]
         for x in tensors:
@@ -42,8 +50,16 @@ def _compile(function: Any) -> Callable[..., Any]:
                 mark_dynamic(x, 0)
             elif length > 1 and x.shape[:2] == (1, length):
                 mark_dynamic(x, 1)
-        with without_recompile_limit():  # Every engine's graphs count towards this one function's.
-            return compiled(*arguments)
+        try:
+            with sharing_graphs():
+                return compiled(*arguments)
+        except Exception as error:
+            if compiled is function or not is_graph_break(error):
+                raise
+            # The pieces between graph breaks would compile again for every shape.
+            cause = str(error).strip().splitlines()[0]
+            warnings.warn(f"Engine runs this model's layers uncompiled: {cause}", stacklevel=1)
+        return (compiled := function)(*arguments)
 
     return call
 
@@ -104,10 +120,26 @@ def capturer(device: torch.device) -> Callable[[Callable[[], Any]], tuple[Any, A
         stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(stream):
             call()
-        # Other threads, such as NCCL's and a DataLoader's, go on calling CUDA meanwhile.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            outputs = call()
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # Freeing an old graph during a capture would spoil it.
+        try:
+            # If a capture fails, torch leaves its stream current, so we restore ours. Other
+            # threads, such as NCCL's and a DataLoader's, may go on calling CUDA meanwhile.
+            with (
+                own_cublas_workspace(),
+                torch.cuda.stream(stream),
+                torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+            ):
+                outputs = call()
+        except RuntimeError as error:
+            error.add_note(
+                "Engine was recording a CUDA graph. If the model reads a tensor on the host, or "
+                "copies one from there, pass compile=False."
+            )
+            raise
+        finally:
+            if collects:
+                gc.enable()
         return graph.replay, outputs
 
     return capture

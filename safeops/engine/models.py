@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from safeops._checks import check_size
-from safeops._compat import is_dtensor
+from safeops._compat import has_forward_hooks, is_dtensor
 from safeops.cache import CacheIndex
 from safeops.hf import support
 from safeops.hf.attention import ForwardContext, run_layer
 from safeops.hf.mixers import stock_mixers
 from safeops.hf.models import MODELS
-from safeops.hf.view import CausalLMView, run_view
+from safeops.hf.view import CHECKPOINTING_HOOK, OUTPUTS_HOOK, CausalLMView, run_view
 
 MEMBERS = ("vocab_size", "mixers", "hidden_states", "logits")
 DEFAULT_MAX_LENGTH = 8192  # for a model that states none
@@ -97,7 +97,17 @@ def as_causal_lm(model: Any, autocast: torch.dtype | None) -> CausalLM:
 
 
 def can_be_recorded(model: Any) -> bool:
-    """transformers' experts have shapes that depend on the data, except with "batched_mm"."""
-    if not _is_stock(model) or not getattr(model.config, "num_experts_per_tok", None):
-        return True
-    return bool(model.config._experts_implementation == "batched_mm")
+    """Whether replaying its kernels is known to do all that calling it does."""
+    # Experts have shapes that depend on the data, or else copy their weights for each token.
+    if _is_stock(model) and getattr(model.config, "num_experts_per_tok", None):
+        return False
+    return not any(map(_needs_the_host, model.modules()))
+
+
+def _needs_the_host(module: Any) -> bool:
+    """A hook may do anything. Of PEFT's layers, one copies from the host and one syncs."""
+    return (
+        has_forward_hooks(module, but=(CHECKPOINTING_HOOK, OUTPUTS_HOOK))
+        or type(module).__name__ == "TrainableTokensLayer"
+        or vars(module).get("use_cayley_neumann") is False
+    )

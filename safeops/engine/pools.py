@@ -18,6 +18,7 @@ from safeops.cache import CacheFullError, CacheIndex, KVCache, PageAllocator, St
 from safeops.engine.requests import Request
 from safeops.engine.shapes import Shape
 from safeops_kernels.common.hardware import cdiv
+from safeops_kernels.limits import attention_obstacle, device_obstacle, fp8_obstacle
 
 MEMORY_SHARE = 0.5  # of what is free. The rest is for activations, and for training between calls.
 SPARE_ROWS = 32  # for prefixes that wait to be forked. Recurrent states are large, and get one.
@@ -56,6 +57,7 @@ class Layout:
         self.windows = list(dict.fromkeys(cache.window for cache in paged)) or [None]
         self.pools = [self.windows.index(x.window) if x in paged else 0 for x in samples]
         self.page_bytes = [_bytes([x for x in paged if x.window == w]) for w in self.windows]
+        self.has_kernels = all(_runs_on_kernels(cache, self.device) for cache in samples)
         self.row_bytes = _bytes([cache for cache in samples if isinstance(cache, StateCache)])
 
     def _make_cache(self, mixer: Any, rows: int, pages: int) -> KVCache | StateCache:
@@ -117,6 +119,19 @@ class Layout:
             pages,
             self.signature,
         )
+
+
+def _runs_on_kernels(cache: KVCache | StateCache, device: torch.device) -> bool:
+    """Without them, a step of fixed shape goes through every page that it might have."""
+    stored = cache.keys if isinstance(cache, KVCache) else cache.states
+    obstacle = attention_obstacle(stored.dtype, 1, stored.shape[-1])
+    if stored.dtype == torch.float8_e4m3fn:
+        obstacle = fp8_obstacle(device) or attention_obstacle(torch.float32, 1, stored.shape[-1])
+    return (
+        device.type == "cuda"
+        and cache.backend != "torch"
+        and not (obstacle or device_obstacle(device))
+    )
 
 
 def _bytes(caches: Sequence[KVCache | StateCache]) -> int:

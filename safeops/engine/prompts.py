@@ -10,13 +10,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from safeops._tokenizers import special_tokens
 from safeops.engine.requests import Ids
-
-
-def special_tokens(tokenizer: Any) -> dict[str, int]:
-    """Their ids, by their text."""
-    added = {x.content: id for id, x in tokenizer.added_tokens_decoder.items() if x.special}
-    return added | dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
 
 
 def encode_prompts(prompts: Any, tokenizer: Any, vocab_size: int) -> list[Ids]:
@@ -32,7 +27,8 @@ def encode_prompts(prompts: Any, tokenizer: Any, vocab_size: int) -> list[Ids]:
         if not isinstance(prompt, (str, list, tuple)):
             raise TypeError(
                 f"Prompt {i} must be a string, a list of messages or a list of ids, got "
-                f"{type(prompt).__name__}. Put a single prompt in a list of its own."
+                f"{type(prompt).__name__}. Put a single prompt in a list of its own. Of what a "
+                "tokenizer returns, pass .input_ids."
             )
         if len(prompt) and (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
             if tokenizer is None:

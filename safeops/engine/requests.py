@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from safeops.fsm import TokenFSM
+
 Ids = NDArray[np.int64]
 FinishReason = Literal["stop", "length"]
 
@@ -88,6 +90,7 @@ class Request(Job):
     max_new_tokens: int
     sampling: Sampling
     seed: int
+    constraint: TokenFSM | None = None
     slot: int = -1  # its place in the batch, while it has one
     sampled: int = 0  # its new tokens, counting one that may still be on the device
     tokens: list[int] = field(default_factory=list)

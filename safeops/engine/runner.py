@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import Flag, auto
 from functools import partial, reduce
+from itertools import product
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -18,12 +19,14 @@ from torch import Tensor
 from safeops._compat import modules_in_training, set_training
 from safeops.cache import CacheIndex, PageAllocator
 from safeops.engine import graphs
+from safeops.engine.constraints import Capacity, Constraints, capacity_for
 from safeops.engine.graphs import Function, Inputs
 from safeops.engine.models import CausalLM
 from safeops.engine.pools import Caches, Layout
 from safeops.engine.requests import Sampling
 from safeops.engine.scheduler import Step
 from safeops.engine.shapes import Shapes
+from safeops.fsm import TokenFSM
 from safeops.sampling.torch_sample import Settings, draw, greedy
 
 
@@ -35,15 +38,17 @@ class Work(Flag):
     MIN_P = auto()
     TOP_K = auto()
     TOP_P = auto()
+    CONSTRAINT = auto()
 
     @classmethod
     def of(cls, x: Sampling) -> "Work":
         needs = x.temperature > 0, x.repetition_penalty != 1, x.min_p > 0, x.top_k > 0, x.top_p < 1
-        return cls(sum(part.value for part, needed in zip(cls, needs, strict=True) if needed))
+        return cls(sum(part.value for part, needed in zip(cls, needs, strict=False) if needed))
 
 
 # A compiled engine records these, and takes the first that covers a step. Only the last sorts.
-RECORDED_WORK = Work(0), Work.DRAW, Work.DRAW | Work.PENALTY | Work.MIN_P, ~Work(0)
+# The first call with a constraint records each again, with that added.
+RECORDED_WORK = Work(0), Work.DRAW, Work.DRAW | Work.PENALTY | Work.MIN_P, ~Work.CONSTRAINT
 
 
 class Results(NamedTuple):
@@ -77,16 +82,38 @@ class Runner:
         self._hidden: Tensor | None = None  # the body's result, for the head
 
         slots, vocab = shapes.max_batch_size + 1, model.vocab_size  # Padding gets the last slot.
-        self._owners: list[int] = []  # the index of the request that sampled last in each slot
+        self._constraints: Constraints | None = None
+        self._owners: list[object] = []  # Which request sampled which token last, in each slot.
         self._latest = torch.zeros(slots, dtype=torch.int64, device=self.device)
         self._seen = torch.zeros(slots, vocab, dtype=torch.bool, device=self.device)
         self._is_end = torch.zeros(vocab, dtype=torch.bool, device=self.device)
 
-    def begin(self, end_tokens: list[int]) -> None:
+    def begin(self, end_tokens: list[int], machines: Sequence[TokenFSM] = ()) -> None:
         """Prepare for a call."""
-        model: Any = self._model
-        self._training, self._owners = modules_in_training(model), [-1] * len(self._latest)
+        self.note_training()
+        self._owners = [None] * len(self._latest)
         self._is_end.copy_(torch.from_numpy(np.isin(np.arange(len(self._is_end)), end_tokens)))
+        if machines:
+            self._find_room(machines).load(machines, end_tokens)
+
+    def note_training(self) -> None:
+        model: Any = self._model
+        self._training = modules_in_training(model)
+
+    def _find_room(self, machines: Sequence[TokenFSM]) -> Constraints:
+        capacity = capacity_for(machines, roomy=self._graphs is not None)
+        if (held := self._constraints) is not None:
+            capacity = Capacity(*map(max, capacity, held.capacity))
+            if capacity == held.capacity:
+                return held
+        self._constraints = Constraints(capacity, len(self._latest), len(self._is_end), self.device)
+        try:
+            if self._graphs is not None:
+                self._record_heads(self._graphs, Work.CONSTRAINT)
+        except BaseException:
+            self._constraints = None  # The next call records all of them again.
+            raise
+        return self._constraints
 
     def record(self, layout: Layout, caches: Caches) -> None:
         """Compile the model, and record a step of each shape with each kind of sampling."""
@@ -106,23 +133,28 @@ class Runner:
                 indices = [x.reserve([], [], **shape._asdict()) for x in allocators]
                 step = Step(np.zeros(indices[0].positions.shape, np.int64), indices, [], [], [])
                 recorded.record(*self._body_call(step))
-            for rows in reversed(self._shapes.batch_sizes):
-                for work in RECORDED_WORK:
-                    recorded.record(*self._head_call(step, rows, work))
+        self._record_heads(recorded, Work(0))
         self._graphs = recorded
+
+    def _record_heads(self, recorded: graphs.Graphs, added: Work) -> None:
+        idle = Step(np.zeros(0, np.int64), [], [], [], [])
+        with self._inference():
+            for rows, work in product(reversed(self._shapes.batch_sizes), RECORDED_WORK):
+                recorded.record(*self._head_call(idle, [], rows, work | added))
 
     def run(self, step: Step) -> Results:
         with self._inference():
             self._call(*self._body_call(step))
             if not step.requests:
                 return Results([], None)
-            self._note_histories(step)
+            are_new = self._take_slots(step)
             work = reduce(or_, map(Work.of, {request.sampling for request in step.requests}))
             if self._graphs is not None:
                 work = next(recorded for recorded in RECORDED_WORK if work in recorded)
-            found = self._call(
-                *self._head_call(step, self._shapes.fit_batch(len(step.slots)), work)
-            )
+            if any(request.constraint is not None for request in step.requests):
+                work |= Work.CONSTRAINT
+            rows = self._shapes.fit_batch(len(step.slots))
+            found = self._call(*self._head_call(step, are_new, rows, work))
             if self.device.type != "cuda":
                 return Results([x.to("cpu", copy=True) for x in found], None)
             tensors = [x.to("cpu", non_blocking=True) for x in found]
@@ -141,7 +173,11 @@ class Runner:
             with on_device, torch.inference_mode(False), torch.no_grad(), autocast:
                 yield
         finally:
-            set_training(self._training, True)
+            try:
+                set_training(self._training, True)
+            except KeyboardInterrupt:
+                set_training(self._training, True)
+                raise
 
     def _call(self, key: Hashable, function: Function, inputs: Inputs) -> Sequence[Tensor]:
         if self._graphs is not None:
@@ -187,15 +223,20 @@ class Runner:
         self._hidden[: tokens.numel()] = hidden.flatten(0, 1)
         return []
 
-    def _note_histories(self, step: Step) -> None:
-        """The penalty needs the tokens that a request had when it took its slot."""
+    def _take_slots(self, step: Step) -> list[bool]:
+        """Which requests didn't sample their last token in this slot, so that it has no history."""
+        are_new = []
         for request, slot in zip(step.requests, step.slots, strict=True):
-            if self._owners[slot] != request.index and request.sampling.repetition_penalty != 1:
+            are_new.append(self._owners[slot] != (request.index, request.sampled - 1))
+            self._owners[slot] = request.index, request.sampled
+            if are_new[-1] and request.sampling.repetition_penalty != 1:
                 ids = torch.from_numpy(np.array([*request.prompt, *request.tokens], np.int64))
                 self._seen[slot].zero_().index_fill_(0, self._send(ids), True)
-            self._owners[slot] = request.index
+        return are_new
 
-    def _head_call(self, step: Step, rows: int, work: Work) -> tuple[Hashable, Function, Inputs]:
+    def _head_call(
+        self, step: Step, are_new: list[bool], rows: int, work: Work
+    ) -> tuple[Hashable, Function, Inputs]:
         padding, spare_slot = rows - len(step.requests), len(self._latest) - 1
         integers = [
             (column, slot, x.sampling.top_k, x.seed, x.sampled)
@@ -208,6 +249,11 @@ class Runner:
             "integers": torch.from_numpy(np.array(integers, np.int64)),
             "floats": torch.from_numpy(np.array(floats, np.float32)),
         }
+        if Work.CONSTRAINT in work:
+            assert self._constraints is not None
+            pairs = [*zip(step.requests, are_new, strict=True), *[(None, True)] * padding]
+            machines = [self._constraints.row(x, is_new=is_new) for x, is_new in pairs]
+            inputs["machines"] = torch.from_numpy(np.array(machines, np.int64))
         return (rows, work), partial(self._head, work), inputs
 
     def _head(self, work: Work, inputs: Inputs) -> Sequence[Tensor]:
@@ -220,6 +266,11 @@ class Runner:
         if Work.PENALTY in work:
             factor = penalty[:, None].where(self._seen[slots], 1)
             scores = torch.where(logits < 0, logits * factor, logits / factor)
+        if (constraints := self._constraints if Work.CONSTRAINT in work else None) is not None:
+            following = constraints.following(inputs["machines"], slots)
+            scores = torch.where(
+                constraints.forbidden(inputs["machines"], following), -torch.inf, scores
+            )
         settings = Settings(
             temperature=temperature,
             top_k=top_k if Work.TOP_K in work else None,
@@ -234,6 +285,8 @@ class Runner:
         self._latest[slots] = tokens
         if Work.PENALTY in work:
             self._seen.view(-1).index_fill_(0, slots * len(self._is_end) + tokens, True)
+        if constraints is not None:
+            constraints.advance(inputs["machines"], following, slots, tokens)
         logprobs = logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
         integers = torch.stack([choice.tokens, self._is_end[tokens].long()])
         return integers, torch.stack([logprobs, choice.logprobs])

@@ -59,12 +59,14 @@ class PromptSettings(NamedTuple):
     min_p: Any
     repetition_penalty: Any
     seed: Any
+    constraint: Any
 
 
 def make_requests(
-    prompts: list[Ids], n: int, given: PromptSettings, config: Any, max_length: int
+    prompts: list[Ids], n: int | None, given: PromptSettings, config: Any, max_length: int
 ) -> list[Request]:
     """`n` requests for each prompt in turn."""
+    n = getattr(config, "num_return_sequences", None) or 1 if n is None else n
     check_size("n", n)
     columns = [_for_each(name, x, len(prompts)) for name, x in given._asdict().items()]
     rows = [PromptSettings(*row) for row in zip(*columns, strict=True)]
@@ -98,13 +100,14 @@ def make_requests(
                 max_new_tokens=counts[i],
                 sampling=sampling,
                 seed=int.from_bytes(digest) + sample,
+                constraint=row.constraint,
             )
             requests.append(request)
     return requests
 
 
 def _for_each(name: str, value: Any, count: int) -> Sequence[Any]:
-    if isinstance(value, (torch.Tensor, np.ndarray)):
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
         value = value.tolist()
     if not isinstance(value, (list, tuple, range)):
         return [value] * count

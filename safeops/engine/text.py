@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from safeops.engine.prompts import special_tokens
+from safeops._tokenizers import UNFINISHED, special_tokens
 
-UNFINISHED = "\ufffd"  # what a part of a character decodes to
 MAX_UNFINISHED = 256  # tokens that may wait for the rest of a character
 
 

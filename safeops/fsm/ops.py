@@ -12,8 +12,14 @@ from torch import Tensor
 from safeops._backend import use_triton
 from safeops._ops import define_op
 from safeops.fsm import torch_scan
-from safeops_kernels.args import MarkerMachine, TableMachine, TokenBatch, pack_step
-from safeops_kernels.limits import marker_obstacle
+from safeops_kernels.args import (
+    MOST_SCANNED_STATES,
+    MarkerMachine,
+    TableMachine,
+    TokenBatch,
+    pack_step,
+)
+from safeops_kernels.limits import marker_obstacle, walk_obstacle
 
 OUTSIDE, HEADER, HEADER_NEWLINE, BODY, CLOSED = range(5)
 # Each state has a row. The columns are for start, end, newline and other tokens.
@@ -70,18 +76,40 @@ def check_states(machine: TableMachine | MarkerMachine, state: Tensor | None) ->
         return
     if (wrong := state[(state < 0) | (state >= machine.states)]).numel() > 0:
         raise ValueError(
-            f"The states to continue from must be from 0 to {machine.states - 1}, got "
+            f"The states must be from 0 to {machine.states - 1}, got "
             f"{wrong.unique()[:8].tolist()}. Pass what this machine returned for the tokens before."
         )
 
 
-def _select_backend(backend: str, device: torch.device, markers: Markers) -> FSMBackend:
-    ids = len(markers.start_ids) + len(markers.end_ids) + len(markers.newline_ids)
-    if not use_triton(backend, device, marker_obstacle(ids)):
+def _select_backend(
+    backend: str, tokens: Tensor, machine: TableMachine | MarkerMachine
+) -> FSMBackend:
+    if isinstance(machine, MarkerMachine):
+        obstacle = marker_obstacle(sum(map(len, machine.ids)))
+    else:
+        obstacle = walk_obstacle(tokens.shape[1]) if machine.states > MOST_SCANNED_STATES else None
+    if not use_triton(backend, tokens.device, obstacle):
         return torch_scan
     from safeops_kernels.fsm import launch
 
     return launch
+
+
+@define_op(
+    "allowed_tokens(Tensor states, Tensor transitions, Tensor token_classes, SymInt dead) "
+    "-> Tensor",
+    fake=lambda states, transitions, token_classes, dead: states.new_empty(
+        (*states.shape, token_classes.shape[0]), dtype=torch.bool
+    ),
+)
+def allowed_tokens(states: Tensor, transitions: Tensor, token_classes: Tensor, dead: int) -> Tensor:
+    """It is plain PyTorch on every device. On CUDA, a state that is out of range allows nothing."""
+    machine = TableMachine(transitions, token_classes, 0)
+    check_states(machine, states)
+    flat = states.reshape(-1)
+    known = flat.clamp(0, machine.states - 1)
+    of_classes = (transitions[known].int() != dead) & (known == flat)[:, None]
+    return of_classes.index_select(1, token_classes).view(*states.shape, len(token_classes))
 
 
 def _new_outputs(batch: TokenBatch, tables: Tables, *_: object) -> list[Tensor]:
@@ -103,12 +131,12 @@ def token_fsm(
 
     The schema's name for `batch.starts` is `count`, so it is passed apart.
     """
-    selected = _select_backend(backend, batch.tokens.device, markers)
     machine: TableMachine | MarkerMachine
     if tables.transitions is None or tables.token_classes is None:
         machine = marker_machine(markers)
     else:
         machine = TableMachine(tables.transitions, tables.token_classes, tables.start)
+    selected = _select_backend(backend, batch.tokens, machine)
     check_states(machine, batch.state)
     if batch.tokens.numel() == 0:
         return _new_outputs(batch, tables)

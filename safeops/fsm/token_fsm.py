@@ -1,7 +1,7 @@
 """`TokenFSM`, a user's own state machine, and the checks on tokens that all machines share."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -11,9 +11,9 @@ from torch import Tensor
 from safeops._backend import Backend, Device, check_backend
 from safeops._checks import check_device, check_size, check_tensor
 from safeops._compat import ModuleWithTables
-from safeops.fsm import ops
+from safeops.fsm import constraints, ops
 from safeops.fsm.tabulate import MAX_STATES, tabulate
-from safeops_kernels.args import TokenBatch
+from safeops_kernels.args import MOST_SCANNED_STATES, TokenBatch
 
 MAX_LISTED_ID = 2**24 - 1  # from_step makes a table with an entry for every id up to the largest
 _SIGNED_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8)
@@ -28,18 +28,22 @@ class TokenFSM(ModuleWithTables):
     [1, 1, 0, 1, 1]
 
     Args:
-        transitions: The transition table, `[states, classes]`, for up to 256 states. An entry is
-            the state that follows a token of that class.
+        transitions: The transition table, `[states, classes]`, for up to 32,767 states. An entry
+            is the state that follows a token of that class.
         token_classes: `[vocabulary]`, each id's class. Ids outside it are class 0.
         start: The state before the first token, and after a reset.
+        dead: A state that nothing leaves. `allowed` gives the tokens that don't lead there.
         device: By default, that of `transitions`.
 
     Attributes:
         transitions, token_classes: Copies of the tables. They are no part of a `state_dict`.
         states: What each number stands for, in a machine made by `from_step`.
+        eos_token_ids: The end tokens, in a machine made from a regex or a schema.
     """
 
     tables = ("_steps", "token_classes")
+    dead: int | None = None
+    eos_token_ids: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -47,6 +51,7 @@ class TokenFSM(ModuleWithTables):
         token_classes: Tensor | Sequence[int],
         start: int = 0,
         *,
+        dead: int | None = None,
         device: Device = None,
         backend: Backend = "auto",
     ) -> None:
@@ -56,12 +61,19 @@ class TokenFSM(ModuleWithTables):
         classes = _as_table("token_classes", token_classes, "vocabulary")
         if len(table) > MAX_STATES:
             raise ValueError(
-                f"transitions must be [states, classes] with up to {MAX_STATES} states, got "
+                f"transitions must be [states, classes] with up to {MAX_STATES:,} states, got "
                 f"{list(table.shape)}."
             )
         _check_entries("transitions", table, "states", table.shape[0])
         _check_entries("token_classes", classes, "classes", table.shape[1])
         check_size("start", start, least=0, most=len(table) - 1)
+        if dead is not None:
+            check_size("dead", dead, least=0, most=len(table) - 1)
+            if len(exits := table[dead][table[dead].long() != dead]):
+                raise ValueError(
+                    f"Nothing may leave the dead state, but {dead} leads to {exits[0]}."
+                )
+            self.dead = int(dead)
         self.start, self.backend = int(start), backend
         self.states: tuple[Any, ...] = tuple(range(len(table)))
 
@@ -70,8 +82,9 @@ class TokenFSM(ModuleWithTables):
         device = table_device(device)
         with torch.inference_mode(False):
             # Transposed, each class's transition is contiguous, which is how the kernels read it.
-            self._steps = table.T.to(device, torch.uint8).contiguous()
-            self.token_classes = classes.to(device, torch.int32).contiguous()
+            dtype = torch.uint8 if len(table) <= MOST_SCANNED_STATES else torch.int16
+            self._steps = torch.empty(table.T.shape, dtype=dtype, device=device).copy_(table.T)
+            self.token_classes = classes.to(device, torch.int32, copy=True).contiguous()
 
     @property
     def transitions(self) -> Tensor:
@@ -85,18 +98,20 @@ class TokenFSM(ModuleWithTables):
         tokens: Iterable[int],
         *,
         other: int | None = -1,
+        dead: Hashable = None,
         device: Device = None,
         backend: Backend = "auto",
     ) -> Self:
         """Tabulate `step(state, token)` for every state that can be reached from `start`.
 
-        States that are all ints from 0 to 255 keep their numbers. Any others are numbered as they
-        are met, and listed in `states`.
+        States that are all ints from 0 to 255 keep their numbers, or to 32,766 if there are more
+        than 256. Any others are numbered as they are met, and listed in `states`.
 
         Args:
             tokens: The ids that `step` tells apart.
             other: The id that `step` is given in place of all the rest. With None, the rest leave
                 the state alone.
+            dead: The state that `step` gives for a token that isn't allowed.
         """
         check_backend(backend)
         ids = _listed_ids(tokens)
@@ -122,10 +137,81 @@ class TokenFSM(ModuleWithTables):
                 "keep their numbers. Results are places in the machine's .states.",
                 stacklevel=2,
             )
-        number = table.states.index(start)
-        fsm = cls(table.transitions, classes, number, device=device, backend=backend)
+        if dead is not None and dead not in table.states:
+            raise ValueError(f"dead must be a state that step reaches, got {dead!r}.")
+        fsm = cls(
+            torch.from_numpy(table.transitions),
+            classes,
+            table.states.index(start),
+            dead=None if dead is None else table.states.index(dead),
+            device=table_device(device),
+            backend=backend,
+        )
         fsm.states = tuple(table.states)
         return fsm
+
+    @classmethod
+    def from_regex(
+        cls,
+        pattern: str,
+        tokenizer: Any,
+        *,
+        vocab_size: int | None = None,
+        eos_token_id: int | Sequence[int] | None = None,
+        device: Device = None,
+        backend: Backend = "auto",
+    ) -> Self:
+        """A machine that allows an end token only where the text so far is a match.
+
+        A match is what `re.fullmatch(pattern, text, re.ASCII)` accepts.
+
+        Args:
+            tokenizer: transformers', byte-level or SentencePiece.
+            vocab_size: The width of `allowed`'s masks. By default, the tokenizer's.
+            eos_token_id: The end tokens. By default, the tokenizer's.
+        """
+        check_backend(backend)
+        tables = constraints.from_regex(pattern, tokenizer, vocab_size, eos_token_id)
+        return cls._from_tables(tables, device, backend)
+
+    @classmethod
+    def from_json_schema(
+        cls,
+        schema: Mapping[str, Any] | str | bytes,
+        tokenizer: Any,
+        *,
+        vocab_size: int | None = None,
+        eos_token_id: int | Sequence[int] | None = None,
+        device: Device = None,
+        backend: Backend = "auto",
+    ) -> Self:
+        """Like `from_regex`, for JSON that is valid under a schema, which is a dict or its JSON."""
+        check_backend(backend)
+        tables = constraints.from_json_schema(schema, tokenizer, vocab_size, eos_token_id)
+        return cls._from_tables(tables, device, backend)
+
+    @classmethod
+    def _from_tables(cls, tables: constraints.Tables, device: Device, backend: Backend) -> Self:
+        fsm = cls(
+            torch.from_numpy(tables.steps).T,
+            torch.from_numpy(tables.classes),
+            tables.start,
+            dead=tables.dead,
+            device=table_device(device),
+            backend=backend,
+        )
+        fsm.eos_token_ids = tuple(tables.ends)
+        return fsm
+
+    def allowed(self, states: Tensor | int) -> Tensor:
+        """Bool `[..., vocabulary]`: the tokens that may come next in each of these states."""
+        if not isinstance(states, Tensor):
+            check_size("states", states, least=0, most=self.transitions.shape[0] - 1)
+            states = self.token_classes.new_full((), states)
+        check_tensor("states", states, TOKEN_DTYPES)
+        check_device("states", states, "the machine", self.token_classes.device)
+        dead = -1 if self.dead is None else self.dead
+        return ops.allowed_tokens(states.long(), self.transitions, self.token_classes, dead)
 
     def forward(
         self,
@@ -215,7 +301,7 @@ def table_device(device: Device) -> torch.device:
 
 
 def _as_table(name: str, table: Any, *axes: str) -> Tensor:
-    """Convert a table to int64 on the CPU, and check that it has these axes."""
+    """Convert a table to a signed dtype on the CPU, and check that it has these axes."""
     try:
         found = torch.as_tensor(table, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -223,13 +309,12 @@ def _as_table(name: str, table: Any, *axes: str) -> Tensor:
     if found.ndim != len(axes) or found.numel() == 0:
         raise ValueError(f"{name} must be [{', '.join(axes)}], not empty, got {list(found.shape)}.")
     check_tensor(name, found, (*TOKEN_DTYPES, torch.bool))
-    return found.long()
+    return found if found.dtype in _SIGNED_DTYPES else found.long()
 
 
 def _check_entries(name: str, table: Tensor, kind: str, count: int) -> None:
-    wrong = (table < 0) | (table >= count)
-    if wrong.any():
-        index = wrong.nonzero()[0].tolist()
+    if int(table.amin()) < 0 or int(table.amax()) >= count:
+        index = ((table < 0) | (table.long() >= count)).nonzero()[0].tolist()
         raise ValueError(
             f"{name} must hold {kind} from 0 to {count - 1}, got {table[tuple(index)].item()} at "
             f"{index}."

@@ -19,6 +19,8 @@ from safeops.hf.subclass import adapt
 from safeops.hf.support import CHANGING_ROPE_TYPES
 
 VIEW = "_safeops_view"  # Under `make_cache`, a base model keeps its view in this attribute.
+# transformers leaves these hooks on a model. They do nothing for us, and would break a graph.
+CHECKPOINTING_HOOK, OUTPUTS_HOOK = "make_inputs_require_grads", "output_capturing_hook"
 EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -26,7 +28,7 @@ def _alias(module: nn.Module, **children: nn.Module) -> Any:
     alias = alias_module(module, **children)
     if not read_forward(module).is_replaced:
         vars(alias).pop("forward", None)  # A wrapper there would call the original.
-    return alias
+    return without_hook(alias, OUTPUTS_HOOK)
 
 
 def make_view(base_model: Any) -> Any:
@@ -57,8 +59,8 @@ def make_view(base_model: Any) -> Any:
         children["rotary_emb"] = rotary = detach_buffers(_alias(rotary))
         rotary.rope_type, rotary.inv_freq = "default", rotary.original_inv_freq
     for name, child in base_model.named_children():
-        if child is base_model.get_input_embeddings():  # Checkpointing's hook breaks a graph.
-            children[name] = without_hook(child, "make_inputs_require_grads")
+        if child is base_model.get_input_embeddings():
+            children[name] = without_hook(child, CHECKPOINTING_HOOK)
     view = alias_module(base_model, **children)
     view.config, view.training = config, False
     vars(view).pop("forward", None)

@@ -111,17 +111,20 @@ def segmenter_inputs(length):
 
 
 class Machines(nn.Module):
-    """One whose steps fit in a word, and one whose steps don't."""
+    """One whose steps fit in a word, one whose steps don't, and one that is walked in order."""
 
     def __init__(self, backend):
         super().__init__()
         self.machines = nn.ModuleList(
             TokenFSM(torch.rand(n, 3).argsort(0), [0, 1, 2, 1], 1, device=DEVICE, backend=backend)
-            for n in (5, 9)
+            for n in (5, 9, 300)
         )
+        table = [[0, 0, 0], [0, 2, 1], [0, 0, 1]]
+        self.constraint = TokenFSM(table, [0, 1, 2, 1], dead=0, device=DEVICE)
 
     def forward(self, tokens, state, mask, reset):
-        return [fsm(tokens, state, mask=mask, reset=reset) for fsm in self.machines]
+        states = [fsm(tokens, state, mask=mask, reset=reset) for fsm in self.machines]
+        return [*states, self.constraint.allowed(states[0] % 3)]
 
 
 def machine_inputs(length):

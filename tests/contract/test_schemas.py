@@ -39,6 +39,8 @@ SCHEMAS = [
     "token_fsm(Tensor tokens, Tensor? transitions, Tensor? token_classes, SymInt start, "
     "Tensor? state, Tensor? mask, Tensor? reset, SymInt[] start_ids, SymInt[] end_ids, "
     "SymInt[] newline_ids, Tensor? count, bool include_prefix, str backend) -> Tensor[]",
+    "allowed_tokens(Tensor states, Tensor transitions, Tensor token_classes, SymInt dead) "
+    "-> Tensor",
     "loop_blocks(SymInt length, int unroll, Device device) -> Tensor",
     "loop_require_grad(Tensor x) -> Tensor",
     "state_recur(Tensor(a0!) states, Tensor(a1!) next_positions, Tensor(a2!) fault, Tensor q, "

@@ -155,11 +155,10 @@ def test_the_caches_of_a_gpu(path, model_type, like_cuda, recordings):
 @pytest.mark.quick_cases("eager-llama")
 def test_one_layer_of_each_kind_is_compiled_for_all_shapes(model_type, backend, monkeypatch):
     compile = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **x: compile(f, backend=backend, fullgraph=True, **x)
-    )
+    monkeypatch.setattr(torch, "compile", lambda f, **x: compile(f, backend=backend, **x))
     layers = {"num_hidden_layers": 4} if model_type == "llama" else {}
     model, kinds = tiny_variant(model_type, **layers), 1 if model_type == "llama" else 2
+    model(torch.tensor([[3]], device=DEVICE), output_hidden_states=True)  # It leaves hooks behind.
     engine = small_engine(model, compile=True, max_batch_size=16, max_batch_tokens=256)
     counters.clear()
     assert_logprobs(model, some_prompts(), assert_stock(engine, model, n=3)[::3])

@@ -1,15 +1,17 @@
 """`Engine`, `Decoder` and `make_cache` take models as training leaves them, and change nothing."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from safeops import Engine
+from safeops.engine.models import can_be_recorded
 from safeops.hf import Decoder, make_cache, use_linear_attention
 from tests.engine.stock import assert_logprobs, assert_stock, small_engine, some_prompts
-from tests.helpers import DEVICE, assert_near, tiny_model
+from tests.helpers import DEVICE, assert_near, tiny_model, tiny_variant
 
 pytest.importorskip("transformers")
 
@@ -183,6 +185,60 @@ def test_a_recording_never_outlives_what_it_recorded(recordings):
     check()
     model.double()
     check()
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+
+
+@pytest.mark.parametrize("part", ["mlp", "self_attn.q_proj"])
+@pytest.mark.quick_cases("mlp")
+def test_a_hooked_layer_does_not_get_another_layers_graph(part, traced_only):
+    model, prompts = tiny_model(), some_prompts()[:2]
+    model.model.layers[1].get_submodule(part).register_forward_hook(lambda _, args, out: -out)
+    engine = small_engine(model, compile=True)
+    assert_logprobs(model, prompts, assert_stock(engine, model, prompts))
+
+
+def test_a_layer_with_a_graph_break_runs_uncompiled(traced_only):
+    model, prompts = with_adapter(tiny_model(), use_dora=True).eval(), some_prompts()[:2]
+    with pytest.warns(UserWarning, match="layers uncompiled") as caught:
+        completions = small_engine(model, compile=True).generate(prompts, max_new_tokens=4)
+    assert sum("uncompiled" in str(x.message) for x in caught) == 1
+    assert_logprobs(model, prompts, completions)
+
+
+def test_what_needs_the_host_is_not_recorded_by_default():
+    model = tiny_model()
+    model.gradient_checkpointing_enable()
+    model(torch.tensor([[3]], device=DEVICE), output_hidden_states=True)
+    assert can_be_recorded(model)
+    with model.model.layers[1].mlp.register_forward_hook(lambda *_: None):
+        assert not can_be_recorded(model)
+    assert can_be_recorded(with_adapter(model))
+    assert not can_be_recorded(with_adapter(tiny_model(), trainable_token_indices=[3]))
+    solving = {"oft_block_size": 8, "use_cayley_neumann": False}
+    assert not can_be_recorded(with_adapter(tiny_model(), "OFTConfig", **solving))
+    assert not can_be_recorded(tiny_variant("mixtral"))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_train_and_eval_during_a_stream(training):
+    model = tiny_variant("gpt2", resid_pdrop=0.5)
+    engine, options = small_engine(model), {"max_new_tokens": 9, "eos_token_id": []}
+    expected = engine.generate([[5, 6]], **options)[0].logprobs
+    model.train(not training)
+    first = next(stream := engine.stream([[5, 6]], **options))
+    model.train(training)
+    assert [x.logprob for x in (first, *stream)] == expected
+    assert {module.training for module in model.modules()} == {training}
+
+
+def test_n_comes_from_the_generation_config():
+    model = tiny_model()
+    model.generation_config.update(do_sample=True, num_return_sequences=3)
+    assert [len(small_engine(model).generate([[5]], n=n)) for n in (None, 1)] == [3, 1]
 
 
 def test_a_peft_models_own_generation_config():

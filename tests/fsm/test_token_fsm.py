@@ -48,9 +48,11 @@ def small_tiles(monkeypatch):
         monkeypatch.setattr("safeops_kernels.fsm.launch.COMPOSE_TILE", 2**14)
 
 
-@pytest.mark.quick_cases("*-torch", "state*-6-triton", "*-7-triton", "plain-256-triton")
+@pytest.mark.quick_cases(
+    "*-torch", "state*-6-triton", "*-7-triton", "plain-256-triton", "st*-257-triton"
+)
 @every_backend
-@pytest.mark.parametrize("states", [1, 2, 6, 7, 16, 100, 256])
+@pytest.mark.parametrize("states", [1, 2, 6, 7, 16, 100, 256, 257, 32_767])
 @pytest.mark.parametrize("options", [False, True], ids=["plain", "state,mask,reset"])
 def test_long_rows(backend, states, options, small_tiles):
     fsm, tokens = (
@@ -201,11 +203,56 @@ def test_from_step_and_unlisted_ids():
     assert TokenFSM.from_step(step, 0, [3], other=4)(tokens).tolist() == [1, 3, 0, 2]
 
 
-def test_from_step_stops_past_256_states():
-    full = TokenFSM.from_step(lambda state, _: (state + 1) % 256, 0, [])
-    assert full(torch.zeros(256, dtype=torch.int64))[-2:].tolist() == [255, 0]
-    with pytest.raises(ValueError, match=r"256 states.*step\(255, -1\) gave another, 256"):
-        TokenFSM.from_step(lambda state, _: state + 1, 0, [])
+@pytest.mark.parametrize("states", [256, 32_767])
+def test_from_step_keeps_the_numbers_of_a_full_machine(states):
+    full = TokenFSM.from_step(lambda state, _: (state - 1) % states, 0, [])
+    assert full(torch.zeros(3, dtype=torch.int64), 1).tolist() == [0, states - 1, states - 2]
+
+
+def test_from_step_keeps_a_machine_of_few_large_ints_small():
+    with pytest.warns(UserWarning, match="from 0 to 9000"):
+        assert TokenFSM.from_step(lambda state, _: 9000 - state, 0, []).states == (0, 9000)
+
+
+@pytest.mark.parametrize("kind", ["counter", "history", "late counter"])
+def test_from_step_refuses_too_many_states_after_few_calls(kind):
+    calls, vocabulary = [], 5000
+
+    def step(state, token):
+        calls.append(token)
+        if kind == "history":
+            return state * 100 + token % 100
+        if kind == "late counter" and state < 3:
+            return state + (token == state)
+        return state + (token == 4000)
+
+    with pytest.raises(ValueError, match=r"32,767 states.*gave another"):
+        TokenFSM.from_step(step, 0, range(vocabulary))
+    assert len(calls) < 5 * 32_767
+
+
+def test_allowed_gives_the_tokens_that_avoid_the_dead_state():
+    def step(state, token):  # 1 and 2 take turns
+        return {("one", 1): "two", ("two", 2): "one"}.get((state, token), "no")
+
+    fsm = TokenFSM.from_step(step, "one", [1, 2, 3], dead="no", device=DEVICE)
+    states = fsm(torch.tensor([[1, 2, 2]], device=DEVICE))
+    assert fsm.allowed(states).tolist() == [[[0, 0, 1, 0], [0, 1, 0, 0], [0, 0, 0, 0]]]
+    assert fsm.allowed(fsm.start).tolist() == [0, 1, 0, 0]
+    assert fsm.allowed(states[:0]).shape == (0, 3, 4)
+    assert TokenFSM([[255]] * 256, [0, 0]).allowed(0).all()  # It has no dead state.
+    with pytest.raises(ValueError, match="dead must be a state that step reaches"):
+        TokenFSM.from_step(step, "one", [1], dead="never")
+
+
+@pytest.mark.parametrize("wrong", [-1, 2, 2**32])
+def test_allowed_for_a_state_that_is_no_state(wrong, monkeypatch):
+    fsm, states = TokenFSM([[0], [1]], [0], dead=0, device=DEVICE), torch.tensor([1, wrong])
+    if DEVICE == "cpu":
+        with pytest.raises(ValueError, match=rf"from 0 to 1, got \[{wrong}\]"):
+            fsm.allowed(states)
+        monkeypatch.setattr("safeops.fsm.ops.check_states", lambda *_: None)  # as on a GPU
+    assert fsm.allowed(states.to(DEVICE)).tolist() == [[True], [False]]
 
 
 @pytest.mark.parametrize(
@@ -233,7 +280,8 @@ def test_bad_steps(step, tokens, error, message):
         ({"transitions": [[0, 1], [1]]}, TypeError, "lists of ints"),
         ({"transitions": [[0.0, 1.0]]}, TypeError, "transitions must be int64 or"),
         ({"transitions": [0, 1]}, ValueError, r"\[states, classes\]"),
-        ({"transitions": [[0, 0]] * 257}, ValueError, "up to 256 states"),
+        ({"transitions": [[0, 0]] * 2**15}, ValueError, "up to 32,767 states"),
+        ({"dead": 1}, ValueError, "Nothing may leave the dead state, but 1 leads to 0"),
         ({"token_classes": [0, 2]}, ValueError, r"classes from 0 to 1, got 2 at \[1\]"),
         ({"token_classes": []}, ValueError, "not empty"),
         ({"start": 2}, ValueError, "start must be at most 1"),

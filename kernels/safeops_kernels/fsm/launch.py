@@ -1,18 +1,26 @@
 """The Triton back end of the state machines, which chooses kernels, tiles and grids.
 
-A machine with few states takes `packed_scan.py`, and any other takes `chunk_scan.py`.
+A machine with few states takes `packed_scan.py`, and any other takes `chunk_scan.py`. For one with
+very many, each row is a single chunk.
 """
 
 import torch
 from torch import Tensor
 
-from safeops_kernels.args import MOST_PACKED_STATES, MarkerMachine, TableMachine, TokenBatch
+from safeops_kernels.args import (
+    MOST_PACKED_STATES,
+    MOST_SCANNED_STATES,
+    MarkerMachine,
+    TableMachine,
+    TokenBatch,
+)
 from safeops_kernels.common import hardware
 from safeops_kernels.common.hardware import cdiv, next_power_of_2
 from safeops_kernels.common.launch import launcher
 from safeops_kernels.fsm.chunk_scan import fsm_chunk_compose, fsm_chunk_walk
 from safeops_kernels.fsm.packed_scan import Outputs, fsm_packed_scan
 from safeops_kernels.fsm.token_io import Inputs
+from safeops_kernels.limits import MAX_TOKENS
 
 # The packed scan takes the first of these (tokens a block, warps) that holds a row, or the last.
 PACKED_TILES = ((256, 1), (4096, 8), (2048, 4))
@@ -121,9 +129,10 @@ def _chunk_scan(machine: TableMachine, batch: TokenBatch, out: Tensor) -> None:
 def _scan_level(machine: TableMachine, inputs: Inputs, state: Tensor | None, out: Tensor) -> None:
     """Each level of the recursion has one token for every chunk of the level before."""
     rows, length = out.shape
-    chunks = cdiv(length, CHUNK)
+    chunk = CHUNK if machine.states <= MOST_SCANNED_STATES else MAX_TOKENS
+    chunks = cdiv(length, chunk)
     sizes = {"start": machine.start, "S": machine.states, "B": rows, "T": length}
-    options = {"CHUNK": CHUNK, "UNROLL": UNROLL, "num_warps": 1}
+    options = {"CHUNK": chunk, "UNROLL": UNROLL, "num_warps": 1}
     chunk_states = None
     if chunks > 1:
         width = next_power_of_2(machine.states)

@@ -62,7 +62,9 @@ class ChatSegmenter(ModuleWithTables):
             self.pad_token_id = int(pad_token_id)
         self.format, self.roles = format, format.role_names
         states, transitions, classes = machine.build(format, texts)
-        self._fsm = TokenFSM(transitions, classes, device=device, backend=backend)
+        self._fsm = TokenFSM(
+            torch.from_numpy(transitions), classes, device=table_device(device), backend=backend
+        )
         numbers = {None: -1} | {role: n for n, role in enumerate(self.roles)}
         meanings = [(numbers[machine.role_of(x)], x.part, x.opens) for x in states]
         with torch.inference_mode(False):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safeops._tokenizers import decode, token_texts
 from safeops.fsm.chat.formats import KNOWN_FORMATS, STANDARD_ROLES, ChatFormat
 from safeops.fsm.chat.machine import ChatPart
 from safeops.fsm.chat.segments import ChatSegments
@@ -25,19 +26,10 @@ BY_HAND = (
 )
 
 
-def decode(tokenizer: Any, ids: Sequence[int] | Sequence[Sequence[int]]) -> Any:
-    return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-
 def read_texts(tokenizer: Any, chat_format: ChatFormat) -> list[str]:
     """List each id's text, as it reads in the middle of a line."""
     vocabulary = tokenizer.get_vocab()
-    # Alone, a token may lose its leading space.
-    anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
-    ids, skip = sorted(set(vocabulary.values())), len(decode(tokenizer, anchor))
-    texts = [""] * (ids[-1] + 1)
-    for n, text in zip(ids, decode(tokenizer, [[*anchor, n] for n in ids]), strict=True):
-        texts[n] = text[skip:]
+    texts = token_texts(tokenizer, vocabulary)
     for marker in chat_format.markers:
         if marker in vocabulary:
             texts[vocabulary[marker]] = marker

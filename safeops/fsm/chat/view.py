@@ -8,9 +8,9 @@ import torch
 from rich.text import Text
 from torch import Tensor
 
+from safeops._tokenizers import decode
 from safeops.fsm.chat.machine import ChatPart
 from safeops.fsm.chat.segments import ChatSegments
-from safeops.fsm.chat.template import decode
 
 COLOURS = ("yellow", "cyan", "green", "magenta", "red", "blue")
 

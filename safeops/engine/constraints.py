@@ -1,0 +1,132 @@
+"""Keeps a call's constraints on the device, where the sampler applies them without the host.
+
+All the machines' tables lie in two buffers, and each row of a step says where its own are. So
+other machines need no new graph, unless they outgrow the buffers.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from safeops.engine.requests import Request
+from safeops.engine.text import Detokenizer
+from safeops.fsm import TokenFSM
+
+
+class Capacity(NamedTuple):
+    machines: int
+    entries: int  # of their transition tables together
+    classes: int  # of any one
+
+
+class Place(NamedTuple):
+    """Where a machine is in the buffers. The default is one that allows every token."""
+
+    number: int = 0
+    offset: int = 0
+    classes: int = 1
+
+
+def distinct_machines(
+    requests: list[Request], vocab_size: int, ends: list[int], detokenizer: Detokenizer | None
+) -> list[TokenFSM]:
+    """List a call's constraints, and refuse one that it couldn't keep to."""
+    found: dict[int, TokenFSM] = {}
+    for request in requests:
+        if (machine := request.constraint) is not None and id(machine) not in found:
+            whose = f"The constraint for prompt {request.prompt_index}"
+            _check(machine, whose, vocab_size, ends, detokenizer.stops if detokenizer else [])
+            found[id(machine)] = machine
+    return list(found.values())
+
+
+def _check(machine: Any, whose: str, vocab_size: int, ends: list[int], stops: list[str]) -> None:
+    if not isinstance(machine, TokenFSM):
+        raise TypeError(
+            f"{whose} must be a TokenFSM, got {type(machine).__name__}. Make one with "
+            "TokenFSM.from_regex or TokenFSM.from_json_schema."
+        )
+    if machine.dead is None:
+        raise ValueError(f"{whose} has no dead state, so it forbids nothing. Build it with dead=.")
+    if stops:
+        raise ValueError(f"{whose} can't go with stop strings, which would cut its text short.")
+    if not machine.eos_token_ids:
+        return
+    if not ends:
+        raise ValueError(f"{whose} needs an end token. Pass eos_token_id.")
+    # In a machine that was built from text, class 0 is never allowed.
+    classes = machine.token_classes.cpu()
+    if classes[vocab_size:].any():
+        raise ValueError(
+            f"{whose} allows ids beyond the model's {vocab_size}. Build it from the model's own "
+            "tokenizer, with vocab_size=."
+        )
+    for id in ends:
+        if id < len(classes) and classes[id] and id not in machine.eos_token_ids:
+            raise ValueError(
+                f"{whose} reads the end token {id} as text. Build it with eos_token_id={ends}."
+            )
+
+
+def capacity_for(machines: Sequence[TokenFSM], *, roomy: bool) -> Capacity:
+    """Recorded steps get room to spare, for the machines of later calls."""
+    needed = Capacity(
+        1 + len(machines),
+        1 + sum(x.transitions.numel() for x in machines),
+        max(x.transitions.shape[1] for x in machines),
+    )
+    if not roomy:
+        return needed
+    pairs = zip(needed, Capacity(16, 2**23, 2**12), strict=True)
+    return Capacity(*(max(1 << (n - 1).bit_length(), least) for n, least in pairs))
+
+
+class Constraints:
+    def __init__(self, capacity: Capacity, slots: int, vocab: int, device: torch.device) -> None:
+        self.capacity, self._places = capacity, dict[TokenFSM | None, Place]()
+        # The next state, or −1 for the dead one. Each state's row is contiguous.
+        self._table = torch.zeros(
+            capacity.entries + capacity.classes, dtype=torch.int16, device=device
+        )
+        self._classes = torch.zeros(capacity.machines, vocab, dtype=torch.int32, device=device)
+        self._states = torch.zeros(slots, dtype=torch.int64, device=device)
+        self._columns = torch.arange(capacity.classes, device=device)
+
+    def load(self, machines: Sequence[TokenFSM], ends: list[int]) -> None:
+        """The call's end tokens take the place of each machine's own."""
+        self._places, offset, device = {None: Place()}, 1, self._table.device
+        for number, machine in enumerate(machines, 1):
+            transitions = machine.transitions
+            table = self._table[offset : offset + transitions.numel()].view(transitions.shape)
+            table.masked_fill_(table.copy_(transitions).eq(machine.dead or 0), -1)
+            given, classes = machine.token_classes.to(device), self._classes[number].zero_()
+            classes[: len(given)] = given[: len(classes)]
+            if own := list(machine.eos_token_ids):
+                classes[own], classes[ends] = 0, given[own[0]]
+            self._places[machine] = Place(number, offset, transitions.shape[1])
+            offset += transitions.numel()
+
+    def row(self, request: Request | None, *, is_new: bool) -> tuple[int, ...]:
+        """Its machine's place, and its state, or −1 if the slot has that from the last step."""
+        if request is None or (machine := request.constraint) is None:
+            return *Place(), 0
+        state = machine.start if is_new else -1
+        if is_new and request.tokens:  # It was preempted.
+            tokens = torch.tensor(request.tokens, device=machine.token_classes.device)
+            state = int(machine(tokens)[-1])
+        return *self._places[machine], state
+
+    def following(self, rows: Tensor, slots: Tensor) -> Tensor:
+        """`[rows, classes]`: the state that each class of tokens leads to."""
+        _, offset, classes, given = rows.unbind(1)
+        states = torch.where(given < 0, self._states[slots], given)
+        return self._table[(offset + states * classes)[:, None] + self._columns]
+
+    def forbidden(self, rows: Tensor, following: Tensor) -> Tensor:
+        return (following < 0).gather(1, self._classes[rows[:, 0]])
+
+    def advance(self, rows: Tensor, following: Tensor, slots: Tensor, tokens: Tensor) -> None:
+        classes = self._classes[rows[:, 0], tokens]
+        self._states[slots] = following.gather(1, classes[:, None])[:, 0].long().clamp(min=0)
