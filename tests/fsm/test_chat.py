@@ -64,7 +64,7 @@ def trained_text(name, tokens, *roles, **flags):
 def test_labels_match_character_offsets(name, chat):
     tokens, role, part, turn = tensor(label_by_offsets(name, CHATS[chat])).T
     found = segmenter(name)(tokens)
-    assert segmenter(name).format.name == name.replace("SmolLM2", "ChatML")
+    assert set(segmenter(name).format.markers) <= set(STYLES.get(name, STYLES["ChatML"]).special)
     assert [x.tolist() for x in found[:3]] == [x.tolist() for x in (role, part, turn)]
     assert not found.document.any()  # neither a turn's end nor an end of text ends a document
     assert found.position.tolist() == list(range(len(tokens)))
@@ -389,11 +389,11 @@ BY_HAND = {
 
 
 @pytest.mark.parametrize(("turn", "described"), BY_HAND.values(), ids=BY_HAND)
-def test_an_unknown_format_is_refused_until_described(turn, described):
+@pytest.mark.parametrize("by_hand", [True, False], ids=["described", "inferred"])
+def test_other_formats(turn, described, by_hand):
     tokenizer = build_tokenizer(each_message(turn), described.markers)
-    with pytest.raises(ValueError, match=r"Describe the format by hand.*ChatFormat\(start="):
-        ChatSegmenter.from_tokenizer(tokenizer)
-    chat = pickle.loads(pickle.dumps(ChatSegmenter.from_tokenizer(tokenizer, described)))
+    chat = ChatSegmenter.from_tokenizer(tokenizer, described if by_hand else None)
+    chat = pickle.loads(pickle.dumps(chat))
     tokens = tokenizer.apply_chat_template(SIMPLE, return_tensors="pt").input_ids[0]
     trained = tokenizer.decode(tokens[chat.loss_mask(tokens)])
     assert trained == SIMPLE[1]["content"] + described.end
@@ -413,8 +413,6 @@ def test_a_format_that_would_train_too_much_is_refused(header):
 def test_tokenizers_that_cant_be_served():
     with pytest.raises(ValueError, match="no chat template"):
         ChatSegmenter.from_tokenizer(build_tokenizer(None, ()))
-    with pytest.raises(ValueError, match=r"must be one token.*'<\|im_end\|>'"):
-        ChatSegmenter.from_tokenizer(build_tokenizer(STYLES["ChatML"].template, ["<|im_start|>"]))
     with pytest.raises(ValueError, match="custom format doesn't fit"):
         ChatSegmenter.from_tokenizer(load_tokenizer("Gemma"), ChatFormat("<bos>", "<end_of_turn>"))
     with pytest.raises(TypeError, match="must be a transformers tokenizer, got str"):
@@ -428,6 +426,9 @@ def test_tokenizers_that_cant_be_served():
         ({"end": ()}, TypeError, "end must be a token's text"),
         ({"header_end": ">"}, ValueError, "no other meaning"),
         ({"tokens_after_header": -1}, ValueError, "from 0 to 8"),
+        ({"spoken": "["}, ValueError, "must be a start marker"),
+        ({"resume": ">"}, ValueError, "no other meaning"),
+        ({"prefills": ("<think>",)}, TypeError, "tuples of tokens' texts"),
         ({"roles": ["bot"]}, TypeError, "must map headers to roles"),
         ({"roles": {"the bot": "assistant"}}, ValueError, "one word"),
     ],

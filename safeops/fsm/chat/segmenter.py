@@ -4,8 +4,10 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from safeops._backend import Backend, Device, check_backend
 from safeops._checks import check_device, check_size, check_tensor
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 IGNORED_LABEL = -100
 Roles = str | Sequence[str]
+Ids = Tensor | list[int] | list[list[int]]
 
 
 class ChatSegmenter(ModuleWithTables):
@@ -28,6 +31,8 @@ class ChatSegmenter(ModuleWithTables):
 
     Its methods take tokens `[batch, time]` or `[time]`, and two optional tensors like them.
     `attention_mask` is false or 0 for padding. `document_starts` is True where a new chat begins.
+    All may be lists instead, whose rows can differ in length. Masks, labels and counts are then
+    lists too.
 
     Args:
         texts: Each id's text.
@@ -66,7 +71,8 @@ class ChatSegmenter(ModuleWithTables):
             torch.from_numpy(transitions), classes, device=table_device(device), backend=backend
         )
         numbers = {None: -1} | {role: n for n, role in enumerate(self.roles)}
-        meanings = [(numbers[machine.role_of(x)], x.part, x.opens) for x in states]
+        labels = zip(map(machine.label, states), states, strict=True)
+        meanings = [(numbers[role], part, x.opens) for (role, part), x in labels]
         with torch.inference_mode(False):
             table = torch.tensor(meanings, dtype=torch.int32, device=table_device(device))
             # [3, states]: the role, the part, and whether a turn just opened.
@@ -84,7 +90,7 @@ class ChatSegmenter(ModuleWithTables):
         """Build one for a transformers tokenizer, and check it on the tokenizer's chat template.
 
         Args:
-            format: Needed unless the template is ChatML, Llama 3 or Gemma.
+            format: By default, it is worked out from the template.
         """
         check_backend(backend)
         has_template = template.has_template(tokenizer)
@@ -100,13 +106,16 @@ class ChatSegmenter(ModuleWithTables):
 
     def forward(
         self,
-        tokens: Tensor,
+        tokens: Ids,
         *,
-        attention_mask: Tensor | None = None,
-        document_starts: Tensor | None = None,
+        attention_mask: Ids | None = None,
+        document_starts: Ids | None = None,
         previous: ChatSegments | None = None,
     ) -> ChatSegments:
         """Label each token. To go on with a chat, pass the result so far as `previous`."""
+        if isinstance(tokens, list):
+            tokens, flags = self._from_lists(tokens, attention_mask, document_starts)
+            return self.forward(tokens, **flags, previous=previous)
         real, starts = _read_flags(tokens, attention_mask, document_starts)
         carry = _read_carry(previous, tokens)
         state, turns_before, documents_before, tokens_before = carry[..., None].unbind(-2)
@@ -131,13 +140,16 @@ class ChatSegmenter(ModuleWithTables):
 
     def loss_mask(
         self,
-        tokens: Tensor,
+        tokens: Ids,
         roles: Roles = ("assistant",),
         *,
-        attention_mask: Tensor | None = None,
-        document_starts: Tensor | None = None,
-    ) -> Tensor:
+        attention_mask: Ids | None = None,
+        document_starts: Ids | None = None,
+    ) -> Any:
         """True for the body and the end token of these roles' turns. It is not shifted."""
+        if isinstance(tokens, list):
+            ids, flags = self._from_lists(tokens, attention_mask, document_starts)
+            return _as_lists(self.loss_mask(ids, roles, **flags), tokens)
         real, starts = _read_flags(tokens, attention_mask, document_starts)
         role, part, _ = self._meanings
         wanted = torch.zeros_like(role, dtype=torch.bool)
@@ -151,16 +163,19 @@ class ChatSegmenter(ModuleWithTables):
 
     def labels(
         self,
-        tokens: Tensor,
+        tokens: Ids,
         roles: Roles = ("assistant",),
         *,
-        attention_mask: Tensor | None = None,
-        document_starts: Tensor | None = None,
-    ) -> Tensor:
+        attention_mask: Ids | None = None,
+        document_starts: Ids | None = None,
+    ) -> Any:
         """The tokens as int64, with −100 outside `loss_mask`. They are not shifted.
 
         Uncompiled on the CPU, it warns of rows that have nothing to train on.
         """
+        if isinstance(tokens, list):
+            ids, flags = self._from_lists(tokens, attention_mask, document_starts)
+            return _as_lists(self.labels(ids, roles, **flags), tokens)
         flags = {"attention_mask": attention_mask, "document_starts": document_starts}
         trained = self.loss_mask(tokens, roles, **flags)
         if tokens.is_cpu and not torch.compiler.is_compiling():
@@ -174,34 +189,63 @@ class ChatSegmenter(ModuleWithTables):
 
     def count_trainable(
         self,
-        tokens: Tensor,
+        tokens: Ids,
         roles: Roles = ("assistant",),
         *,
-        attention_mask: Tensor | None = None,
-        document_starts: Tensor | None = None,
-    ) -> Tensor:
+        attention_mask: Ids | None = None,
+        document_starts: Ids | None = None,
+    ) -> Any:
         """How many tokens of each row `loss_mask` covers."""
+        if isinstance(tokens, list):
+            ids, flags = self._from_lists(tokens, attention_mask, document_starts)
+            return self.count_trainable(ids, roles, **flags).tolist()
         flags = {"attention_mask": attention_mask, "document_starts": document_starts}
         return self.loss_mask(tokens, roles, **flags).sum(-1)
 
     def render(
         self,
-        tokens: Tensor,
+        tokens: Ids,
         tokenizer: Any,
         roles: Roles = ("assistant",),
         *,
-        attention_mask: Tensor | None = None,
-        document_starts: Tensor | None = None,
+        attention_mask: Ids | None = None,
+        document_starts: Ids | None = None,
     ) -> "Text":
         """For `rich.print`: the text in a colour for each role, underlined where it is trained."""
         from safeops.fsm.chat import view
 
         flags = {"attention_mask": attention_mask, "document_starts": document_starts}
+        if isinstance(tokens, list):
+            tokens, flags = self._from_lists(tokens, attention_mask, document_starts)
         found, trained = self(tokens, **flags), self.loss_mask(tokens, roles, **flags)
         return view.render(tokenizer, self.roles, tokens, found, trained)
 
     def extra_repr(self) -> str:
         return self.format.name
+
+    def _from_lists(
+        self, tokens: list[Any], mask: Any, starts: Any
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Make tensors of them, with any short rows padded and masked."""
+        device, shape = self._meanings.device, _row_lengths(tokens)
+
+        def convert(name: str, x: Any) -> Any:
+            if not isinstance(x, list):
+                return x
+            if _row_lengths(x) != shape:
+                raise ValueError(f"{name} must have an entry for each of tokens.")
+            rows = [as_ids(x)] if isinstance(shape, int) else list(map(as_ids, x))
+            padded = pad_sequence(rows, batch_first=True).to(device)
+            return padded[0] if isinstance(shape, int) else padded
+
+        ids, mask = convert("tokens", tokens), convert("attention_mask", mask)
+        if isinstance(starts, list):  # Ints stay ints, to be refused as a tensor's are.
+            are_flags = all(np.asarray(x).dtype == bool for x in starts if np.size(x))
+            starts = convert("document_starts", starts).to(torch.bool if are_flags else torch.int64)
+        if mask is None and isinstance(shape, list) and len(set(shape)) > 1:
+            mask = torch.arange(ids.shape[1], device=device) < ids.new_tensor(shape)[:, None]
+            mask &= ids != (-1 if self.pad_token_id is None else self.pad_token_id)
+        return ids, {"attention_mask": mask, "document_starts": starts}
 
     def _unpadded(self, tokens: Tensor, real: Tensor | None) -> Tensor | None:
         """Mask the tokens that the machine reads: by the caller's mask, or else by the pad id."""
@@ -214,6 +258,25 @@ class ChatSegmenter(ModuleWithTables):
         if not names or any(name not in self.roles for name in names):
             raise ValueError(f"roles must be one or more of {list(self.roles)}, got {roles!r}.")
         return [self.roles.index(name) for name in names]
+
+
+def as_ids(ids: Any) -> Tensor:
+    """A row of ints or bools, as int64 on the CPU."""
+    found = torch.as_tensor(ids, device="cpu")
+    if found.is_floating_point() and found.numel():
+        raise TypeError(f"Ids and masks must hold ints, got {found.flatten()[0].item()}.")
+    return found.long()
+
+
+def _row_lengths(rows: list[Any]) -> int | list[int]:
+    """An int if it is one row."""
+    return [len(row) for row in rows] if rows and np.ndim(rows[0]) else len(rows)
+
+
+def _as_lists(x: Tensor, like: list[Any]) -> list[Any]:
+    if isinstance(lengths := _row_lengths(like), int):
+        return x.tolist()
+    return [row[:length] for row, length in zip(x.tolist(), lengths, strict=True)]
 
 
 def _check_format(format: ChatFormat) -> None:
@@ -231,7 +294,7 @@ def _check_pad(pad_token_id: int, texts: Sequence[str], format: ChatFormat) -> N
 
 
 def _read_flags(
-    tokens: Tensor, attention_mask: Tensor | None, document_starts: Tensor | None
+    tokens: Tensor, attention_mask: Any, document_starts: Any
 ) -> tuple[Tensor | None, Tensor | None]:
     check_tokens(tokens)
     return (

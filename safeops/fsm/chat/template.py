@@ -1,24 +1,20 @@
 """Reads a transformers tokenizer's vocabulary and chat template, and checks our labels on it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from safeops._tokenizers import decode, token_texts
-from safeops.fsm.chat.formats import KNOWN_FORMATS, STANDARD_ROLES, ChatFormat
+from safeops._tokenizers import token_texts
+from safeops.fsm.chat import probes
+from safeops.fsm.chat.formats import ASSISTANT, STANDARD_ROLES, ChatFormat
+from safeops.fsm.chat.infer import between, infer_format
 from safeops.fsm.chat.machine import ChatPart
+from safeops.fsm.chat.probes import CHAT, Rendered, Template
 from safeops.fsm.chat.segments import ChatSegments
 
-SYSTEM = [{"role": "system", "content": "Amber rules"}]
-CHAT = [
-    {"role": "user", "content": "Birch asks"},
-    {"role": "assistant", "content": "Cedar answers\nat length"},
-    {"role": "user", "content": "Dune asks"},
-    {"role": "assistant", "content": "Elm answers"},
-]
 BY_HAND = (
     "Describe the format by hand, with the text of its tokens: ChatSegmenter.from_tokenizer("
     'tokenizer, ChatFormat(start="<turn>", end="</turn>", roles={"bot": "assistant"})). If a '
@@ -30,6 +26,8 @@ def read_texts(tokenizer: Any, chat_format: ChatFormat) -> list[str]:
     """List each id's text, as it reads in the middle of a line."""
     vocabulary = tokenizer.get_vocab()
     texts = token_texts(tokenizer, vocabulary)
+    for id, token in tokenizer.added_tokens_decoder.items():
+        texts[id] = token.content
     for marker in chat_format.markers:
         if marker in vocabulary:
             texts[vocabulary[marker]] = marker
@@ -56,54 +54,105 @@ def has_template(tokenizer: Any) -> bool:
 def find_format(tokenizer: Any) -> ChatFormat:
     if not has_template(tokenizer):
         raise ValueError(f"The tokenizer has no chat template to find a format in. {BY_HAND}")
-    text = tokenizer.apply_chat_template(CHAT, tokenize=False)
-    for known in KNOWN_FORMATS:
-        if known.starts[0] in text and known.ends[0] in text:
-            spare = (end for end in known.ends[1:] if end in tokenizer.get_vocab())
-            return replace(known, end=(known.ends[0], *spare))
-    names = ", ".join(known.name for known in KNOWN_FORMATS)
-    raise ValueError(f"The chat template is none of {names}: it gives {text[-200:]!r}. {BY_HAND}")
+    if (found := infer_format(tokenizer)) is None:
+        text = tokenizer.apply_chat_template(CHAT, tokenize=False)
+        raise ValueError(f"No markers of turns were found in {text[-300:]!r}. {BY_HAND}")
+    return found
 
 
-def _find_turns(tokenizer: Any, tokens: Tensor, found: ChatSegments) -> list[tuple[int, str]]:
-    """List the role and body of each turn that ends."""
-    turns = []
-    for end in (found.part == ChatPart.END).nonzero()[:, 0]:
-        body = tokens[(found.turn == found.turn[end]) & (found.part == ChatPart.BODY)]
-        turns.append((int(found.role[end]), decode(tokenizer, body.tolist())))
-    return turns
+class _Label(NamedTuple):
+    role: str | None
+    part: int
+    turn: int
+
+    @property
+    def is_trained(self) -> bool:
+        return self.role == ASSISTANT and self.part >= ChatPart.BODY
 
 
-def _is_found(message: dict[str, str], turns: list[tuple[int, str]]) -> bool:
-    holders = [(role, body) for role, body in turns if message["content"] in body]
-    roles = [role for role, _ in holders]
-    if message["role"] == "system":  # templates drop it, or put it in the user's turn
-        return STANDARD_ROLES.index("assistant") not in roles
-    # A newline at the start of a body would be the rest of its header.
-    holds_header = any(body.startswith("\n") for _, body in holders)
-    return roles == [STANDARD_ROLES.index(message["role"])] and not holds_header
+class _Labelled:
+    """A rendered chat, with its token's label for each character."""
+
+    def __init__(self, rendered: Rendered, label: Callable[[Tensor], ChatSegments]) -> None:
+        found = label(torch.tensor(rendered.ids, dtype=torch.int64, device="cpu"))
+        names = dict(enumerate(STANDARD_ROLES))
+        tokens = zip(found.role.tolist(), found.part.tolist(), found.turn.tolist(), strict=True)
+        self.tokens = [_Label(names.get(role), part, turn) for role, part, turn in tokens]
+        self.pieces, self.text = rendered.pieces, rendered.text
+        self._starts = list(accumulate(map(len, self.pieces), initial=0))
+
+    def of(self, words: str, after: str = "") -> list[_Label]:
+        """The labels of the tokens that hold these words, if it has them."""
+        if (start := self.text.find(words, self.text.find(after))) < 0:
+            return []
+        spans = zip(self.tokens, self._starts, self._starts[1:], strict=False)
+        return [x for x, first, end in spans if first < start + len(words) and end > start]
+
+    def trained_runs(self) -> list[str]:
+        runs = groupby(zip(self.pieces, self.tokens, strict=True), lambda x: x[1].is_trained)
+        return ["".join(piece for piece, _ in run) for is_trained, run in runs if is_trained]
+
+    def is_body(self, words: str, role: str, after: str = "") -> bool:
+        return {(x.role, x.part) for x in self.of(words, after)} == {(role, ChatPart.BODY)}
+
+    def is_answer(self, words: str) -> bool:
+        """It is in an assistant's turn that ends."""
+        if not self.is_body(words, ASSISTANT):
+            return False
+        turn = self.of(words)[0].turn
+        return any(x == (ASSISTANT, ChatPart.END, turn) for x in self.tokens)
+
+
+def _faults(
+    template: Template, label: Callable[[Tensor], ChatSegments]
+) -> Iterator[tuple[str, _Labelled]]:
+    tool_chat = template.tool_chat()
+    for messages in filter(None, (CHAT, probes.WITH_SYSTEM, probes.WITH_THINKING, tool_chat)):
+        if messages is not CHAT and not template.text(messages):
+            continue
+        chat = _Labelled(template.render(messages), label)
+        for message in messages:
+            role, content = message["role"], message["content"]
+            if role in ("user", ASSISTANT) and content and not chat.is_body(content, role):
+                yield f"the {role}'s message {content!r} must be in the body of such a turn", chat
+            # Templates may drop these, or put them in the user's turn.
+            if role in ("system", "tool") and any(x.is_trained for x in chat.of(content)):
+                yield f"the {role}'s message {content!r} must not be trained", chat
+        results = between(chat.text, probes.RESULT, probes.LAST_RESULT)
+        if results and any(x.is_trained for x in chat.of(results, probes.RESULT)):
+            yield "what stands between two results of tools must not be trained", chat
+        if messages is CHAT and not chat.is_answer(probes.ANSWER):
+            yield "an answer must end in a token that is trained", chat
+        written = [probes.THOUGHT, probes.ARGUMENT]
+        for words in written + [probes.FUNCTION] * (probes.ARGUMENT in chat.text):
+            if chat.of(words, probes.QUESTION) and not chat.is_body(
+                words, ASSISTANT, probes.QUESTION
+            ):
+                yield (
+                    f"{words!r}, in a thought or a tool call, must be trained",
+                    chat,
+                )
+
+        if messages is CHAT and _trains_a_newline_of_the_header(template, chat, label):
+            yield "the newline after the assistant's header must not be trained", chat
+
+
+def _trains_a_newline_of_the_header(
+    template: Template, chat: _Labelled, label: Callable[[Tensor], ChatSegments]
+) -> bool:
+    """Only a generation prompt can show that the model writes an answer's first newline."""
+    if template.has_prompt:
+        chat = _Labelled(template.render(CHAT[:1], prompt=True), label)
+    return "".join(chat.trained_runs()).startswith("\n")
 
 
 def verify(
     tokenizer: Any, chat_format: ChatFormat, label: Callable[[Tensor], ChatSegments]
 ) -> None:
-    """Each message of a rendered chat must come back once, whole, in a turn of its role."""
-    from jinja2 import TemplateError
-
-    for messages in (CHAT, SYSTEM + CHAT):
-        try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False)
-        except TemplateError:
-            if messages is CHAT:
-                raise
-            continue  # it takes no system message
-        tokens = torch.tensor(tokenizer.encode(text, add_special_tokens=False), device="cpu")
-        turns = _find_turns(tokenizer, tokens, label(tokens))
-        for message in messages:
-            if not _is_found(message, turns):
-                named = [(chat_format.role_names[role], body[:40]) for role, body in turns]
-                raise ValueError(
-                    f"The {chat_format.name} format doesn't fit this chat template: the "
-                    f"{message['role']}'s message {message['content']!r} must be the body of "
-                    f"one such turn. In {text[-300:]!r} it found the turns {named}. {BY_HAND}"
-                )
+    """In each rendered chat, what the model writes must be trained, and what it is given not."""
+    for fault, chat in _faults(Template(tokenizer), label):
+        advice = BY_HAND if chat_format.name == "inferred" else "Try from_tokenizer without it."
+        raise ValueError(
+            f"The {chat_format.name} format doesn't fit this chat template: {fault}. In "
+            f"{chat.text[-400:]!r} it would train {chat.trained_runs()}. {advice}"
+        )

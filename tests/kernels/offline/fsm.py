@@ -16,7 +16,7 @@ def launch_markers(length):
 
 def launch_table(states, length):
     tokens = torch.empty(1, length, dtype=torch.int64)
-    table = torch.empty(4, states, dtype=torch.uint8).T
+    table = torch.empty(4, states, dtype=torch.uint8 if states <= 256 else torch.int16).T
     batch = TokenBatch(tokens, state=tokens[:, 0].int(), mask=tokens.bool(), reset=tokens.bool())
     launch.run_table_machine(TableMachine(table, tokens[0].int(), start=0), batch)
 
@@ -27,3 +27,4 @@ def launch_all(capability):
         launch_markers(length)
     launch_table(states=6, length=256)
     launch_table(states=200, length=64)
+    launch_table(states=30_000, length=64)

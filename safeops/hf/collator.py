@@ -1,0 +1,178 @@
+"""`ChatCollator`, which turns rows of chats into a batch for a transformers model."""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from safeops._checks import check_flag, check_size
+from safeops.fsm import ChatFormat, ChatSegmenter
+from safeops.fsm.chat.encoder import Encoder
+from safeops.fsm.chat.segmenter import IGNORED_LABEL, Roles, as_ids
+
+BREAK = -1  # The segmenter reads this id as ordinary text, so it parts a typed marker's halves.
+
+
+class Example(NamedTuple):
+    ids: Tensor
+    labels: Tensor
+
+
+class ChatCollator:
+    """A `data_collator` for `Trainer` and TRL, which trains on some roles' turns alone.
+
+    A row holds `"messages"`, and perhaps `"tools"` and `"chat_template_kwargs"`. Or it holds the
+    `"input_ids"` of a rendered chat.
+
+    Args:
+        max_length: A longer chat is labelled whole, and then cut on the tokenizer's
+            `truncation_side`.
+        pack: Join the chats into one row, with their offsets. Otherwise they are padded.
+        roles: Whose turns are trained.
+        format: As in `ChatSegmenter.from_tokenizer`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int | None = None,
+        *,
+        pack: bool = False,
+        roles: Roles = ("assistant",),
+        format: ChatFormat | None = None,
+    ) -> None:
+        if max_length is not None:
+            check_size("max_length", max_length, least=2)
+        check_flag("pack", pack)
+        self.tokenizer, self.max_length, self.pack, self.roles = tokenizer, max_length, pack, roles
+        self.segmenter = ChatSegmenter.from_tokenizer(tokenizer, format, device="cpu")
+        self.segmenter.loss_mask([], roles)  # which refuses an unknown role
+        chat_format = self.segmenter.format
+        self._encoder = Encoder(tokenizer, chat_format.markers)
+        # Where only the next turn ends an answer, a chat's last answer lacks its end.
+        self._closers: dict[str | None, list[int]] = {
+            chat_format.headers.get(x): tokenizer.encode(x, add_special_tokens=False)
+            for x in chat_format.spoken_starts
+            if not chat_format.ends
+        }
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if not isinstance(rows, (list, tuple)) or not rows:
+            raise TypeError(f"rows must be a list of one or more dicts, got {rows!r:.80}.")
+        examples, empty = [], []
+        for n, row in enumerate(rows):
+            found = [self._cut(example) for example in self._read(n, row)]
+            if all(x.labels.eq(IGNORED_LABEL).all() for x in found):
+                empty.append(f"row {n}, which ends {self.tokenizer.decode(found[-1].ids[-24:])!r}")
+            examples += found
+        if empty:
+            warnings.warn(
+                f"No token of {self.roles!r} is left to train on in {'; '.join(empty[:4])}. "
+                f"That is {len(empty)} of this batch's {len(rows)} rows. Were they cut off?",
+                stacklevel=2,
+            )
+        return (
+            _packed(examples) if self.pack else _padded(examples, self.tokenizer.pad_token_id or 0)
+        )
+
+    def _read(self, n: int, row: Any) -> list[Example]:
+        keys = [key for key, x in row.items() if x is not None] if isinstance(row, Mapping) else []
+        if "messages" not in keys and "input_ids" not in keys:
+            raise ValueError(
+                f'Row {n} must be a dict with "messages" or "input_ids", got {row!r:.80}. Trainer '
+                "drops the messages unless it has remove_unused_columns=False."
+            )
+        try:
+            return [self._from_messages(row)] if "messages" in keys else list(self._from_ids(row))
+        except Exception as error:
+            raise ValueError(f"Row {n} can't be read: {error}") from error
+
+    def _from_messages(self, row: Mapping[str, Any]) -> Example:
+        if not isinstance(messages := row["messages"], (list, tuple)) or not messages:
+            raise ValueError(f"its messages must be a list of dicts, got {messages!r:.80}.")
+        options = _without_nulls(row.get("chat_template_kwargs") or {})
+        if tools := row.get("tools"):  # A dataset may keep them as JSON.
+            options["tools"] = json.loads(tools) if isinstance(tools, str) else tools
+        runs = self._encoder.chat([_without_nulls(x) for x in messages], **options)
+        if messages[-1]["role"] == "assistant":
+            runs[-1] += self._closing(runs[-1], messages[-1])
+        ids = as_ids(list(chain.from_iterable([BREAK, *run] for run in runs))[1:])
+        return Example(*(x[ids != BREAK] for x in (ids, self._labels(ids))))
+
+    def _closing(self, ids: list[int], last: Mapping[str, Any]) -> list[int]:
+        closer = self._closers.get("tool" if last.get("tool_calls") else "user", [])
+        return [] if ids[-len(closer) :] == closer else closer
+
+    def _from_ids(self, row: Mapping[str, Any]) -> Iterator[Example]:
+        """A row may be padded, may have labels that leave more out, or may be packed by TRL."""
+        ids = as_ids(row["input_ids"])
+        if ids.ndim != 1 or len(ids) == 0 or ids.min() < 0 or ids.max() >= len(self.tokenizer):
+            raise ValueError("its input_ids must be a list of one or more of the tokenizer's ids.")
+        mask, given = (
+            ids * 0 + 1 if row.get(x) is None else as_ids(row[x])
+            for x in ("attention_mask", "labels")
+        )
+        if mask.shape != ids.shape or given.shape != ids.shape or not mask.any():
+            raise ValueError(
+                "its attention_mask and labels must be like its input_ids, not all padding."
+            )
+        lengths = (
+            [len(ids)] if row.get("seq_lengths") is None else as_ids(row["seq_lengths"]).tolist()
+        )
+        for own, real, kept in zip(
+            *(x.split(lengths) for x in (ids, mask != 0, given != IGNORED_LABEL)), strict=True
+        ):
+            if real.any():
+                yield Example(own[real], self._labels(own[real]).where(kept[real], IGNORED_LABEL))
+
+    def _labels(self, ids: Tensor) -> Tensor:
+        return ids.where(self.segmenter.loss_mask(ids, self.roles), IGNORED_LABEL)
+
+    def _cut(self, example: Example) -> Example:
+        most, keeps_end = (
+            self.max_length or len(example.ids),
+            self.tokenizer.truncation_side == "left",
+        )
+        ids, labels = (x[-most:] if keeps_end else x[:most] for x in example)
+        labels[:1] = IGNORED_LABEL  # In a packed row, the chat before would have to predict it.
+        return Example(ids, labels)
+
+
+def _without_nulls(fields: Any) -> Any:
+    """A dataset gives each message every field that any has, and templates test for a field."""
+    if not isinstance(fields, Mapping):
+        return fields
+    return {key: x for key, x in fields.items() if x is not None or key == "content"}
+
+
+def _padded(examples: list[Example], pad: int) -> dict[str, Any]:
+    """On the right, where padding changes nothing in any causal model."""
+    ids = [x.ids for x in examples]
+    return {
+        "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad),
+        "attention_mask": pad_sequence(list(map(torch.ones_like, ids)), batch_first=True),
+        "labels": pad_sequence([x.labels for x in examples], True, IGNORED_LABEL),
+    }
+
+
+def _packed(examples: list[Example]) -> dict[str, Any]:
+    """Attention reads the positions, and flash attention and recurrent layers the offsets."""
+    lengths = [len(x.ids) for x in examples]
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+    numbers = torch.repeat_interleave(offsets.diff())
+    return {
+        "input_ids": torch.cat([x.ids for x in examples])[None],
+        "labels": torch.cat([x.labels for x in examples])[None],
+        "position_ids": torch.cat([torch.arange(n, device="cpu") for n in lengths])[None],
+        "seq_idx": numbers.int()[None],
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets,
+        "max_length_q": max(lengths),
+        "max_length_k": max(lengths),
+        "use_cache": False,  # With a cache, transformers lets each chat attend to those before.
+    }
