@@ -116,6 +116,17 @@ def by_contender(found: list[Result]) -> Iterator[Row]:
             }
 
 
+def constraint_costs() -> Iterator[Row]:
+    for result in results("cpu-constrain"):
+        for x in (result.ours, *result.peers):
+            yield (job(result) if x is result.ours else {}) | {
+                "Run by": x.name,
+                "First call, s": f"{x.first_call_s:.2f}",
+                "Wall, ms": ms(x.wall),
+                "Ratio": ratio(x),
+            }
+
+
 def linear_passes(*variants: str) -> Iterator[tuple[str, Result, Result]]:
     """Each variant and shape on the GPU: forward, and with the backward pass."""
     found = results("gpu-linear", "gpu-delta")
@@ -219,6 +230,7 @@ def conditions() -> Iterator[Row]:
 
 TABLES: dict[str, Callable[[], Iterable[Row]]] = {
     "generate": lambda: by_contender(results("cpu-generate", "cpu-generate-short")),
+    "constrain": constraint_costs,
     "gpu-linear": linear_beside_fla,
     "gpu-linear-options": linear_options,
     "gpu-delta-jobs": lambda: by_contender(results("gpu-state", "gpu-train")),

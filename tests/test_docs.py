@@ -1,5 +1,6 @@
 """The examples, and the code in the manual, run as written."""
 
+import json
 import re
 import runpy
 from pathlib import Path
@@ -51,6 +52,13 @@ def test_label_chat_recovers_the_messages():
 @pytest.mark.slow
 def test_the_hybrid_model_learns_to_recall_and_an_engine_runs_it():
     assert run_example("hybrid.py", graphs=1 + ENGINE_GRAPHS)["recalled"] >= 0.99
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_fine_tuning_on_packed_chats_teaches_the_json():
+    example = run_example("finetune_json.py", graphs=ENGINE_GRAPHS)
+    assert example["people"] == [json.loads(chat[-1]["content"]) for chat in example["chats"]]
 
 
 def as_parameter(page):

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from safeops_bench.cases import cache, fsm, generate, linear, models
+from safeops_bench.cases import cache, constrain, fsm, generate, linear, models
 from safeops_bench.harness.case import Case, Setup
 
 FLOATS = ("bfloat16", "float16", "float32")
 INTEGERS = ("int64", "int32")
-MAX_STATES = 256  # TokenFSM's documented limit
+MAX_STATES = 32_767  # TokenFSM's documented limit
 
 # A suite's job is a variant and the first sizes of its command. The other sizes keep the defaults.
 Jobs = Sequence[tuple[str, Sequence[int]]]
@@ -184,6 +184,12 @@ COMMANDS = {
         {"requests": (64, 16), "samples": (1, 4), "batch": (64, 64)}
         | {"prompt": (768, 192), "new": (256, 64)},
         variants=("plain", "hybrid"),
+        needs_transformers=True,
+    ),
+    "constrain": Command(
+        "a JSON schema's machine: building it, and Engine's decoding under it",
+        constrain.constrained,
+        {"batch": (64, 64), "vocabulary": (150_000, 150_000), "new": (32, 16)},
         needs_transformers=True,
     ),
     "eager": Command(

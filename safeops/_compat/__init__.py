@@ -1,4 +1,4 @@
-"""Every use of a private torch name is in this package."""
+"""Every use of a private name of torch or Python is in this package."""
 
 from safeops._compat.dispatch import in_forward_mode_ad, is_dtensor, is_exporting
 from safeops._compat.frames import skipped, untraced

@@ -73,22 +73,23 @@ def _check(machine: Any, whose: str, vocab_size: int, ends: list[int], stops: li
 def capacity_for(machines: Sequence[TokenFSM], *, roomy: bool) -> Capacity:
     """Recorded steps get room to spare, for the machines of later calls."""
     needed = Capacity(
-        1 + len(machines),
-        1 + sum(x.transitions.numel() for x in machines),
+        len(machines),
+        sum(x.transitions.numel() for x in machines),
         max(x.transitions.shape[1] for x in machines),
     )
     if not roomy:
         return needed
-    pairs = zip(needed, Capacity(16, 2**23, 2**12), strict=True)
+    pairs = zip(needed, Capacity(1 if len(machines) == 1 else 16, 2**23, 2**12), strict=True)
     return Capacity(*(max(1 << (n - 1).bit_length(), least) for n, least in pairs))
 
 
 class Constraints:
     def __init__(self, capacity: Capacity, slots: int, vocab: int, device: torch.device) -> None:
         self.capacity, self._places = capacity, dict[TokenFSM | None, Place]()
-        # The next state, or −1 for the dead one. Each state's row is contiguous.
+        # The next state, or −1 for the dead one. Each state's row is contiguous. The first row is
+        # the machine that allows every token, and we read past the last.
         self._table = torch.zeros(
-            capacity.entries + capacity.classes, dtype=torch.int16, device=device
+            capacity.entries + 2 * capacity.classes, dtype=torch.int16, device=device
         )
         self._classes = torch.zeros(capacity.machines, vocab, dtype=torch.int32, device=device)
         self._states = torch.zeros(slots, dtype=torch.int64, device=device)
@@ -96,8 +97,8 @@ class Constraints:
 
     def load(self, machines: Sequence[TokenFSM], ends: list[int]) -> None:
         """The call's end tokens take the place of each machine's own."""
-        self._places, offset, device = {None: Place()}, 1, self._table.device
-        for number, machine in enumerate(machines, 1):
+        self._places, offset, device = {None: Place()}, self.capacity.classes, self._table.device
+        for number, machine in enumerate(machines):
             transitions = machine.transitions
             table = self._table[offset : offset + transitions.numel()].view(transitions.shape)
             table.masked_fill_(table.copy_(transitions).eq(machine.dead or 0), -1)
@@ -124,8 +125,14 @@ class Constraints:
         states = torch.where(given < 0, self._states[slots], given)
         return self._table[(offset + states * classes)[:, None] + self._columns]
 
-    def forbidden(self, rows: Tensor, following: Tensor) -> Tensor:
-        return (following < 0).gather(1, self._classes[rows[:, 0]])
+    def apply(self, rows: Tensor, following: Tensor, scores: Tensor) -> Tensor:
+        """The scores, with −inf for each token that isn't allowed."""
+        if self.capacity.machines == 1:  # This spares a copy of its classes for each row.
+            classes = self._classes.long().expand(scores.shape)
+        else:
+            classes = self._classes[rows[:, 0]]
+        penalties = scores.new_zeros(following.shape).masked_fill_(following < 0, -torch.inf)
+        return penalties.gather(1, classes).add_(scores)
 
     def advance(self, rows: Tensor, following: Tensor, slots: Tensor, tokens: Tensor) -> None:
         classes = self._classes[rows[:, 0], tokens]

@@ -268,9 +268,7 @@ class Runner:
             scores = torch.where(logits < 0, logits * factor, logits / factor)
         if (constraints := self._constraints if Work.CONSTRAINT in work else None) is not None:
             following = constraints.following(inputs["machines"], slots)
-            scores = torch.where(
-                constraints.forbidden(inputs["machines"], following), -torch.inf, scores
-            )
+            scores = constraints.apply(inputs["machines"], following, scores)
         settings = Settings(
             temperature=temperature,
             top_k=top_k if Work.TOP_K in work else None,

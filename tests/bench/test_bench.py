@@ -42,6 +42,18 @@ def tiny_llama(monkeypatch):
     monkeypatch.setattr(models, "ROUNDS", 1)
 
 
+def test_constraints(results_of, tiny_llama):
+    pytest.importorskip("outlines_core")
+    results = results_of("constrain", *CPU, "--batch", "2", "--vocabulary", "400", "--new", "3")
+    assert [x["ours"]["error"] for x in results] == [0, 0]
+    peers = [peer for x in results for peer in x["peers"]]
+    assert [x["name"] for x in peers if x["ratio"] or x["skipped"] == "needs llguidance"] == [
+        "llguidance",
+        "safeops, free",
+        "llguidance, masks alone",
+    ]
+
+
 def on_each_compiler(test):
     """The quick tier compiles nothing, and the thorough one runs inductor."""
     compilers = pytest.mark.parametrize("compiler", ["none", "inductor"], indirect=True)

@@ -72,11 +72,20 @@ def test_samples_match_and_new_machines_record_nothing(kind, recordings):
     assert len(set(counts)) == 1
 
 
+def test_one_machine_beside_free_prompts():
+    model = model_for(tokenizer := small_tokenizer())
+    patterns = [None, PATTERNS[0], None, PATTERNS[0]]
+    options = {"max_new_tokens": 20, "constraint": list(map(machine, patterns))}
+    completions = small_engine(model, tokenizer).generate(PROMPTS, **options)
+    expected = [stock_constrained(model, *x) for x in zip(PROMPTS, patterns, strict=True)]
+    assert [x.tokens for x in completions] == expected
+
+
 def test_more_machines_than_the_buffers_hold(recordings):
     model = model_for(tokenizer := small_tokenizer())
     engine, ids = small_engine(model, tokenizer, compile=True), range(40, 80)
     only = [TokenFSM([[0, 0], [0, 1]], [0] * id + [1], start=1, dead=0) for id in ids]
-    for count in (2, 40, 3):
+    for count in (1, 2, 40, 3):
         completions = engine.generate([[5]] * count, max_new_tokens=2, constraint=only[-count:])
         assert [x.tokens for x in completions] == [[id, id] for id in ids[-count:]]
 

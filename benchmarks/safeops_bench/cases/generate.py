@@ -117,7 +117,7 @@ def _shortfall(model: Any, work: Workload, results: Tokens) -> float:
     return float(torch.cat(gaps).norm() / torch.cat(scales).norm())
 
 
-def _make_model(setup: Setup) -> tuple[str, Any]:
+def make_model(setup: Setup, **changes: int) -> tuple[str, Any]:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     name, sizes = models.GPU_MODEL if setup.on_cuda else models.CPU_MODEL
@@ -125,7 +125,7 @@ def _make_model(setup: Setup) -> tuple[str, Any]:
     if setup.variant == "hybrid":
         name, sizes = GPU_HYBRID if setup.on_cuda else (f"a hybrid like {name}", sizes)
         model_type, options = "qwen3_5_text", HYBRID_HEADS if setup.on_cuda else CPU_HYBRID_HEADS
-    options = options | dict(zip(models.LLAMA_SIZES, sizes, strict=True))
+    options = options | dict(zip(models.LLAMA_SIZES, sizes, strict=True)) | changes
     config = AutoConfig.for_model(model_type, **options, tie_word_embeddings=True)
     with setup.device:
         model = AutoModelForCausalLM.from_config(config, dtype=setup.dtype).eval()
@@ -137,7 +137,7 @@ def generation(setup: Setup) -> Iterator[Case]:
     requests, samples, batch, prompt, new = setup.sizes(
         "requests", "samples", "batch", "prompt", "new"
     )
-    name, model = _make_model(setup)
+    name, model = make_model(setup)
     lengths = torch.randint(max(prompt // 12, 1), prompt + 1, (requests,)).tolist()
     counts = torch.randint(max(new // 8, 1), new + 1, (requests,)).tolist()
     prompts = [torch.randint(1, model.config.vocab_size, (n,)).tolist() for n in lengths]
