@@ -64,7 +64,7 @@ def ms(timing: Timing | None, scale: float = 1) -> str:
 def ratio(peer: Measurement | None) -> str:
     if peer is None or peer.ratio is None:
         return ""
-    return f"{peer.ratio:.2f}×" if peer.ratio < 10 else f"{three_digits(peer.ratio)}×"
+    return f"{peer.ratio:.2f}×" if 0.1 <= peer.ratio < 10 else f"{three_digits(peer.ratio)}×"
 
 
 def time_over(peer: Measurement | None) -> str:
