@@ -1,5 +1,6 @@
 """The report that `watch` returns, and the recorder through which the checks write to it."""
 
+import itertools
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -52,7 +53,7 @@ class Report:
         self.code_paths: list[Path] = []
         self.recordings = 0
         self.unchecked: dict[str, str] = {}
-        self._findings: dict[Hashable, Finding] = {}
+        self._findings: dict[int, Finding] = {}
 
     @property
     def findings(self) -> list[Finding]:
@@ -95,6 +96,9 @@ class Recorder:
     def __init__(self) -> None:
         self.report = Report()
         self.code: dict[Path, str] = {}  # the text of `code_paths`, which torch may delete
+        # A key may hold a code object, which would keep the report from being pickled.
+        self._numbers: dict[Hashable, int] = {}
+        self._counter = itertools.count()
 
     def add(
         self, kind: Kind, what: str, where: list[Line], fix: str, key: Hashable = None
@@ -104,11 +108,12 @@ class Recorder:
         message = "\n".join([shorten(what, 600), *places, f"Fix: {shorten(fix, 600)}"])
         file, line = where[0] if where else (None, None)
         finding = Finding(kind, message, file, line)
-        self.report._findings[kind, tuple(where) if key is None else key] = finding
+        key = kind, tuple(where) if key is None else key
+        self.report._findings[self._numbers.setdefault(key, next(self._counter))] = finding
         return finding
 
     def has(self, kind: Kind, where: list[Line]) -> bool:
-        return (kind, tuple(where)) in self.report._findings
+        return (kind, tuple(where)) in self._numbers
 
     def mark_unchecked(self, name: str, reason: str) -> None:
         self.report.unchecked.setdefault(name, shorten(reason, 400))

@@ -1,3 +1,4 @@
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -64,6 +65,7 @@ def test_a_dtype():
     with watch() as report:
         step(torch.ones(2)), step(torch.ones(2).double())
     assert "`x`'s dtype went from Float to Double" in only(report, "recompile").message
+    assert pickle.loads(pickle.dumps(report)).to_dict() == report.to_dict()
 
 
 def test_reaching_the_limit_is_said():
