@@ -2,8 +2,12 @@
 
 import re
 import weakref
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 UNFINISHED = "\ufffd"  # what a part of a character decodes to
 _SAMPLE = 'Unbelievably, {"a": [1, 2]} isn\'t  here .\n'
@@ -50,6 +54,7 @@ class TokenBytes(NamedTuple):
 
     later: list[bytes]
     first: list[bytes] | None  # as a text's first token, if that changes any
+    checksums: NDArray[np.int64]  # of each id with its bytes
 
 
 _read: weakref.WeakKeyDictionary[Any, tuple[int, TokenBytes]] = weakref.WeakKeyDictionary()
@@ -61,6 +66,13 @@ def token_bytes(tokenizer: Any) -> TokenBytes:
     if found is None or size != len(tokenizer):
         _read[tokenizer] = len(tokenizer), (found := _read_bytes(tokenizer))
     return found
+
+
+def token_checksums(tokenizer: Any) -> NDArray[np.int64]:
+    """One for each id, of the text that it adds. A special token adds none, and has 0."""
+    checksums = token_bytes(tokenizer).checksums.copy()
+    checksums[list(special_tokens(tokenizer).values())] = 0
+    return checksums
 
 
 def _read_bytes(tokenizer: Any) -> TokenBytes:
@@ -86,7 +98,8 @@ def _read_bytes(tokenizer: Any) -> TokenBytes:
             "The tokenizer must be byte-level or SentencePiece, whose text is that of its tokens "
             f"joined. This one decodes to {text!r} where its tokens spell {joined!r}."
         )
-    return TokenBytes(later, None if first == later else first)
+    checksums = np.fromiter(map(zlib.crc32, later, range(len(later))), np.int64)
+    return TokenBytes(later, None if first == later else first, checksums)
 
 
 def _byte_level(name: str) -> bytes | None:

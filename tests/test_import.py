@@ -11,7 +11,7 @@ assert safeops.segment_fsm(torch.tensor([1, 3]), 1, 2, 3).states.tolist() == [1,
 """
 PRINT_ERRORS = """
 for call in (lambda: safeops.linear_attention(x, x, x, backend="triton"),
-             lambda: safeops.hf.Decoder(None, 1, 1)):
+             lambda: safeops.hf.Decoder(torch.nn.Linear(1, 1), 1, 1)):
     try:
         call()
     except Exception as error:

@@ -11,9 +11,15 @@ UNBOUNDED: int = _parser.MAXREPEAT
 
 
 def parse(pattern: str) -> tuple[Any, int]:
-    """Return its tree, and the flags that it sets for the whole pattern."""
-    tree = _parser.parse(pattern)
-    return tree, tree.state.flags & ~re.UNICODE
+    """Return its tree, and the flags of the whole pattern. `re.ASCII` is one of them."""
+    tree = _parser.parse(pattern, re.ASCII)
+    return tree, tree.state.flags
+
+
+def set_counts(tree: Any, index: int, least: int, most: int) -> None:
+    """Change how often the repeat at `index` may match."""
+    operation, (_, _, body) = tree[index]
+    tree[index], tree.width = (operation, (least, most, body)), None
 
 
 def items(tree: Any) -> list[Item]:

@@ -13,6 +13,12 @@ def runs_ahead(runner: Runner) -> bool:
     return runner.device.type == "cuda"
 
 
+def _ends_a_match(request: Request) -> bool:
+    """Whether its last token ended a regex's or a schema's text. It is no part of that text."""
+    machine = request.constraint
+    return request.finish_reason == "stop" and machine is not None and bool(machine.eos_token_ids)
+
+
 class Call:
     def __init__(
         self, scheduler: Scheduler, runner: Runner, detokenizer: Detokenizer | None, streams: bool
@@ -66,7 +72,8 @@ class Call:
         assert self._detokenizer is not None
         if (stream := self._texts.get(request)) is None:
             stream = self._texts[request] = TextStream(self._detokenizer)
-        text = stream.push(token, is_last=request.finish_reason is not None)
+        is_last = request.finish_reason is not None
+        text = stream.push(None if _ends_a_match(request) else token, is_last)
         if stream.stopped:
             request.finish_reason, self._cut_texts[request] = "stop", "".join(stream.pieces)
         return text
@@ -75,7 +82,9 @@ class Call:
         assert request.finish_reason is not None
         text = self._cut_texts.get(request)
         if text is None and self._detokenizer is not None:
-            text = self._detokenizer.decode(request.tokens)
+            text = self._detokenizer.decode(
+                request.tokens[: -1 if _ends_a_match(request) else None]
+            )
         return Completion(
             request.tokens, text, request.finish_reason, request.logprobs, request.sampled_logprobs
         )

@@ -13,6 +13,7 @@ from torch import Tensor
 from safeops.engine.requests import Request
 from safeops.engine.text import Detokenizer
 from safeops.fsm import TokenFSM
+from safeops.fsm.constraints import text_checksum
 
 
 class Capacity(NamedTuple):
@@ -37,12 +38,14 @@ def distinct_machines(
     for request in requests:
         if (machine := request.constraint) is not None and id(machine) not in found:
             whose = f"The constraint for prompt {request.prompt_index}"
-            _check(machine, whose, vocab_size, ends, detokenizer.stops if detokenizer else [])
+            _check(machine, whose, vocab_size, ends, detokenizer)
             found[id(machine)] = machine
     return list(found.values())
 
 
-def _check(machine: Any, whose: str, vocab_size: int, ends: list[int], stops: list[str]) -> None:
+def _check(
+    machine: Any, whose: str, vocab_size: int, ends: list[int], detokenizer: Detokenizer | None
+) -> None:
     if not isinstance(machine, TokenFSM):
         raise TypeError(
             f"{whose} must be a TokenFSM, got {type(machine).__name__}. Make one with "
@@ -50,19 +53,23 @@ def _check(machine: Any, whose: str, vocab_size: int, ends: list[int], stops: li
         )
     if machine.dead is None:
         raise ValueError(f"{whose} has no dead state, so it forbids nothing. Build it with dead=.")
-    if stops:
+    if detokenizer is not None and detokenizer.stops:
         raise ValueError(f"{whose} can't go with stop strings, which would cut its text short.")
     if not machine.eos_token_ids:
         return
     if not ends:
         raise ValueError(f"{whose} needs an end token. Pass eos_token_id.")
     # In a machine that was built from text, class 0 is never allowed.
-    classes = machine.token_classes.cpu()
+    classes = machine.token_classes.numpy(force=True)
     if classes[vocab_size:].any():
         raise ValueError(
             f"{whose} allows ids beyond the model's {vocab_size}. Build it from the model's own "
             "tokenizer, with vocab_size=."
         )
+    if detokenizer is not None and machine.text_checksum != text_checksum(
+        detokenizer.checksums, classes, machine.eos_token_ids
+    ):
+        raise ValueError(f"{whose} was built for another tokenizer. Build it from the engine's.")
     for id in ends:
         if id < len(classes) and classes[id] and id not in machine.eos_token_ids:
             raise ValueError(
@@ -115,8 +122,10 @@ class Constraints:
             return *Place(), 0
         state = machine.start if is_new else -1
         if is_new and request.tokens:  # It was preempted.
-            tokens = torch.tensor(request.tokens, device=machine.token_classes.device)
-            state = int(machine(tokens)[-1])
+            table = machine.transitions.numpy(force=True)
+            classes = machine.token_classes.numpy(force=True)
+            for token in request.tokens:
+                state = int(table[state, classes[token] if token < len(classes) else 0])
         return *self._places[machine], state
 
     def following(self, rows: Tensor, slots: Tensor) -> Tensor:

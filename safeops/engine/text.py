@@ -1,8 +1,12 @@
 """Decodes completions, whole or token by token, and finds their stop strings."""
 
+from functools import cached_property
 from typing import Any
 
-from safeops._tokenizers import UNFINISHED, special_tokens
+import numpy as np
+from numpy.typing import NDArray
+
+from safeops._tokenizers import UNFINISHED, special_tokens, token_checksums
 
 MAX_UNFINISHED = 256  # tokens that may wait for the rest of a character
 
@@ -24,6 +28,10 @@ class Detokenizer:
                     f"The stop string {stop!r} holds the special token {name!r}, which is never "
                     "part of the text. Stop at that token alone."
                 )
+
+    @cached_property
+    def checksums(self) -> NDArray[np.int64]:
+        return token_checksums(self._tokenizer)
 
     def is_text(self, token: int) -> bool:
         return token < self._size and token not in self._special
@@ -59,8 +67,8 @@ class TextStream:
         self.pieces: list[str] = []
         self.stopped = False
 
-    def push(self, token: int, is_last: bool) -> str:
-        """The text that can be shown now."""
+    def push(self, token: int | None, is_last: bool) -> str:
+        """The text that can be shown now. None is a token that has no text."""
         text, stops = self._held + self._decode(token, is_last), self._detokenizer.stops
         if starts := [start for stop in stops if (start := text.find(stop)) >= 0]:
             end, self.stopped = min(starts), True
@@ -74,9 +82,9 @@ class TextStream:
         self._held = text[end:]
         return text[:end]
 
-    def _decode(self, token: int, is_last: bool) -> str:
+    def _decode(self, token: int | None, is_last: bool) -> str:
         """The new whole characters."""
-        if self._detokenizer.is_text(token):
+        if token is not None and self._detokenizer.is_text(token):
             self._window.append(token)
         elif not is_last:
             return ""

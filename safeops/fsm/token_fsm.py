@@ -44,6 +44,7 @@ class TokenFSM(ModuleWithTables):
     tables = ("_steps", "token_classes")
     dead: int | None = None
     eos_token_ids: tuple[int, ...] = ()
+    text_checksum: int | None = None  # by which Engine knows a machine for another tokenizer
 
     def __init__(
         self,
@@ -200,7 +201,7 @@ class TokenFSM(ModuleWithTables):
             device=table_device(device),
             backend=backend,
         )
-        fsm.eos_token_ids = tuple(tables.ends)
+        fsm.eos_token_ids, fsm.text_checksum = tuple(tables.ends), tables.checksum
         return fsm
 
     def allowed(self, states: Tensor | int) -> Tensor:

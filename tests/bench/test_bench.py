@@ -306,7 +306,7 @@ def test_a_shape_that_cant_be_allocated(capsys):
     [
         (["linear", "--length", "0"], "whole number from 1"),
         (["fsm", "--dtype", "float32"], "invalid choice"),
-        (["machine", "--states", "257"], "states must be at most 256"),
+        (["machine", "--states", "32768"], "states must be at most 32767"),
         (["cache", "--live", "9", "--capacity", "8"], "live must be at most capacity=8"),
         (["cache", "--heads", "3", "--kv-heads", "2"], "multiple of kv_heads=2"),
         (["--device", "cuda:99"], "this machine has cpu"),

@@ -1,5 +1,6 @@
 """The engine generates only what each prompt's machine allows."""
 
+import copy
 import json
 import re
 from functools import cache
@@ -124,6 +125,22 @@ def test_refusals(change, error, message):
 def test_a_machine_for_a_larger_vocabulary_is_refused():
     with pytest.raises(ValueError, match="allows ids beyond the model's"):
         small_engine(tiny_variant("llama")).generate([[5]], constraint=machine(".+"))
+
+
+def test_a_machine_for_another_tokenizer_is_refused():
+    model = model_for(small_tokenizer("pieces"))
+    with pytest.raises(ValueError, match="built for another tokenizer"):
+        small_engine(model, small_tokenizer("pieces")).generate([[5]], constraint=machine("[a ]+"))
+    tokenizer = copy.deepcopy(small_tokenizer())
+    tokenizer.add_tokens(["<new>"])
+    assert small_engine(model, tokenizer).generate([[5]], constraint=machine("a"))[0].text == "a"
+
+
+def test_an_end_token_that_is_not_special_is_no_part_of_the_text():
+    engine = small_engine(model_for(tokenizer := small_tokenizer()), tokenizer)
+    options = {"constraint": machine("你好"), "eos_token_id": tokenizer.encode("!")}
+    assert engine.generate([[5]], **options)[0].text == "你好"
+    assert "".join(x.text for x in engine.stream([[5]], **options)) == "你好"
 
 
 @pytest.mark.download

@@ -5,6 +5,7 @@ import ipaddress
 import json
 import re
 import uuid
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -36,6 +37,12 @@ def typed(name, always=None, **optional):
 leaves = st.one_of(
     st.builds(dict.__or__, st.sampled_from([INT, {"type": "number"}]), ranges),
     typed("string", minLength=sizes, maxLength=sizes),
+    typed(
+        "string",
+        {"pattern": st.sampled_from(["^a+$", r"^b\d*c$"])},
+        minLength=sizes,
+        maxLength=sizes,
+    ),
     typed("string", pattern=st.sampled_from(["^a.$", r"\W", '^["\\\\]+$', r"^\S\s$|b$"])),
     st.sampled_from([NULL, {"type": ["boolean", "string"]}, {"const": {"a": [1.5, None]}}, False]),
     st.just({"enum": [1, "a.b", "\n", None, [2]], "type": ["string", "integer", "array"]}),
@@ -92,6 +99,12 @@ def test_every_completion_is_valid(kind):
     assert len(built) > 25
 
 
+def regex_or_nothing(schema):
+    with suppress(ValueError):
+        return schema_regex(schema)
+    return "(?!)"
+
+
 @settings(max_examples=300)
 @given(ranges, st.booleans(), bounds, st.sampled_from([0, 1, -1, 0.001, -0.001, 0.5]))
 def test_a_range_has_all_its_numbers_and_no_others(limits, is_whole, near, offset):
@@ -100,7 +113,7 @@ def test_a_range_has_all_its_numbers_and_no_others(limits, is_whole, near, offse
         if "e" not in (text := json.dumps(value := centre + offset)) and abs(value) < 2**53:
             if is_whole and isinstance(value, float):
                 continue
-            found = re.fullmatch(schema_regex(schema) or "(?!)", text)
+            found = re.fullmatch(regex_or_nothing(schema), text)
             assert bool(found) == jsonschema.Draft202012Validator(schema).is_valid(value), text
 
 
@@ -159,6 +172,7 @@ def test_what_people_write_is_allowed(kind, style):
         ("time", datetime.time.fromisoformat, "23:59:01.5+02:00"),
         ("date-time", datetime.datetime.fromisoformat, "2024-12-31T08:00:00Z"),
         ("uuid", uuid.UUID, str(uuid.UUID(int=2**127 + 11))),
+        ("uuid4", lambda x: [4].index(uuid.UUID(x).version), str(uuid.UUID(int=9, version=4))),
         ("ipv4", ipaddress.IPv4Address, "10.0.255.9"),
         ("hostname", lambda x: x.encode("idna"), "my-host.example.org"),
         ("email", lambda x: x.index("@"), "first.last@example.org"),
@@ -170,6 +184,44 @@ def test_formats(name, read, example):
     for value in values:
         read(value)
     assert accepts(fsm, small_tokenizer().encode(json.dumps(example)))
+
+
+@pytest.mark.parametrize(
+    ("schema", "yes", "no"),
+    [
+        (INT | {"format": "int8"}, ["-128", "127"], ["-129", "128"]),
+        ({"format": "uint64", "minimum": 1}, [str(2**64 - 1)], ["0", "1.5", str(2**64)]),
+        ({"type": "number", "format": "double"}, ["1.5e9"], ['"a"']),
+        ({"enum": [1, 300], "format": "uint8"}, ["1"], ["300"]),
+        ({"enum": ["a", "09:00:00Z"], "format": "time"}, ['"09:00:00Z"'], ['"a"']),
+        (
+            {"pattern": "^a[0-9]*$", "minLength": 2, "maxLength": 3},
+            ['"a1"', '"a12"'],
+            ['"a"', '"a123"'],
+        ),
+        ({"minimum": -1.79e308, "maximum": 10**400}, ["-1.5", "9" * 29], []),
+        ({"minimum": 1e-100}, ["0.001"], ["0", "0.0"]),
+        ({"enum": list(range(10_000)), "maximum": 9_998}, ["9998"], ["9999"]),
+        ({"oneOf": [{"const": n % 299} for n in range(300)]}, ["1", "298"], ["0"]),
+    ],
+)
+def test_by_hand(schema, yes, no):
+    pattern = re.compile(schema_regex(schema))
+    assert [x for x in yes + no if pattern.fullmatch(x)] == yes
+
+
+@pytest.mark.parametrize("most", [160, 2083])
+def test_a_url_as_pydantic_writes_it(most):
+    schema = {"type": "string", "format": "uri", "minLength": 1, "maxLength": most}
+    fsm, _ = assert_valid(schema, count=3)
+    assert accepts(fsm, small_tokenizer().encode('"https://example.org/ab"'))
+    assert not accepts(fsm, small_tokenizer().encode(f'"https://example.org/{"a" * most}"'))
+
+
+def test_a_discriminator_with_a_default_is_always_written():
+    branches = [pet(kind, age=INT) | {"required": []} for kind in ("cat", "dog")]
+    _, values = assert_valid({"oneOf": branches, "discriminator": {"propertyName": "kind"}})
+    assert {x["kind"] for x in values} == {"cat", "dog"}
 
 
 def test_dates_are_those_of_the_calendar():
@@ -214,7 +266,21 @@ def nested(levels):
         (TEXT | {"maxlength": 3}, "'maxlength'"),
         (TEXT | {"not": NULL}, "'not'"),
         (TEXT | {"format": "duration"}, "format 'duration'"),
-        (TEXT | {"pattern": "^a+$", "maxLength": 3}, "can't combine"),
+        (INT | {"format": "int128"}, "format 'int128'"),
+        ({"enum": ["P1D"], "format": "duration"}, "format 'duration'"),
+        (TEXT | {"pattern": "^a+b+$", "maxLength": 3}, "can't combine"),
+        (TEXT | {"pattern": "^a+(b|cd)$", "maxLength": 3}, "can't combine"),
+        ({"items": TEXT | {"maxLength": 10**9}}, "maxLength of 1,000,000,000 .* #/items"),
+        ({"items": INT, "minItems": 10**6}, "minItems of 1,000,000"),
+        ({"minimum": 10**400}, "30 digits"),
+        ({"minimum": 1e-100, "maximum": 2e-100}, "30 digits"),
+        ({"oneOf": [True] * 2001}, "can have 2,000 branches"),
+        ({"name": "f", "parameters": TEXT}, r"Pass its \['parameters'\]"),
+        ("person.json", "not JSON.*person.json"),
+        (
+            {"properties": {"a": False, "b": {"minimum": 1, "maximum": 0}}, "required": ["b"]},
+            "no value is valid at #/properties/b",
+        ),
         (TEXT | {"pattern": "^a", "maxLength": 3}, "can't combine"),
         (TEXT | {"pattern": "a", "format": "date"}, "can't combine"),
         ({"properties": {"a": {"pattern": "(?!a)"}}}, "look-ahead.*#/properties/a"),

@@ -64,6 +64,7 @@ def test_the_plain_form_means_the_same(pattern, starts, ends, text):
         ("a+?b??", ["aaa", "aab"], ["b"]),
         ("^a$|^(b|c$)", ["a", "b", "c"], ["ab"]),
         (r"(?ix) a \s b  # note", ["A b"], ["ab"]),
+        ("(?i)é(?u:é)", ["éé", "éÉ"], ["Éé"]),
         ("(?s)a.", ["a\n"], ["a"]),
         (r"\d", ["3"], ["٣"]),
         (r"a\x00|b", ["b"], ["a"]),
@@ -116,6 +117,20 @@ def test_added_tokens_are_read():
     assert accepts(TokenFSM.from_regex("x y", tokenizer), [len(tokenizer) - 1])
 
 
+def test_a_compiled_step_serves_machines_of_any_size():
+    graphs, tokenizer = [], small_tokenizer()
+
+    @torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    def step(fsm, tokens, states):
+        return fsm.allowed(fsm(tokens, states)[:, 0])
+
+    for count in range(2, 12):
+        fsm = TokenFSM.from_regex("x" + "cdefghijklmn"[:count], tokenizer)
+        tokens, states = torch.tensor([tokenizer.encode("x")]), torch.tensor([fsm.start])
+        assert step(fsm, tokens, states).nonzero()[:, 1].tolist() == tokenizer.encode("c")
+    assert len(graphs) <= 2  # The second has dynamic shapes.
+
+
 def test_the_largest_machine():
     tokenizer = small_tokenizer()
     fsm = TokenFSM.from_regex("x{32763}", tokenizer)
@@ -147,6 +162,7 @@ def test_a_table_past_its_limit(monkeypatch):
         ({"pattern": r"a\b"}, ValueError, r"\\b"),
         ({"pattern": "a^b"}, ValueError, "anchor"),
         ({"pattern": "(^a)*"}, ValueError, "anchor"),
+        ({"pattern": r"(?u)\w"}, ValueError, r"Write \(\?u:"),
         ({"pattern": "a*+"}, ValueError, "possessive"),
         ({"pattern": "(" * 2000 + ")" * 2000}, ValueError, "nests too deeply"),
         ({"pattern": r"[^\s\S]"}, ValueError, "No text meets"),

@@ -4,6 +4,6 @@ json_schema → regex → automaton, which reads bytes → tokens, which reads i
 """
 
 from safeops.fsm.constraints.api import from_json_schema, from_regex
-from safeops.fsm.constraints.tokens import Tables
+from safeops.fsm.constraints.tokens import Tables, text_checksum
 
-__all__ = ["Tables", "from_json_schema", "from_regex"]
+__all__ = ["Tables", "from_json_schema", "from_regex", "text_checksum"]

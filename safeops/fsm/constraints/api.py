@@ -6,10 +6,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from safeops._checks import check_size
-from safeops._tokenizers import check_tokenizer, special_tokens, token_bytes
+from safeops._tokenizers import check_tokenizer, special_tokens, token_bytes, token_checksums
 from safeops.fsm.constraints import regex
 from safeops.fsm.constraints.automaton import byte_automaton
-from safeops.fsm.constraints.tokens import Tables, token_tables
+from safeops.fsm.constraints.tokens import Tables, text_checksum, token_tables
 
 
 def from_regex(pattern: Any, tokenizer: Any, vocab_size: int | None, eos: Any) -> Tables:
@@ -50,4 +50,6 @@ def _build(
     for id in ends:
         check_size("eos_token_id", id, least=0, most=size - 1)
     special = set(special_tokens(tokenizer).values())
-    return token_tables(byte_automaton(pattern), texts, special, list(map(int, ends)), int(size))
+    tables = token_tables(byte_automaton(pattern), texts, special, list(map(int, ends)), int(size))
+    checksum = text_checksum(token_checksums(tokenizer), tables.classes, tables.ends)
+    return tables._replace(checksum=checksum)

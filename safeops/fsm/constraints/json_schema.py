@@ -4,14 +4,16 @@ outlines-core has such a function too, but it passes over keywords such as `mini
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from safeops.fsm.constraints import regex
-from safeops.fsm.constraints.formats import FORMATS
+from safeops.fsm.constraints.formats import INTEGER_FORMATS, STRING_FORMATS, format_pattern
 from safeops.fsm.constraints.numbers import Bound, numbers_between
 from safeops.fsm.constraints.regex import literal, repeat, union
 from safeops.fsm.constraints.subschemas import Alternative, Document, Subschema
+from safeops.fsm.tabulate import MAX_STATES
 
 COMMA, COLON = ", ?", ": ?"
 _HEX = "[0-9a-fA-F]"
@@ -20,21 +22,29 @@ UNICODE_ESCAPE = (  # A surrogate comes only in a pair.
     rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
 )
 MAX_REGEX_LENGTH = 2**23
+STATES_PER_CHARACTER = 9  # for the bytes of UTF-8, and an escape
+# Where the model vendors' tool definitions and response formats keep their schema.
+WRAPPERS = ("parameters", "input_schema", "schema", "function", "json_schema")
 
 
-def schema_regex(schema: Mapping[str, Any] | str | bytes) -> str | None:
+def schema_regex(schema: Mapping[str, Any] | str | bytes) -> str:
     if not isinstance(schema, (Mapping, str, bytes)):
         raise TypeError(
             f"schema must be a dict or its JSON, got {schema!r:.80}. For a pydantic model, pass "
-            "Model.model_json_schema()."
+            "Model.model_json_schema(), and for a file, its bytes."
         )
     try:
         schema = json.loads(schema) if isinstance(schema, (str, bytes)) else dict(schema)
         document = json.loads(json.dumps(schema, allow_nan=False))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"The schema is not JSON: {error}.") from None
+        raise ValueError(f"The schema is not JSON: {error}. It begins {schema!r:.40}.") from None
+    for key in WRAPPERS:
+        if isinstance(document, dict) and isinstance(document.get(key), dict):
+            raise ValueError(f"This is not a schema, but it holds one. Pass its [{key!r}].")
     writer = _Writer(Document(document))
-    return writer.value([writer.document.root], "#")
+    if (pattern := writer.value([writer.document.root], "#")) is None:
+        raise ValueError(f"No text meets the schema, since no value is valid at {writer.dead_end}.")
+    return pattern
 
 
 class _Writer:
@@ -42,12 +52,14 @@ class _Writer:
 
     def __init__(self, document: Document) -> None:
         self.document = document
+        self.dead_end: str | None = None  # the place that left the last value without a regex
 
     def value(self, parts: list[Subschema], path: str) -> str | None:
         path = parts[0].path if parts else path
-        return _bounded(
-            union(self._alternative(x, path) for x in self.document.alternatives(parts))
-        )
+        earlier = self.dead_end
+        pattern = union(self._alternative(x, path) for x in self.document.alternatives(parts))
+        self.dead_end = earlier if pattern is not None else self.dead_end or path
+        return _bounded(pattern)
 
     def _alternative(self, schema: Alternative, path: str) -> str | None:
         document = self.document
@@ -77,20 +89,23 @@ class _Writer:
         if name == "array":
             return self._array(schema, path)
         if name == "string":
-            return _string(schema, path)
+            with _located(path):
+                return _string(schema)
         if name in ("number", "integer"):
-            lows, highs = _bounds(schema, "Minimum"), _bounds(schema, "Maximum")
-            return numbers_between(lows, highs, whole=name == "integer")
+            with _located(path):
+                return _number(schema, whole=name == "integer")
         return "null" if name == "null" else "(?:true|false)"
 
     def _object(self, schema: Alternative, path: str) -> str | None:
         """The properties that it names, in their order."""
-        members, required = [], set(schema.required)
+        members, required = [], set(schema.always_written)
         for name in schema.names:
             if (value := self.value(schema.member(name), f"{path}/properties/{name}")) is not None:
                 members.append((_constant(name) + COLON + value, name in required))
             elif name in required:
                 return None
+            else:
+                self.dead_end = None
         if not members:
             return r"\{\}"
         return rf"\{{(?:{_some_members(members)}){'' if required else '?'}\}}"
@@ -120,6 +135,8 @@ class _Writer:
             return None
         rest, count = "", len(items)
         if count > prefix:
+            with _located(path):
+                _check_count("Items", least, most, len(",0"))
             more = None if most is None else most - count
             rest = repeat(COMMA + items[-1], max(least - count, 0), more)
         for n in reversed(range(count)):
@@ -144,30 +161,44 @@ def _some_members(members: list[tuple[str, bool]]) -> str:
     return f"(?:{head}{tail}|{_some_members(members[cut:])})"
 
 
-def _string(schema: Alternative, path: str) -> str | None:
+@contextmanager
+def _located(path: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{error} It is at {path}.") from None
+
+
+def _check_count(kind: str, least: int, most: int | None, states_each: int) -> None:
+    """This spares the seconds that outlines-core would take to reach the limit."""
+    if (count := most or least) * states_each > MAX_STATES:
+        raise ValueError(
+            f"A machine can have {MAX_STATES:,} states, but {'max' if most else 'min'}{kind} of "
+            f"{count:,} takes at least {states_each} for each. Lower it or drop it."
+        )
+
+
+def _string(schema: Alternative) -> str | None:
     least, most = _lengths(schema, "Length")
     if most is not None and least > most:
         return None
-    if unknown := [x for x in schema.values("format") if x not in FORMATS]:
-        raise ValueError(
-            f"A constraint can't enforce the format {unknown[0]!r}, at {path}. It knows "
-            f"{', '.join(FORMATS)}. Give a pattern in its place."
-        )
-    patterns = {*schema.values("pattern"), *(f"^{FORMATS[x]}$" for x in schema.values("format"))}
-    if not patterns:
-        is_free = (least, most) == (0, None)
-        return _any_string() if is_free else f'"{repeat(regex.json_character(), least, most)}"'
-    try:
-        body = regex.json_string(pattern := patterns.pop())
-    except ValueError as error:
-        raise ValueError(f"{error} It is the pattern at {path}.") from None
-    shortest, longest = regex.string_lengths(pattern)
-    if patterns or least > shortest or (most is not None and longest > most):
-        raise ValueError(
-            f"A constraint can't combine a pattern or a format with another, or with lengths that "
-            f"it doesn't imply, at {path}. Put them into one pattern, such as '^[a-z]{{2,8}}$'."
-        )
-    return None if body is None else f'"{body}"'
+    formats = [format_pattern(x, most) for x in schema.values("format") if x in STRING_FORMATS]
+    if len(patterns := {*schema.values("pattern"), *formats}) > 1:
+        raise ValueError("A constraint can't combine a pattern or a format with another.")
+    if patterns:
+        body = regex.json_string(patterns.pop(), least, most)
+        return None if body is None else f'"{body}"'
+    if (least, most) == (0, None):
+        return _any_string()
+    _check_count("Length", least, most, STATES_PER_CHARACTER)
+    return f'"{repeat(regex.json_character(), least, most)}"'
+
+
+def _number(schema: Alternative, *, whole: bool) -> str | None:
+    ranges = [INTEGER_FORMATS[x] for x in schema.values("format") if x in INTEGER_FORMATS]
+    lows = _bounds(schema, "Minimum") + [(least, False) for least, _ in ranges]
+    highs = _bounds(schema, "Maximum") + [(most, False) for _, most in ranges]
+    return numbers_between(lows, highs, whole=whole or bool(ranges))
 
 
 def _any_string() -> str:

@@ -10,6 +10,7 @@ from safeops.fsm.constraints.regex import union
 INTEGER = "(?:0|-?[1-9][0-9]*)"
 NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?"
 PLACES = 17  # A number with bounds has up to so many decimals, or more if they need them.
+MAX_DIGITS = 30  # on either side of its point. Some generators write a double's limits as bounds.
 
 Bound = tuple[int | float, bool]  # its value, and whether it is exclusive
 
@@ -17,8 +18,27 @@ Bound = tuple[int | float, bool]  # its value, and whether it is exclusive
 def numbers_between(lows: list[Bound], highs: list[Bound], *, whole: bool) -> str | None:
     if not lows and not highs:
         return INTEGER if whole else NUMBER
+    largest = 10**MAX_DIGITS
+    if any(x > largest for x, _ in lows) or any(x < -largest for x, _ in highs):
+        raise _too_many_digits()
+    lows = [(max(x, -largest), is_exclusive) for x, is_exclusive in lows]
+    highs = [(min(x, largest), is_exclusive) for x, is_exclusive in highs]
     decimals = [1 - int(Decimal(repr(x)).as_tuple().exponent) for x, _ in lows + highs]
     places = 0 if whole else max(PLACES, *decimals)
+    found = _between(lows, highs, min(places, MAX_DIGITS))
+    if found is None and places > MAX_DIGITS:
+        raise _too_many_digits()
+    return found
+
+
+def _too_many_digits() -> ValueError:
+    return ValueError(
+        f"A number with bounds has up to {MAX_DIGITS} digits on either side of its point, and no "
+        "such number meets these."
+    )
+
+
+def _between(lows: list[Bound], highs: list[Bound], places: int) -> str | None:
     # From here on, a number is an int: its value times 10 to the power of `places`.
     low = _least(lows, places)
     negated_high = _least([(-x, is_exclusive) for x, is_exclusive in highs], places)

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeops._compat.regex import UNBOUNDED, items, parse
+from safeops._compat.regex import UNBOUNDED, items, parse, set_counts
 
 JSON_ESCAPES = dict(zip('"\\\b\f\n\r\t', '"\\bfnrt', strict=True))
+REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
 LACKING = {
     "ASSERT": "a look-ahead or a look-behind",
     "ASSERT_NOT": "a look-ahead or a look-behind",
@@ -43,20 +44,37 @@ def repeat(body: str, least: int, most: int | None) -> str:
 
 def whole_text(pattern: str) -> str | None:
     """The texts that `re.fullmatch(pattern, text, re.ASCII)` accepts."""
-    return _translate(pattern, in_json=False)
+    tree, flags = _parse(pattern)
+    return _sequence(tree, _Context(flags, False, "", ""))
 
 
-def json_string(pattern: str) -> str | None:
-    """What stands between the quotes of the strings in which `pattern` is found."""
-    return _translate(pattern, in_json=True)
-
-
-def string_lengths(pattern: str) -> tuple[int, int]:
-    """The fewest and the most characters of the strings in which `pattern` is found."""
-    tree, flags = parse(pattern)
-    shortest, longest = tree.getwidth()
+def json_string(pattern: str, least: int, most: int | None) -> str | None:
+    """What stands between the quotes of the strings of these lengths that hold `pattern`."""
+    tree, flags = _parse(pattern)
     has_margins = "\0" in (_sequence(tree, _Context(flags, False, "\0", "\0")) or "")
-    return shortest, sys.maxsize if has_margins else longest
+    if not has_margins:
+        _narrow_repeat(tree, least, most)
+    shortest, longest = tree.getwidth()
+    if least > shortest or (most is not None and (has_margins or longest > most)):
+        raise ValueError(
+            "A constraint can't combine this pattern or format with minLength or maxLength. Put "
+            "them into one pattern, such as '^[a-z]{2,8}$'."
+        )
+    margin = repeat(json_character(), 0, None)
+    return _sequence(tree, _Context(flags, True, margin, margin))
+
+
+def _narrow_repeat(tree: Any, least: int, most: int | None) -> None:
+    """In a pattern such as `[a-z][0-9]*`, one repeat of one character sets the length."""
+    repeats = {n: x for n, (name, x) in enumerate(items(tree)) if name in REPEATS and x[0] < x[1]}
+    if len(repeats) != 1:
+        return
+    index, (low, high, body) = repeats.popitem()
+    if body.getwidth() == (1, 1):
+        rest = tree.getwidth()[0] - low
+        low, high = max(low, least - rest), high if most is None else min(high, most - rest)
+        if low <= high:
+            set_counts(tree, index, low, high)
 
 
 def json_character() -> str:
@@ -71,13 +89,13 @@ class _Context(NamedTuple):
     after: str | None
 
 
-def _translate(pattern: str, *, in_json: bool) -> str | None:
+def _parse(pattern: str) -> tuple[Any, int]:
     try:
-        tree, flags = parse(pattern)
+        return parse(pattern)
     except (re.error, OverflowError) as error:
         raise ValueError(f"{pattern!r:.200} is not a Python regex: {error}.") from None
-    margin = repeat(json_character(), 0, None) if in_json else ""
-    return _sequence(tree, _Context(flags | re.ASCII, in_json, margin, margin))
+    except ValueError:
+        raise ValueError("A constraint's regex can't have (?u). Write (?u:...) instead.") from None
 
 
 def _sequence(tree: Any, context: _Context) -> str | None:
@@ -109,19 +127,23 @@ def _item(operation: str, argument: Any, context: _Context) -> str | None:
         _, added, removed, tree = argument
         flags = context.flags & ~(re.ASCII if added & re.UNICODE else 0) & ~removed
         return _sequence(tree, context._replace(flags=flags | added & ~re.UNICODE))
-    if operation in ("MAX_REPEAT", "MIN_REPEAT"):
+    if operation in REPEATS:
         least, most, tree = argument
         inside = _sequence(tree, context._replace(before=None, after=None))
         body = None if least else ""
         if inside is not None:
             body = repeat(inside, least, None if most == UNBOUNDED else most)
-    elif operation == "LITERAL" and not context.flags & re.IGNORECASE:
+    elif operation == "LITERAL" and not _has_other_cases(argument, context.flags):
         body = _spell([(argument, argument)], context.in_json)
     elif operation in ("LITERAL", "NOT_LITERAL", "IN", "ANY"):
         body = _characters(_source(operation, argument), context.flags, context.in_json)
     else:
         raise ValueError(f"A constraint's regex can't have {LACKING.get(operation, operation)}.")
     return None if body is None else (context.before or "") + body + (context.after or "")
+
+
+def _has_other_cases(code: int, flags: int) -> bool:
+    return bool(flags & re.IGNORECASE) and (code < 128 or not flags & re.ASCII)
 
 
 def _source(operation: str, argument: Any) -> str:

@@ -11,20 +11,22 @@ from jsonschema import Draft202012Validator, SchemaError
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from safeops.fsm.constraints.formats import FORMATS, STRING_FORMATS, format_checker
+
 KEYWORDS_OF_TYPE = {
     "object": {"properties", "required", "additionalProperties"},
     "array": {"items", "prefixItems", "minItems", "maxItems"},
     "string": {"pattern", "format", "minLength", "maxLength"},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"},
 }
-SERVED = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}.union(
-    *KEYWORDS_OF_TYPE.values()
-)
+LOGIC = {"$ref", "allOf", "anyOf", "oneOf"}
+SERVED = LOGIC.union({"type", "enum", "const", "discriminator"}, *KEYWORDS_OF_TYPE.values())
 # These say nothing about which values are valid.
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
-ANNOTATIONS |= {"$schema", "$comment", "$defs", "definitions", "discriminator"}
+ANNOTATIONS |= {"$schema", "$comment", "$defs", "definitions"}
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 MAX_VISITS = 50_000  # to subschemas. A few references that each use the next twice can exceed it.
+MAX_BRANCHES = 2_000  # of a oneOf, each of which is compared with every other
 
 
 class Subschema(NamedTuple):
@@ -66,11 +68,19 @@ class Alternative(NamedTuple):
         """Without a `type`, those that its other keywords are about."""
         if self.values("type"):
             return self.declared_types
+        if any(x not in STRING_FORMATS for x in self.values("format")):
+            return ["number"]
         return [name for name, keys in KEYWORDS_OF_TYPE.items() if any(map(self.values, keys))]
 
     @property
     def required(self) -> list[str]:
         return [name for names in self.values("required") for name in names]
+
+    @property
+    def always_written(self) -> list[str]:
+        """A discriminator tells branches apart, though one with a default isn't required."""
+        tags = [x.get("propertyName") for x in self.values("discriminator") if isinstance(x, dict)]
+        return self.required + [name for name in self.names if name in tags]
 
     @property
     def names(self) -> list[str]:
@@ -99,7 +109,7 @@ class Document:
         self.root, self._visits = _checked(Subschema(schema)), 0
         # With a registry of its own, the validator never fetches a reference.
         self._validator = Draft202012Validator(
-            schema, registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER
+            schema, registry=Registry(), format_checker=format_checker()
         )
         self._targets: dict[str, Subschema] = {}
 
@@ -123,7 +133,13 @@ class Document:
             yield so_far
             return
         part, keyword = choices[0]
-        for branch in (branches := part.children(keyword)):
+        branches = part.children(keyword)
+        if keyword == "oneOf" and len(branches) > MAX_BRANCHES:
+            raise ValueError(
+                f"A oneOf can have {MAX_BRANCHES:,} branches, but the one at {part.path} has "
+                f"{len(branches):,}. Use anyOf or enum."
+            )
+        for branch in branches:
             rivals = [x for x in branches if x is not branch] if keyword == "oneOf" else []
             for found in self.alternatives([branch]):
                 joined = so_far.parts + found.parts, so_far.rivals + rivals + found.rivals
@@ -142,6 +158,11 @@ class Document:
                 raise ValueError(
                     f"A constraint can't enforce the keyword {keyword!r}, at {part.path}. Remove "
                     "it, and check for it in the results."
+                )
+            if keyword == "format" and value not in FORMATS:
+                raise ValueError(
+                    f"A constraint can't enforce the format {value!r}, at {part.path}. It knows "
+                    f"{', '.join(FORMATS)}. Give a pattern or bounds in its place."
                 )
 
     def _referred(self, part: Subschema) -> list[Subschema]:
@@ -169,17 +190,23 @@ class Document:
         return found
 
     def is_valid(self, value: Any, part: Subschema) -> bool:
+        if isinstance(part.schema, dict) and part.schema.get("const", value) != value:
+            return False  # The validator would take 30 times as long.
         try:
             return bool(self._validator.evolve(schema=part.schema).is_valid(value))
         except Unresolvable as error:
             raise _bad_reference(error.ref, part.path) from None
 
     def listed_values(self, ours: Alternative) -> list[Any]:
-        return [
-            value
-            for value in ours.listed or ()
-            if all(self.is_valid(value, part) for part in ours.parts)
+        """Those that meet every part. Checking one against the list or the logic is redundant."""
+        listed = ours.listed or []
+        parts = [
+            part._replace(
+                schema={k: x for k, x in part.schema.items() if k not in LOGIC and x is not listed}
+            )
+            for part in ours.parts
         ]
+        return [value for value in listed if all(self.is_valid(value, part) for part in parts)]
 
     def excludes(self, ours: Alternative, rival: list[Subschema]) -> bool:
         """Whether we can show that no value that is written for `ours` meets `rival`."""
@@ -199,7 +226,7 @@ class Document:
             return True
         return any(
             all(self.excludes(x, theirs.member(name)) for x in self.alternatives(ours.member(name)))
-            for name in ours.required
+            for name in ours.always_written
         )
 
 

@@ -6,7 +6,7 @@ merge as we go, so the work follows the number of classes and not the number of 
 """
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +23,9 @@ Integers = NDArray[np.int64]
 class Tables(NamedTuple):
     steps: NDArray[np.int16]  # [classes, states]. Class 0 leads every state to DEAD.
     classes: Integers  # [vocabulary]
-    start: int
     ends: list[int]
+    checksum: int = 0  # of the text of the tokens that it reads
+    start: int = START
     dead: int = DEAD
 
 
@@ -97,10 +98,20 @@ def token_tables(
     is_live = _reaches(steps, ended)
     if not is_live[start]:
         raise ValueError("No text that this tokenizer can write meets the constraint.")
-    kept = np.where(is_live, np.arange(len(is_live)), DEAD).astype(np.int16)
+    # Every machine starts at the same number, which a compiled function takes as a constant.
+    swapped = np.arange(len(is_live))
+    swapped[[START, start]] = start, START
+    kept = np.where(is_live, swapped, DEAD).astype(np.int16)
     for row in steps:
-        row[:] = kept.take(row)
-    return Tables(steps, classes[1:], start, ends)
+        row[:] = kept.take(row.take(swapped))
+    return Tables(steps, classes[1:], ends)
+
+
+def text_checksum(checksums: Integers, classes: NDArray[Any], ends: Sequence[int]) -> int:
+    """Two tokenizers give the same if they agree on every token that a machine reads as text."""
+    is_read = classes != 0
+    is_read[list(ends)] = False
+    return int(checksums[: len(classes)].sum(where=is_read[: len(checksums)]))
 
 
 def _reaches(steps: NDArray[np.int16], goal: int) -> NDArray[np.bool_]:
