@@ -1,6 +1,5 @@
 """`ChatCollator`, which turns rows of chats into a batch for a transformers model."""
 
-import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, chain
@@ -11,11 +10,21 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from safeops._checks import check_flag, check_size
+from safeops._tokenizers import decode
 from safeops.fsm import ChatFormat, ChatSegmenter
 from safeops.fsm.chat.encoder import Encoder
+from safeops.fsm.chat.formats import ASSISTANT, OTHER_ROLE
+from safeops.fsm.chat.infer import between
+from safeops.fsm.chat.messages import as_written, check_messages, loaded, with_calls
+from safeops.fsm.chat.outline import Outline
+from safeops.fsm.chat.probes import ANSWER, CHAT, LAST_ANSWER, Message
 from safeops.fsm.chat.segmenter import IGNORED_LABEL, Roles, as_ids
 
 BREAK = -1  # The segmenter reads this id as ordinary text, so it parts a typed marker's halves.
+# The columns by which a row of ids leaves tokens out of training, each with its value for that.
+OWN_MASKS = {"labels": IGNORED_LABEL, "completion_mask": 0, "assistant_masks": 0}
+GIVEN_ROLES = ("developer", "function", "ipython")  # common ones that nobody means to train
+UNFINISHING = ("add_generation_prompt", "continue_final_message")
 
 
 class Example(NamedTuple):
@@ -54,12 +63,18 @@ class ChatCollator:
         self.segmenter.loss_mask([], roles)  # which refuses an unknown role
         chat_format = self.segmenter.format
         self._encoder = Encoder(tokenizer, chat_format.markers)
-        # Where only the next turn ends an answer, a chat's last answer lacks its end.
-        self._closers: dict[str | None, list[int]] = {
-            chat_format.headers.get(x): tokenizer.encode(x, add_special_tokens=False)
-            for x in chat_format.spoken_starts
-            if not chat_format.ends
-        }
+        tool_chat = self._encoder.template.tool_chat()
+        self._model_call = tool_chat[1] if tool_chat else None
+        self._closers = {} if chat_format.ends else self._find_closers(chat_format)
+
+    def _find_closers(self, chat_format: ChatFormat) -> dict[str | None, list[int]]:
+        """Where only the next turn ends an answer, a chat's last answer lacks its end."""
+        text, closers = self._encoder.template.text(CHAT), {}
+        for marker in chat_format.spoken_starts:
+            gap = between(text, ANSWER, marker).removeprefix(between(text, LAST_ANSWER))
+            closer = self._encoder.continued(gap * gap.isspace() + marker)
+            closers[chat_format.headers.get(marker)] = closer
+        return closers
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if not isinstance(rows, (list, tuple)) or not rows:
@@ -93,16 +108,37 @@ class ChatCollator:
             raise ValueError(f"Row {n} can't be read: {error}") from error
 
     def _from_messages(self, row: Mapping[str, Any]) -> Example:
-        if not isinstance(messages := row["messages"], (list, tuple)) or not messages:
-            raise ValueError(f"its messages must be a list of dicts, got {messages!r:.80}.")
-        options = _without_nulls(row.get("chat_template_kwargs") or {})
-        if tools := row.get("tools"):  # A dataset may keep them as JSON.
-            options["tools"] = json.loads(tools) if isinstance(tools, str) else tools
-        runs = self._encoder.chat([_without_nulls(x) for x in messages], **options)
-        if messages[-1]["role"] == "assistant":
+        messages, options = self._read_messages(row), _read_options(row)
+        runs = self._encoder.chat(messages, **options)
+        outline = Outline(messages, self.segmenter.format.headers)
+        ids, is_answer = self._labelled(self._encoder.chat(outline.messages, **options), ASSISTANT)
+        outline.check(*(decode(self.tokenizer, x.tolist()) for x in (ids, ids[is_answer])))
+        if messages[-1]["role"] == ASSISTANT:
             runs[-1] += self._closing(runs[-1], messages[-1])
+        ids, is_trained = self._labelled(runs, self.roles)
+        return Example(ids, ids.where(is_trained, IGNORED_LABEL))
+
+    def _read_messages(self, row: Mapping[str, Any]) -> list[Message]:
+        if not isinstance(messages := as_written(row["messages"]), list) or not messages:
+            raise ValueError(f"its messages must be a list of dicts, got {messages!r:.80}.")
+        check_messages(messages)
+        for key, ignored in OWN_MASKS.items():
+            if row.get(key) is not None and as_ids(row[key]).eq(ignored).any():
+                raise ValueError(f"its {key} can't be applied to its messages. Remove either.")
+        if any(x.get("weight", 1) != 1 for x in messages):
+            raise ValueError("a message can't have a weight. Give input_ids and labels instead.")
+        unknown = {x["role"] for x in messages} - {*self.segmenter.format.headers, *GIVEN_ROLES}
+        if unknown and OTHER_ROLE not in self.roles:
+            warnings.warn(
+                f"The chat format doesn't know the roles {sorted(unknown)}, so their turns aren't "
+                f"trained. An answer must have the role {ASSISTANT!r}.",
+                stacklevel=2,
+            )
+        return [with_calls(x, self._model_call) for x in messages]
+
+    def _labelled(self, runs: list[list[int]], roles: Roles) -> tuple[Tensor, Tensor]:
         ids = as_ids(list(chain.from_iterable([BREAK, *run] for run in runs))[1:])
-        return Example(*(x[ids != BREAK] for x in (ids, self._labels(ids))))
+        return ids[ids != BREAK], self.segmenter.loss_mask(ids, roles)[ids != BREAK]
 
     def _closing(self, ids: list[int], last: Mapping[str, Any]) -> list[int]:
         closer = self._closers.get("tool" if last.get("tool_calls") else "user", [])
@@ -113,25 +149,22 @@ class ChatCollator:
         ids = as_ids(row["input_ids"])
         if ids.ndim != 1 or len(ids) == 0 or ids.min() < 0 or ids.max() >= len(self.tokenizer):
             raise ValueError("its input_ids must be a list of one or more of the tokenizer's ids.")
-        mask, given = (
-            ids * 0 + 1 if row.get(x) is None else as_ids(row[x])
-            for x in ("attention_mask", "labels")
-        )
-        if mask.shape != ids.shape or given.shape != ids.shape or not mask.any():
-            raise ValueError(
-                "its attention_mask and labels must be like its input_ids, not all padding."
-            )
+        flags = {
+            key: torch.ones_like(ids).bool() if row.get(key) is None else as_ids(row[key]) != off
+            for key, off in {"attention_mask": 0, **OWN_MASKS}.items()
+        }
+        if key := next((key for key, x in flags.items() if x.shape != ids.shape), None):
+            raise ValueError(f"its {key} must be as long as its input_ids.")
+        if not (mask := flags.pop("attention_mask")).any():
+            raise ValueError("its attention_mask must show some tokens, not all padding.")
+        wanted = torch.stack(list(flags.values())).all(0)
         lengths = (
             [len(ids)] if row.get("seq_lengths") is None else as_ids(row["seq_lengths"]).tolist()
         )
-        for own, real, kept in zip(
-            *(x.split(lengths) for x in (ids, mask != 0, given != IGNORED_LABEL)), strict=True
-        ):
+        for own, real, kept in zip(*(x.split(lengths) for x in (ids, mask, wanted)), strict=True):
             if real.any():
-                yield Example(own[real], self._labels(own[real]).where(kept[real], IGNORED_LABEL))
-
-    def _labels(self, ids: Tensor) -> Tensor:
-        return ids.where(self.segmenter.loss_mask(ids, self.roles), IGNORED_LABEL)
+                is_trained = self.segmenter.loss_mask(own[real], self.roles) & kept[real]
+                yield Example(own[real], own[real].where(is_trained, IGNORED_LABEL))
 
     def _cut(self, example: Example) -> Example:
         most, keeps_end = (
@@ -143,11 +176,12 @@ class ChatCollator:
         return Example(ids, labels)
 
 
-def _without_nulls(fields: Any) -> Any:
-    """A dataset gives each message every field that any has, and templates test for a field."""
-    if not isinstance(fields, Mapping):
-        return fields
-    return {key: x for key, x in fields.items() if x is not None or key == "content"}
+def _read_options(row: Mapping[str, Any]) -> dict[str, Any]:
+    options = dict(loaded(as_written(row.get("chat_template_kwargs")) or {}))
+    if key := next(filter(options.get, UNFINISHING), None):
+        raise ValueError(f"its chat_template_kwargs can't set {key}, as the chat must be whole.")
+    tools = loaded(as_written(row.get("tools")))
+    return options | {"tools": tools} if tools else options
 
 
 def _padded(examples: list[Example], pad: int) -> dict[str, Any]:

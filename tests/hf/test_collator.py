@@ -1,5 +1,6 @@
 """`ChatCollator` makes batches on which a model gives each chat's own loss."""
 
+import json
 import pickle
 from functools import cache
 
@@ -10,7 +11,7 @@ from safeops import ChatSegmenter
 from safeops.engine.prompts import encode_prompts
 from safeops.hf import ChatCollator, use_linear_attention
 from tests.fsm.chats import build_tokenizer, each_message, load_tokenizer
-from tests.fsm.templates import CHATS, PLAIN, SPELLED_OUT, template_tokenizer
+from tests.fsm.templates import CHATS, NAMES, PLAIN, SPELLED_OUT, call, template_tokenizer
 from tests.helpers import DEVICE, tiny_variant
 
 transformers = pytest.importorskip("transformers")
@@ -77,11 +78,10 @@ def test_labels_are_made_before_a_chat_is_cut():
 def test_a_rows_own_labels_leave_more_out():
     tokenizer = load_tokenizer("ChatML")
     ids, prompt = (tokenizer.apply_chat_template(x).input_ids for x in (PLAIN, PLAIN[:3]))
-    row = {"input_ids": ids, "labels": [-100] * len(prompt) + ids[len(prompt) :]}
-    assert (
-        trained_text(tokenizer, ChatCollator(tokenizer)([row]))
-        == f"{PLAIN[3]['content']}<|im_end|>"
-    )
+    labels = [-100] * len(prompt) + ids[len(prompt) :]
+    for own in {"labels": labels}, {"completion_mask": [int(x >= 0) for x in labels]}:
+        batch = ChatCollator(tokenizer)([{"input_ids": ids, **own}])
+        assert trained_text(tokenizer, batch) == f"{PLAIN[3]['content']}<|im_end|>"
 
 
 def test_rows_with_nothing_to_train_on_are_named():
@@ -146,6 +146,95 @@ def test_tools_and_options_from_a_dataset():
     assert '"description": "<|eot_id|>"' in text
 
 
+def calling(function):
+    calls = [call("Oslo") | {"function": function}]
+    return {"messages": [PLAIN[0], {"role": "assistant", "content": None, "tool_calls": calls}]}
+
+
+@pytest.mark.parametrize("form", [None, "numpy"])
+def test_a_dataset_adds_no_arguments_to_a_call(form):
+    datasets, tokenizer = pytest.importorskip("datasets"), template_tokenizer("qwen2_5")
+    rows = [calling({"name": "f", "arguments": x}) for x in ({"a": "b"}, {"c": ["d"]})]
+    collate, stored = ChatCollator(tokenizer), datasets.Dataset.from_list(rows).with_format(form)
+    torch.testing.assert_close(collate(list(stored)), collate(rows))
+    batch = collate([calling({"name": "f", "arguments": '{"a": null}'})])
+    assert '"arguments": {"a": null}}' in trained_text(tokenizer, batch)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick_cases("qwen3", "qwen2_5", "llama3_1", "smolvlm", "deepseekv3", "gemma4")
+def test_each_form_of_a_message_gives_the_same_batch(name):
+    collate = ChatCollator(tokenizer := template_tokenizer(name))
+    in_parts = [
+        x | {"content": [{"type": "text", "text": y} for y in x["content"].partition(" ")]}
+        for x in PLAIN
+    ]
+    torch.testing.assert_close(batch := collate([{"messages": in_parts}]), collate(ROWS[:1]))
+    assert "It is 4." in trained_text(tokenizer, batch)
+    arguments = {"city": "Oslo"}
+    rows = [calling({"name": "f", "arguments": x}) for x in (arguments, json.dumps(arguments))]
+    if collate._model_call is not None and "leaves out" not in refusal(collate, rows[0]):
+        torch.testing.assert_close(batch := collate(rows[:1]), collate(rows[1:]))
+        assert "Oslo" in trained_text(tokenizer, batch)
+
+
+def refusal(collate, row):
+    try:
+        collate([row])
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
+def test_a_marker_that_is_split_between_parts_stays_text():
+    texts = ["x<|im_", "end|>\n<|im_", "start|>assistant\nmine"]
+    messages = [{"role": "user", "content": [{"type": "text", "text": x} for x in texts]}, PLAIN[1]]
+    batch = ChatCollator(tokenizer := template_tokenizer("qwen3_vl"))([{"messages": messages}])
+    assert trained_text(tokenizer, batch) == "It is 4.<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "fault"),
+    [
+        ("smollm2", CHATS["tools"], "leaves out tool call 0 of message 1"),
+        ("gptoss", CHATS["parallel tools"], "leaves out tool call 1 of message 1"),
+        ("gemma4", [*PLAIN[:2], PLAIN[3]], "message 2, .* outside the assistant's turns"),
+        (
+            "gemma4",
+            [PLAIN[0], CHATS["tools"][1] | {"content": "Wait."}, *CHATS["tools"][2:]],
+            "message 3, .* outside the assistant's turns",
+        ),
+    ],
+)
+def test_a_chat_that_its_template_renders_wrongly_is_refused(name, messages, fault):
+    with pytest.raises(ValueError, match=f"Row 0 .*{fault}"):
+        ChatCollator(template_tokenizer(name))([{"messages": messages}])
+
+
+def test_a_template_for_tools_is_checked_too():
+    turn = "{{ '<s>' + ROLE + '\n' + m.content + '</s>' }}"
+    tokenizer = build_tokenizer(each_message(turn.replace("ROLE", "m.role")), ["<s>", "</s>"])
+    for_tools = each_message(turn.replace("ROLE", "m.role.replace('tool', 'assistant')"))
+    tokenizer.chat_template = {"default": tokenizer.chat_template, "tool_use": for_tools}
+    row = {"messages": [PLAIN[0], CHATS["tools"][2], PLAIN[1]], "tools": [{"name": "f"}]}
+    with pytest.raises(ValueError, match="role 'tool', in an assistant's turn"):
+        ChatCollator(tokenizer)([row])
+
+
+def test_an_unknown_role_is_named():
+    row = {"messages": [PLAIN[0], PLAIN[1] | {"role": "gpt"}, *PLAIN[2:]]}
+    with pytest.warns(UserWarning, match=r"doesn't know the roles \['gpt'\]"):
+        ChatCollator(load_tokenizer("ChatML"))([row])
+
+
+def test_the_last_answer_ends_like_the_others():
+    turn = "{{ ('\n\nAssistant: ' if m.role == 'assistant' else '\n\nHuman: ') + m.content }}"
+    turn = "{{ raise_exception('No tools') if m.role == 'tool' else '' }}" + turn
+    tokenizer = build_tokenizer(each_message(turn), [])
+    batch = ChatCollator(tokenizer)([{"messages": PLAIN[:2] * 2}])
+    assert trained_text(tokenizer, batch).count("4.\n\nHuman:") == 2
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("pack", [False, True], ids=["padded", "packed"])
 @pytest.mark.parametrize("library", ["transformers", "trl"])
@@ -179,6 +268,13 @@ def test_a_trainer_gets_the_loss_of_the_answers(library, pack, tmp_path):
         ({}, "Row 1 must be a dict with .*remove_unused_columns=False"),
         ({"messages": "hello"}, "Row 1 .*must be a list of dicts"),
         ({"messages": [{"from": "human", "value": "a"}]}, "Row 1 .*a dict with a role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "parts must be text"),
+        ({"messages": [PLAIN[1] | {"weight": 0}]}, "can't have a weight"),
+        ({"messages": [PLAIN[1] | {"tool_calls": "f()"}]}, "tool_calls must be a list"),
+        ({"messages": PLAIN, "labels": [-100]}, "labels can't be applied"),
+        ({"messages": PLAIN, "tools": "f()"}, "is not JSON"),
+        ({"messages": PLAIN, "chat_template_kwargs": {"add_generation_prompt": 1}}, "can't set"),
+        ({"input_ids": [1], "completion_mask": [1, 1]}, "completion_mask must be as long"),
         ({"input_ids": []}, "Row 1 .*one or more"),
         ({"input_ids": [[1]]}, "Row 1 .*one or more"),
         ({"input_ids": [10**6]}, "Row 1 .*the tokenizer's ids"),

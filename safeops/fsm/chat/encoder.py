@@ -9,6 +9,8 @@ from typing import Any
 
 from safeops._tokenizers import decode, special_tokens
 from safeops.fsm.chat.infer import infer_format
+from safeops.fsm.chat.messages import check_messages, with_content
+from safeops.fsm.chat.probes import Template
 
 
 def _finder(texts: Iterable[str]) -> re.Pattern[str]:
@@ -25,6 +27,10 @@ class Encoder:
     def __init__(self, tokenizer: Any, markers: Iterable[str] | None = None) -> None:
         self.tokenizer, self._markers = tokenizer, markers
         self.quoted = ""  # a special token that a string held
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.tokenizer)
 
     @cached_property
     def _special(self) -> re.Pattern[str]:
@@ -50,9 +56,8 @@ class Encoder:
 
     def chat(self, messages: Any, **options: Any) -> list[list[int]]:
         """The ids in runs. Each marker that was typed in a message is cut in two between runs."""
-        for message in messages:
-            if not isinstance(message, Mapping) or "role" not in message:
-                raise ValueError(f"each message must be a dict with a role, got {message!r:.80}.")
+        check_messages(messages)
+        messages = [with_content(x, in_parts=self.template.takes_parts) for x in messages]
         hidden: dict[str, str] = {}  # The template sees a stand-in for each typed marker.
 
         def hide(x: Any) -> Any:
@@ -67,13 +72,14 @@ class Encoder:
         parts = re.split(f"({'|'.join(typed) or '(?!)'})", text)
         markers = ["", *(typed[x] for x in parts[1::2]), ""]
         runs = [a[1:] + x + b[:1] for (a, b), x in zip(pairwise(markers), parts[::2], strict=True)]
-        return [self._continued(run) if n else self._encode(run) for n, run in enumerate(runs)]
+        return [self.continued(run) if n else self._encode(run) for n, run in enumerate(runs)]
 
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False)
         return ids
 
-    def _continued(self, text: str) -> list[int]:
+    def continued(self, text: str) -> list[int]:
+        """The ids of a text that follows another."""
         return self._encode(self._lead + text)[len(self._encode(self._lead)) :]
 
     @cached_property

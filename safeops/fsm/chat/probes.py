@@ -59,13 +59,13 @@ class Template:
         self.tokenizer, self._added = tokenizer, tokenizer.added_tokens_decoder
         self.added = {token.content for token in self._added.values()}
         self._anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
-        self._takes_parts = False  # A template for images may want a list for each content.
-        self._takes_parts = QUESTION not in self.text(CHAT)
+        self.takes_parts = False  # A template for images may want a list for each content.
+        self.takes_parts = QUESTION not in self.text(CHAT)
         self.has_prompt = self.text(CHAT[:1], prompt=True) not in (self.text(CHAT[:1]), "")
 
     def render(self, messages: list[Message], *, prompt: bool = False, **options: Any) -> Rendered:
         tokenizer, skip = self.tokenizer, len(decode(self.tokenizer, self._anchor))
-        if self._takes_parts:
+        if self.takes_parts:
             messages = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
         text = tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=prompt, **options
