@@ -202,10 +202,19 @@ def test_a_hooked_layer_does_not_get_another_layers_graph(part, traced_only):
 
 
 def test_a_layer_with_a_graph_break_runs_uncompiled(traced_only):
-    model, prompts = with_adapter(tiny_model(), use_dora=True).eval(), some_prompts()[:2]
+    model, prompts = tiny_model(), some_prompts()[:2]
+    for layer in model.model.layers:
+        layer.mlp.act_fn.forward = torch.compiler.disable(layer.mlp.act_fn.forward)
     with pytest.warns(UserWarning, match="layers uncompiled") as caught:
         completions = small_engine(model, compile=True).generate(prompts, max_new_tokens=4)
     assert sum("uncompiled" in str(x.message) for x in caught) == 1
+    assert_logprobs(model, prompts, completions)
+
+
+@pytest.mark.filterwarnings("ignore:Engine runs this model's layers uncompiled")
+def test_dora_is_right_whether_or_not_torch_can_trace_it(traced_only):
+    model, prompts = with_adapter(tiny_model(), use_dora=True).eval(), some_prompts()[:2]
+    completions = small_engine(model, compile=True).generate(prompts, max_new_tokens=4)
     assert_logprobs(model, prompts, completions)
 
 
