@@ -217,3 +217,54 @@ class TokenBatch(NamedTuple):
     mask: Tensor | None = None  # [B, T], bool, like reset
     reset: Tensor | None = None
     starts: Tensor | None = None  # [B]: the count of start tokens so far
+
+
+# Sampling. N is the number of rows here, and V the size of the vocabulary.
+
+SAMPLE_BLOCK = 256  # A draw picks a block of so many tokens, and then a token in it.
+# SplitMix64, as int64: what its state grows by, and its output function's shifts and factors.
+SPLITMIX_STEP = 0x9E3779B97F4A7C15 - 2**64
+SPLITMIX_ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)
+
+
+class SampleSettings(NamedTuple):
+    """`sample`'s arguments. None skips that setting's work, and without seeds all is greedy."""
+
+    temperature: Tensor | None = None
+    top_k: Tensor | None = None
+    top_p: Tensor | None = None
+    min_p: Tensor | None = None
+    seeds: Tensor | None = None
+    positions: Tensor | None = None
+    allowed: Tensor | None = None
+
+
+class Penalty(NamedTuple):
+    """The repetition penalty."""
+
+    factors: Tensor  # [N]
+    seen: Tensor  # [slots, V], bool and contiguous
+    slots: Tensor  # [N]: each row's place in that
+
+
+class ClassMask(NamedTuple):
+    """Row n may take token v if `table[starts[n] + classes[machines[n], v]] >= 0`."""
+
+    table: Tensor  # flat
+    starts: Tensor  # [N]
+    classes: Tensor  # [machines, V], contiguous
+    machines: Tensor  # [N]
+    width: int  # Every class is below it, and the table goes on that far past every start.
+
+
+class SampleInputs(NamedTuple):
+    logits: Tensor  # [N, V]
+    settings: SampleSettings
+    penalty: Penalty | None = None
+    class_mask: ClassMask | None = None
+
+
+class Choice(NamedTuple):
+    tokens: Tensor  # [N]; −1 for a row whose largest allowed logit isn't finite
+    logprobs: Tensor  # [N], under the softmax of the logits as they were given
+    sampled_logprobs: Tensor  # [N], under the distribution that was sampled

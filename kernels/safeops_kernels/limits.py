@@ -10,6 +10,7 @@ MAX_HEAD_SIZE = 256
 MAX_TOKENS = 2**30  # per sequence: the kernels count them in 32 bits
 MAX_CONV_SIZE = 32  # each tap is unrolled
 MAX_MARKER_IDS = 256  # each id is one unrolled comparison
+MAX_VOCAB_SIZE = 2**20  # one program holds a number for each block of a row
 
 
 @cache
@@ -30,14 +31,18 @@ def device_obstacle(device: torch.device) -> str | None:
     return None
 
 
+def _dtype_obstacle(dtype: torch.dtype) -> str | None:
+    if dtype not in FLOAT_DTYPES:
+        return f"the kernels take float16, bfloat16 or float32, got {dtype}"
+    return None
+
+
 def attention_obstacle(dtype: torch.dtype, length: int, *head_sizes: int) -> str | None:
     if length > MAX_TOKENS:
         return f"the kernels take up to {MAX_TOKENS} tokens a sequence, got {length}"
-    if dtype not in FLOAT_DTYPES:
-        return f"the kernels take float16, bfloat16 or float32, got {dtype}"
     if max(head_sizes) > MAX_HEAD_SIZE:
         return f"the kernels take head sizes up to {MAX_HEAD_SIZE}, got {max(head_sizes)}"
-    return None
+    return _dtype_obstacle(dtype)
 
 
 def group_obstacle(length: int, group: int) -> str | None:
@@ -63,3 +68,9 @@ def marker_obstacle(count: int) -> str | None:
     if count > MAX_MARKER_IDS:
         return f"the kernel takes up to {MAX_MARKER_IDS} marker ids in all, got {count}"
     return None
+
+
+def sampling_obstacle(dtype: torch.dtype, vocab_size: int) -> str | None:
+    if vocab_size > MAX_VOCAB_SIZE:
+        return f"the kernels take a vocabulary of up to {MAX_VOCAB_SIZE}, got {vocab_size}"
+    return _dtype_obstacle(dtype)

@@ -47,7 +47,7 @@ class Call:
         return [self._deliver(x, *result) for x, result in pairs if x.finish_reason is None]
 
     def _deliver(
-        self, request: Request, token: int, is_end: int, logprob: float, sampled_logprob: float
+        self, request: Request, token: int, logprob: float, sampled_logprob: float
     ) -> Event:
         if token < 0:
             other = (
@@ -60,6 +60,7 @@ class Call:
         request.tokens.append(token)
         request.logprobs.append(logprob)
         request.sampled_logprobs.append(sampled_logprob)
+        is_end = token in self._runner.end_tokens
         if is_end or len(request.tokens) == request.max_new_tokens:
             request.finish_reason = "stop" if is_end else "length"
         text = self._decode(request, token) if self._decodes_each_token else None

@@ -14,6 +14,7 @@ from safeops.engine.requests import Request
 from safeops.engine.text import Detokenizer
 from safeops.fsm import TokenFSM
 from safeops.fsm.constraints import text_checksum
+from safeops_kernels.args import ClassMask
 
 
 class Capacity(NamedTuple):
@@ -99,8 +100,7 @@ class Constraints:
             capacity.entries + 2 * capacity.classes, dtype=torch.int16, device=device
         )
         self._classes = torch.zeros(capacity.machines, vocab, dtype=torch.int32, device=device)
-        self._states = torch.zeros(slots, dtype=torch.int64, device=device)
-        self._columns = torch.arange(capacity.classes, device=device)
+        self._states = torch.zeros(slots, dtype=torch.int16, device=device)
 
     def load(self, machines: Sequence[TokenFSM], ends: list[int]) -> None:
         """The call's end tokens take the place of each machine's own."""
@@ -128,21 +128,12 @@ class Constraints:
                 state = int(table[state, classes[token] if token < len(classes) else 0])
         return *self._places[machine], state
 
-    def following(self, rows: Tensor, slots: Tensor) -> Tensor:
-        """`[rows, classes]`: the state that each class of tokens leads to."""
-        _, offset, classes, given = rows.unbind(1)
-        states = torch.where(given < 0, self._states[slots], given)
-        return self._table[(offset + states * classes)[:, None] + self._columns]
+    def mask(self, rows: Tensor, slots: Tensor) -> ClassMask:
+        """`rows` has a column for each result of `row`."""
+        machines, offsets, classes, given = rows
+        starts = offsets.addcmul(torch.where(given < 0, self._states[slots], given), classes)
+        return ClassMask(self._table, starts, self._classes, machines, self.capacity.classes)
 
-    def apply(self, rows: Tensor, following: Tensor, scores: Tensor) -> Tensor:
-        """The scores, with −inf for each token that isn't allowed."""
-        if self.capacity.machines == 1:  # This spares a copy of its classes for each row.
-            classes = self._classes.long().expand(scores.shape)
-        else:
-            classes = self._classes[rows[:, 0]]
-        penalties = scores.new_zeros(following.shape).masked_fill_(following < 0, -torch.inf)
-        return penalties.gather(1, classes).add_(scores)
-
-    def advance(self, rows: Tensor, following: Tensor, slots: Tensor, tokens: Tensor) -> None:
-        classes = self._classes[rows[:, 0], tokens]
-        self._states[slots] = following.gather(1, classes[:, None])[:, 0].long().clamp(min=0)
+    def advance(self, mask: ClassMask, slots: Tensor, tokens: Tensor) -> None:
+        following = self._table[mask.starts + self._classes[mask.machines, tokens]]
+        self._states[slots] = following.clamp(min=0)

@@ -16,10 +16,10 @@ from safeops._compat.compiling import (
     sharing_graphs,
 )
 from safeops.cache import CacheIndex
+from safeops.engine.inputs import Arrays, Inputs, StepInputs
 from safeops.engine.models import CausalLM, StockLM
 from safeops.hf.attention import run_layer
 
-Inputs = dict[str, Tensor]
 Function = Callable[[Inputs], Sequence[Tensor]]
 HiddenStates = Callable[[Tensor, Sequence[Any], Sequence[CacheIndex]], Tensor]
 
@@ -79,35 +79,26 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._inputs: dict[Hashable, Inputs] = {}
+        self._inputs: dict[Hashable, StepInputs] = {}
         self._captured: dict[Hashable, tuple[Callable[[], object], Sequence[Tensor]]] = {}
         self._capture = capturer(device)
 
-    def record(self, key: Hashable, function: Function, idle: Inputs) -> None:
+    def record(self, key: Hashable, function: Function, idle: Arrays) -> None:
         """The function is run on `idle`, which must change nothing that matters."""
-        inputs = self._inputs[key] = {
-            name: x.to(self._device, copy=True) for name, x in idle.items()
-        }
+        inputs = self._inputs[key] = StepInputs(idle, self._device)
         if self._capture is None:
-            function(inputs)
+            function(inputs.tensors)
         else:
-            self._captured[key] = self._capture(lambda: function(inputs))
+            self._captured[key] = self._capture(lambda: function(inputs.tensors))
 
-    def run(self, key: Hashable, function: Function, inputs: Inputs) -> Sequence[Tensor]:
-        """An input may be narrower than its buffer. The next run may overwrite the results."""
-        buffers = self._inputs[key]
-        for name, x in inputs.items():
-            buffers[name][..., : x.shape[-1]].copy_(staged(x, self._device), non_blocking=True)
+    def run(self, key: Hashable, function: Function, arrays: Arrays) -> Sequence[Tensor]:
+        """The next run may overwrite the results."""
+        (inputs := self._inputs[key]).fill(arrays)
         if self._capture is None:
-            return function(buffers)
+            return function(inputs.tensors)
         replay, outputs = self._captured[key]
         replay()
         return outputs
-
-
-def staged(x: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, a copy to a GPU never makes the host wait."""
-    return x.pin_memory() if device.type == "cuda" else x
 
 
 def capturer(device: torch.device) -> Callable[[Callable[[], Any]], tuple[Any, Any]] | None:

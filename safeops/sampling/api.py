@@ -1,11 +1,12 @@
-"""`sample`: its checks, and its op."""
+"""`sample`, and its checks."""
 
 import torch
 from torch import Tensor
 
+from safeops._backend import Backend, check_backend
 from safeops._checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_local, check_tensor
-from safeops._ops import define_op
-from safeops.sampling.torch_sample import Settings, draw, setting_faults
+from safeops.sampling import ops
+from safeops_kernels.args import SampleSettings
 
 SETTING_DTYPES = {
     "temperature": FLOAT_DTYPES,
@@ -27,6 +28,7 @@ def sample(
     seeds: Tensor | None = None,
     positions: Tensor | None = None,
     allowed: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> Tensor:
     """Draw one token from each row of `[N, vocab]` logits, and return them as `[N]` in int64.
 
@@ -46,7 +48,9 @@ def sample(
         seeds, positions: A row's random numbers depend on these two alone. Without seeds, they
             come from torch's generator. Positions default to 0.
         allowed: Bool `[N, vocab]`. The other tokens are removed before any filter.
+        backend: `"auto"`, `"triton"` or `"torch"`.
     """
+    check_backend(backend)
     check_tensor("logits", logits, FLOAT_DTYPES)
     check_local("logits", logits)
     if logits.ndim != 2 or logits.shape[1] == 0:
@@ -55,7 +59,7 @@ def sample(
             "[batch, time, vocab] pass logits[:, -1]."
         )
     rows = logits.shape[0]
-    settings = Settings(temperature, top_k, top_p, min_p, seeds, positions, allowed)
+    settings = SampleSettings(temperature, top_k, top_p, min_p, seeds, positions, allowed)
     for name, x in settings._asdict().items():
         if x is not None:
             check_tensor(name, x, SETTING_DTYPES.get(name, [torch.bool]))
@@ -66,31 +70,4 @@ def sample(
     if seeds is None:
         seeds = torch.randint(2**62, (rows,), device=logits.device)
     detached = [None if x is None else x.detach() for x in settings._replace(seeds=seeds)]
-    return _sample(logits.detach(), Settings(*detached))
-
-
-def _empty_tokens(logits: Tensor, settings: Settings) -> Tensor:
-    return logits.new_empty(logits.shape[0], dtype=torch.int64)
-
-
-@define_op(
-    "sample(Tensor logits, Tensor seeds, Tensor? temperature, Tensor? top_k, Tensor? top_p, "
-    "Tensor? min_p, Tensor? positions, Tensor? allowed) -> Tensor",
-    fake=_empty_tokens,
-)
-def _sample(logits: Tensor, settings: Settings) -> Tensor:
-    if logits.shape[0] == 0:
-        return _empty_tokens(logits, settings)
-    tokens = draw(logits, settings).tokens
-    for name, requirement, is_bad in setting_faults(settings):
-        if not logits.is_cuda and is_bad.any():
-            row = int(is_bad.nonzero()[0])
-            found = getattr(settings, name)[row].item()
-            raise ValueError(f"{name} must be {requirement}, got {found} in row {row}.")
-        tokens = tokens.masked_fill(is_bad, -1)
-    if not logits.is_cuda and (tokens < 0).any():
-        raise ValueError(
-            f"Row {int(tokens.argmin())} has nothing to sample: its allowed logits hold NaN or "
-            "+inf, or are all -inf."
-        )
-    return tokens
+    return ops.sample(logits.detach(), SampleSettings(*detached), backend)

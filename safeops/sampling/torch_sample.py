@@ -8,75 +8,74 @@ in that block, so a row needs only some hundreds of random numbers. Unlike a sea
 rarely changes its pick when rounding changes the logits a little.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-BLOCK = 256
+from safeops_kernels.args import (
+    SAMPLE_BLOCK,
+    SPLITMIX_ROUNDS,
+    SPLITMIX_STEP,
+    Choice,
+    SampleInputs,
+    SampleSettings,
+)
 
 
-class Settings(NamedTuple):
-    """`sample`'s arguments. None skips that setting's work, except that `draw` needs seeds."""
-
-    temperature: Tensor | None = None
-    top_k: Tensor | None = None
-    top_p: Tensor | None = None
-    min_p: Tensor | None = None
-    seeds: Tensor | None = None
-    positions: Tensor | None = None
-    allowed: Tensor | None = None
-
-
-class Choice(NamedTuple):
-    tokens: Tensor  # −1 for a row whose largest logit isn't finite
-    logprobs: Tensor  # under the distribution that was sampled
+def draw(inputs: SampleInputs) -> Choice:
+    logits = inputs.logits.to(torch.promote_types(inputs.logits.dtype, torch.float32))
+    scores = _as_scores(logits, inputs)
+    largest, tokens = scores.max(1)
+    sampled_logprobs = torch.zeros_like(largest)
+    if inputs.settings.seeds is not None:
+        tokens, sampled_logprobs = _draw_unless_greedy(scores, largest, tokens, inputs.settings)
+    logprobs = logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
+    return Choice(tokens.masked_fill(~largest.isfinite(), -1), logprobs, sampled_logprobs)
 
 
-def setting_faults(settings: Settings) -> Iterator[tuple[str, str, Tensor]]:
-    """Each setting's name, what it must be, and the rows where it isn't."""
-    if (x := settings.temperature) is not None:
-        yield "temperature", "finite and at least 0", ~(x.isfinite() & (x >= 0))
-    if (x := settings.top_k) is not None:
-        yield "top_k", "at least 0", x < 0
-    for name in ("top_p", "min_p"):
-        if (x := getattr(settings, name)) is not None:
-            yield name, "from 0 to 1", ~((x >= 0) & (x <= 1))
+def _as_scores(scores: Tensor, inputs: SampleInputs) -> Tensor:
+    """The logits after the repetition penalty, and −inf where not allowed."""
+    if (penalty := inputs.penalty) is not None:
+        factors = penalty.factors[:, None].where(penalty.seen[penalty.slots], 1)
+        scores = torch.where(scores < 0, scores * factors, scores / factors)
+    if (allowed := inputs.settings.allowed) is not None:
+        scores = scores.masked_fill(~allowed, -torch.inf)
+    if (mask := inputs.class_mask) is not None:
+        # One machine needs no copy of its classes for each row.
+        classes = mask.classes if len(mask.classes) == 1 else mask.classes[mask.machines]
+        following = mask.table[
+            mask.starts[:, None] + torch.arange(mask.width, device=scores.device)
+        ]
+        is_dead = (following < 0).gather(1, classes.long().expand(scores.shape))
+        scores = scores.masked_fill(is_dead, -torch.inf)
+    return scores
 
 
-def greedy(logits: Tensor) -> Choice:
-    largest, tokens = logits.max(1)
-    return Choice(tokens.masked_fill(~largest.isfinite(), -1), torch.zeros_like(largest))
-
-
-def draw(logits: Tensor, settings: Settings) -> Choice:
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    if settings.allowed is not None:
-        logits = logits.masked_fill(~settings.allowed, -torch.inf)
-    largest, best = logits.max(1)
-    scores, is_greedy = logits - largest[:, None], torch.zeros_like(best, dtype=torch.bool)
+def _draw_unless_greedy(
+    scores: Tensor, largest: Tensor, best: Tensor, settings: SampleSettings
+) -> tuple[Tensor, Tensor]:
+    """Each row's token, and its log-probability under the distribution that was sampled."""
+    shifted, is_greedy = scores - largest[:, None], torch.zeros_like(best, dtype=torch.bool)
     if settings.temperature is not None:
-        temperature = settings.temperature.to(logits.dtype)
+        temperature = settings.temperature.to(scores.dtype)
         is_greedy = temperature == 0
-        scores /= temperature.masked_fill(is_greedy, 1)[:, None]
-    weights = apply_filters(logits, scores.exp_(), settings)
+        shifted /= temperature.masked_fill(is_greedy, 1)[:, None]
+    weights = apply_filters(scores, shifted.exp_(), settings)
 
     rows, vocab = weights.shape
-    weights = pad(weights, (0, -vocab % BLOCK)) if vocab % BLOCK else weights
-    blocks = weights.reshape(rows, -1, BLOCK)
+    weights = pad(weights, (0, -vocab % SAMPLE_BLOCK)) if vocab % SAMPLE_BLOCK else weights
+    blocks = weights.reshape(rows, -1, SAMPLE_BLOCK)
     masses = blocks.sum(2)
-    noise = _exponential_noise(settings, BLOCK + masses.shape[1])
-    block = (masses / noise[:, BLOCK:]).argmax(1, keepdim=True)
+    noise = _exponential_noise(settings, SAMPLE_BLOCK + masses.shape[1])
+    block = (masses / noise[:, SAMPLE_BLOCK:]).argmax(1, keepdim=True)
     inside = blocks.take_along_dim(block[..., None], 1)[:, 0]
-    offset = (inside / noise[:, :BLOCK]).argmax(1, keepdim=True)
+    offset = (inside / noise[:, :SAMPLE_BLOCK]).argmax(1, keepdim=True)
     logprobs = (inside.gather(1, offset)[:, 0] / masses.sum(1)).log()
-    tokens = torch.where(is_greedy, best, (block * BLOCK + offset)[:, 0])
-    return Choice(tokens.masked_fill(~largest.isfinite(), -1), logprobs.masked_fill(is_greedy, 0))
+    tokens = torch.where(is_greedy, best, (block * SAMPLE_BLOCK + offset)[:, 0])
+    return tokens, logprobs.masked_fill(is_greedy, 0)
 
 
-def apply_filters(logits: Tensor, weights: Tensor, settings: Settings) -> Tensor:
+def apply_filters(logits: Tensor, weights: Tensor, settings: SampleSettings) -> Tensor:
     """Zero the weights that top-k, top-p and min-p remove. Each row's largest weight must be 1."""
     top_k, top_p, vocab = settings.top_k, settings.top_p, logits.shape[1]
     # The host can see how few tokens matter, and rank only those. CUDA sorts them all, once.
@@ -129,19 +128,17 @@ def _nucleus(
 
 def _mix(x: Tensor) -> Tensor:
     """SplitMix64's output function, in int64 arithmetic that wraps."""
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 0):
-        x = x ^ ((x >> shift) & (2 ** (64 - shift) - 1))
-        x = x * (factor - 2**64) if factor else x
+    for shift, factor in SPLITMIX_ROUNDS:
+        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * factor
     return x
 
 
-def _exponential_noise(settings: Settings, count: int) -> Tensor:
+def _exponential_noise(settings: SampleSettings, count: int) -> Tensor:
     """`[N, count]` numbers that are above 0 and finite, from each row's seed and position."""
     assert settings.seeds is not None
-    golden = 0x9E3779B97F4A7C15 - 2**64
-    state = _mix(settings.seeds.long() + golden)
+    state = _mix(settings.seeds.long() + SPLITMIX_STEP)
     state = _mix(state if settings.positions is None else state + settings.positions.long())
-    bits = _mix(state[:, None] + torch.arange(1, count + 1, device=state.device) * golden)
+    bits = _mix(state[:, None] + torch.arange(1, count + 1, device=state.device) * SPLITMIX_STEP)
     # A float is finest near 0, and it is the small numbers that let an unlikely token win.
     uniform = ((bits & (2**62 - 1)).float() * 2.0**-62).clamp_(2.0**-63, 1 - 2.0**-24)
     return -torch.log1p(-uniform)

@@ -315,10 +315,14 @@ def decoder_inputs(length):
 
 
 class Sampler(nn.Module):
+    def __init__(self, backend):
+        super().__init__()
+        self.backend = backend
+
     def forward(self, logits, allowed, numbers, integers):
         settings = dict(zip(("temperature", "top_p", "min_p"), numbers, strict=True))
         settings |= dict(zip(("top_k", "seeds", "positions"), integers, strict=True))
-        return sample(logits, allowed=allowed, **settings)
+        return sample(logits, allowed=allowed, backend=self.backend, **settings)
 
 
 def sampler_inputs(length):
@@ -332,7 +336,6 @@ BLOCKS = {
         for name in ("scan", "while_loop")
     },
     "loops": Block(Loops, loop_inputs, differentiable=True, is_loop=True),
-    "sample-torch": Block(Sampler, sampler_inputs),
     "ChatSegmenter": Block(Chat, chat_inputs),
     "layers": Block(partial(Layers, cached=False), training_inputs, differentiable=True),
     "layers-cached": Block(partial(Layers, cached=True), serving_inputs, has_cache=True),
@@ -354,6 +357,7 @@ for name in ("torch", "triton"):
         f"KVCache-paged-{name}": Block(partial(Paged, name), paged_inputs, has_cache=True),
         f"KVCache-ring-{name}": Block(partial(build_ring, name), ring_inputs, has_cache=True),
         f"StateCache-{name}": Block(partial(State, name), state_inputs, has_cache=True),
+        f"sample-{name}": Block(partial(Sampler, name), sampler_inputs),
         f"segment_fsm-{name}": Block(partial(Segmenter, name), segmenter_inputs),
         f"TokenFSM-{name}": Block(partial(Machines, name), machine_inputs),
     }

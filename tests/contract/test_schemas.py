@@ -69,7 +69,7 @@ SCHEMAS = [
     "state_refusals(Tensor(a0!) fault, Tensor[] next_positions, Tensor[] last_stamps, "
     "Tensor positions, Tensor? rows, Tensor? cu_seqlens, Tensor? stamps, str backend) -> Tensor",
     "sample(Tensor logits, Tensor seeds, Tensor? temperature, Tensor? top_k, Tensor? top_p, "
-    "Tensor? min_p, Tensor? positions, Tensor? allowed) -> Tensor",
+    'Tensor? min_p, Tensor? positions, Tensor? allowed, str backend="auto") -> Tensor',
 ]
 # The arguments that format 2 added.
 ADDED = {

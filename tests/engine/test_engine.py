@@ -48,7 +48,7 @@ def test_each_model_type_from_recordings(model_type, recordings):
         model.set_experts_implementation("batched_mm")
     engine = small_engine(model, num_pages=8, compile=True)
     assert_logprobs(model, prompts, assert_stock(engine, model, prompts, n=2)[1::2])
-    assert len(recordings) == 3 + 2 * 4  # shapes of steps, and samplers for each batch size
+    assert len(recordings) == 3 + 2  # shapes of steps, and a sampler for each batch size
 
 
 @pytest.mark.parametrize("model_type", KINDS)

@@ -1,12 +1,16 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import safeops
 from safeops import sample
 from safeops.sampling import reference, torch_sample
-from safeops.sampling.torch_sample import Settings
-from tests.helpers import DEVICE, randn
+from safeops.sampling.ops import select_backend
+from safeops_kernels.args import ClassMask, Penalty, SampleInputs, SampleSettings
+from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, needs_triton, randn, short_id
 
 
 def tensor(values):
@@ -21,7 +25,7 @@ def either_way(request, monkeypatch):
 def filtered(logits, temperature, top_k, top_p, min_p):
     """The distribution that `draw` samples."""
     weights = ((logits - logits.amax(1, keepdim=True)) / temperature[:, None]).exp()
-    weights = torch_sample.apply_filters(logits, weights, Settings(None, top_k, top_p, min_p))
+    weights = torch_sample.apply_filters(logits, weights, SampleSettings(None, top_k, top_p, min_p))
     return weights / weights.sum(1, keepdim=True)
 
 
@@ -76,8 +80,49 @@ def test_draws_follow_the_distribution(varies, vocab, top_p):
     assert pairs.corrcoef()[0, 1].abs() < 5 / count**0.5
 
 
+def draw(backend, logits, settings, *more):
+    return select_backend(backend, logits).draw(SampleInputs(logits, settings, *more))
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
+@pytest.mark.parametrize("vocab", [300, 9001, pytest.param(151_936, marks=pytest.mark.cuda)])
+@pytest.mark.quick_cases("300-bfloat16", "9001-float32")
+def test_the_kernels_draw_what_pytorch_does_in_float64(vocab, dtype):
+    """A token's log-probability shows the weight that was kept, and so any wrong cutoff."""
+
+    @settings(max_examples=100 if DEVICE == "cuda" else 8)
+    @given(
+        st.lists(ROW_SETTINGS, min_size=4, max_size=4),
+        st.sampled_from(["plain", "ties", "few_allowed", "classes", "penalty"]),
+        st.integers(0, 99),
+    )
+    def check(rows, kind, seed):
+        torch.manual_seed(seed)
+        rows = [*rows, (0.0, 5, 0.9, 0.0), (1.0, 0, 0.87, 0.0), (1.0, 20, 0.6, 0.0)]
+        logits, count = 3 * randn(vocab, len(rows), dtype=dtype).T, len(rows)
+        logits = logits.round() if kind == "ties" else logits
+        seeds, positions = torch.randint(-(2**62), 2**62, (2, count), device=DEVICE)
+        allowed = randn(count, vocab) > 2 if kind == "few_allowed" else None
+        options = SampleSettings(*map(tensor, zip(*rows, strict=True)), seeds, positions, allowed)
+        factors, classes = 2.0 ** (seeds % 3 - 1), torch.randint(9, (2, vocab), device=DEVICE).int()
+        table = tensor([0, -1, -1, 5, -1] * 4).short()
+        more = (
+            Penalty(factors, randn(3, vocab) > 0, positions % 3) if kind == "penalty" else None,
+            ClassMask(table, seeds % 11, classes, seeds % 2, 9) if kind == "classes" else None,
+        )
+        ours = draw("triton", logits, options, *more)
+        expected = draw("torch", logits.double(), options, *more)
+        assert torch.equal(ours.tokens, expected.tokens)
+        torch.testing.assert_close(ours[1:], expected[1:], rtol=0, atol=1e-4, check_dtype=False)
+
+    check()
+
+
 @pytest.mark.usefixtures("either_way")
-def test_a_row_depends_on_its_own_settings_alone():
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_row_depends_on_its_own_settings_alone(backend):
+    sample = partial(safeops.sample, backend=backend)
     logits = randn(6, 700)
     options = {
         "temperature": tensor([0, 1, 0.5, 2, 1, 1]),
@@ -95,11 +140,13 @@ def test_a_row_depends_on_its_own_settings_alone():
     assert together[1] == sample(logits[1:2], seeds=tensor([-2]), positions=tensor([9]))
 
 
-def test_the_log_probability_is_the_sampled_one():
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_log_probabilities_are_the_models_and_the_sampled_one(backend):
     logits = randn(50, 300)
     options = [tensor([x]).expand(50) for x in (0.7, 40, 0.9, 0.05)]
-    tokens, logprobs = torch_sample.draw(logits, Settings(*options, seeds=tensor(range(50))))
-    torch.testing.assert_close(logprobs, filtered(logits, *options)[range(50), tokens].log())
+    tokens, own, sampled = draw(backend, logits, SampleSettings(*options, seeds=tensor(range(50))))
+    torch.testing.assert_close(own, logits.log_softmax(1)[range(50), tokens])
+    torch.testing.assert_close(sampled, filtered(logits, *options)[range(50), tokens].log())
 
 
 def test_without_seeds_the_generator_decides():
@@ -120,7 +167,22 @@ def test_only_allowed_tokens_are_drawn(dtype, temperature):
     assert allowed[range(200), sample(logits, allowed=allowed, **options)].all()
 
 
-def test_no_rows_and_one_token():
+@needs_triton
+@pytest.mark.parametrize("temperature", [0, 1e-38, 1, 1e30])
+def test_the_kernels_take_extreme_logits_and_temperatures(temperature):
+    logits, allowed = 100 * randn(6, 600), randn(6, 600) > 1
+    logits[:2, :300], logits[2:4, 1:] = torch.finfo(torch.float32).min, 7.0
+    logits, allowed[:, 599] = logits.masked_fill(~allowed & (logits > 9), torch.nan), True
+    logits[:, 599] = 7
+    options = {"temperature": tensor([float(temperature)] * 6), "top_k": tensor([0, 2] * 3)}
+    options |= {"top_p": tensor([0.77, 1.0] * 3), "seeds": tensor(range(6)), "allowed": allowed}
+    tokens = sample(logits, **options, backend="triton")
+    assert torch.equal(tokens, sample(logits.double(), **options))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_rows_and_one_token(backend):
+    sample = partial(safeops.sample, backend=backend)
     assert sample(randn(0, 5), top_k=tensor([1])[:0]).shape == (0,)
     assert sample(randn(2, 1), top_k=tensor([0, 4]), top_p=tensor([0.0, 0.5])).tolist() == [0, 0]
 
@@ -138,7 +200,9 @@ def test_no_rows_and_one_token():
         ("allowed", False, "Row 1 has nothing to sample"),
     ],
 )
-def test_a_bad_row_raises_or_on_cuda_gives_minus_one(name, value, message):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_bad_row_raises_or_on_cuda_gives_minus_one(name, value, message, backend):
+    sample = partial(safeops.sample, backend=backend)
     options = {"logits": randn(2, 9), "top_k": tensor([3, 3]), "top_p": tensor([0.5, 0.5])}
     options |= {"temperature": tensor([1.0, 1]), "min_p": tensor([0.0, 0])}
     options["allowed"] = options["logits"].isfinite()

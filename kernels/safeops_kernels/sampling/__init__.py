@@ -1,0 +1,1 @@
+"""The kernels of `sample`, and of the sampler in `Engine`."""
