@@ -6,6 +6,7 @@ import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from io import TextIOWrapper
 from pathlib import Path
@@ -15,7 +16,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from safeops_bench.harness import measure
-from safeops_bench.harness.case import Setup
+from safeops_bench.harness.case import Case, Contender, Setup
 from safeops_bench.harness.results import Run, describe_device, render_table
 from safeops_bench.suites import COMMANDS, DEFAULT_COMMANDS, FLOATS, check_shape
 
@@ -75,6 +76,8 @@ def build_parser() -> ArgumentParser:
             flags.add_argument(f"--{size.replace('_', '-')}", type=_size, metavar="N", help=default)
         default = "bfloat16 on CUDA, float32 elsewhere" if dtypes is FLOATS else dtypes[0]
         flags.add_argument("--dtype", choices=dtypes, help=f"default: {default}")
+        if command.has_slow_peers:
+            flags.add_argument("--peers", nargs="*", metavar="NAME", help="default: all of them")
         if command.variants:
             flags.add_argument("--variant", choices=command.variants, help="default: plain")
     return parser
@@ -119,7 +122,18 @@ def _progress() -> Iterator[Callable[[str], None]]:
         yield lambda step: progress.update(task, description=step, refresh=True)
 
 
-def _fill(run: Run, setups: dict[str, Setup], device: torch.device) -> None:
+def _with_peers(case: Case, names: list[str] | None) -> Case:
+    """The others are still listed, which shows a name that was mistyped."""
+    peers = [
+        x if names is None or x.name in names else Contender(x.name, unavailable="not in --peers")
+        for x in case.peers
+    ]
+    return replace(case, peers=peers)
+
+
+def _fill(
+    run: Run, setups: dict[str, Setup], device: torch.device, peers: list[str] | None
+) -> None:
     """Measures into `run`, so that the results so far survive Ctrl-C."""
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
@@ -130,11 +144,14 @@ def _fill(run: Run, setups: dict[str, Setup], device: torch.device) -> None:
             stage = f"[{number}/{len(setups)}]"
             announce(f"{stage} {name}: reference")
             torch.manual_seed(0)
-            for case in COMMANDS[name].cases(setup):
-                found = []
+            for whole in COMMANDS[name].cases(setup):
+                case, found = _with_peers(whole, peers), []
                 for contender in (case.ours, *case.peers):
                     announce(f"{stage} {case.block}, {case.task}: {contender.name}")
                     found.append(measure.measure(case, contender))
+                if case.runs is not None:
+                    announce(f"{stage} {case.block}, {case.task}: timing")
+                    measure.time_in_turns(case, found)
                 run.results.append(measure.compare(case, found, run.copy_bytes_per_s))
 
 
@@ -150,7 +167,7 @@ def main(argv: list[str] | None = None) -> int:
     options, setups = parse(argv)
     run = Run(command=shlex.join(["safeops-bench", *argv]), device=describe_device(options.device))
     try:
-        _fill(run, setups, options.device)
+        _fill(run, setups, options.device, vars(options).get("peers"))
     except KeyboardInterrupt:
         if run.results:  # shown but not saved: part of a run mustn't replace a whole one's files
             _show(run)

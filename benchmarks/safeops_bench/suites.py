@@ -25,6 +25,7 @@ class Command:
     variants: Sequence[str] = ()
     dtypes: Sequence[str] = FLOATS
     needs_transformers: bool = False
+    has_slow_peers: bool = False  # so that it takes --peers
 
     def default_shape(self, device: torch.device) -> dict[str, int]:
         on_cuda = device.type == "cuda"
@@ -185,11 +186,12 @@ COMMANDS = {
         | {"prompt": (768, 192), "new": (256, 64)},
         variants=("plain", "hybrid"),
         needs_transformers=True,
+        has_slow_peers=True,
     ),
     "constrain": Command(
         "a JSON schema's machine: building it, and Engine's decoding under it",
         constrain.constrained,
-        {"batch": (64, 64), "vocabulary": (150_000, 150_000), "new": (32, 16)},
+        {"batch": (64, 64), "vocabulary": (150_000, 150_000), "new": (128, 16)},
         needs_transformers=True,
     ),
     "eager": Command(

@@ -47,7 +47,7 @@ with tempfile.TemporaryDirectory() as folder:
         save_strategy="no",
         remove_unused_columns=False,  # Otherwise Trainer drops the messages.
     )
-    collator = ChatCollator(tokenizer, max_length=128, pack=True)
+    collator = ChatCollator(tokenizer, max_length=128, pack=True, model=model)
     Trainer(model, arguments, collator, rows).train()
 
 chats = [make_chat(name) for name in NAMES[6:]]  # It hasn't seen these names.

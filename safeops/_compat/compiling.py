@@ -56,6 +56,8 @@ def fingerprint(root: nn.Module) -> list[Any]:
 
 
 def _counts(name: str, x: object) -> bool:
+    if isinstance(x, dict) and not x:  # Most attributes are empty tables of hooks.
+        return False
     is_plain = isinstance(x, (Tensor, bool, int, float, str, dict, list, tuple, torch.dtype))
     return name == "forward" or (is_plain and name not in _IGNORED)
 

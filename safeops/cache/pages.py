@@ -1,12 +1,15 @@
 """Hands out a paged cache's pages, on the host."""
 
 import copy
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from safeops._backend import Device
 from safeops._checks import check_flag, check_size
@@ -51,6 +54,15 @@ class _Sequence:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Format 1 had no reservations. Its tokens have no stamps, which is a stamp of 0."""
         vars(self).update({"reservations": []} | state)
+
+
+class _Growth(NamedTuple):
+    """What a reservation would do."""
+
+    known: list[_Sequence | None]  # None for a new id
+    starts: NDArray[np.int64]
+    added: NDArray[np.int64]  # each sequence's new pages
+    unshared: list[_Sequence]  # those that would write a shared page, and so get a copy
 
 
 class PageAllocator:
@@ -113,8 +125,8 @@ class PageAllocator:
     def pages_needed(self, ids: Iterable[Hashable], counts: Iterable[int] | int) -> int:
         """The free pages that `reserve` would take for these tokens."""
         ids, counts, _ = check_request(ids, counts)
-        added = self._added_pages(self._lengths(ids), counts)
-        return sum(added) + len(self._find_shared_tails(ids, counts))
+        growth = self._plan_growth(ids, counts)
+        return int(growth.added.sum()) + len(growth.unshared)
 
     def reserve(
         self,
@@ -146,19 +158,16 @@ class PageAllocator:
             batch_size, length, packed = check_out(
                 out, batch_size, length, packed, width, self.device
             )
-        starts = self._lengths(ids)
-        for id, start, count in zip(ids, starts, counts, strict=True):
-            if start + count > self.max_length:
-                raise ValueError(
-                    f"Sequence {id!r} would have {start + count} tokens, but max_length is "
-                    f"{self.max_length}. End it, or use a larger max_length."
-                )
+        known, starts, added, unshared = self._plan_growth(ids, counts)
+        if (ends := starts + np.array(counts)).max(initial=0) > self.max_length:
+            raise ValueError(
+                f"Sequence {ids[ends.argmax()]!r} would have {ends.max()} tokens, but max_length "
+                f"is {self.max_length}. End it, or use a larger max_length."
+            )
         owner = "" if out is None else "out's "
         batch_size = padded_size(f"{owner}batch_size", batch_size, len(ids))
         length = padded_size(f"{owner}length", length, sum(counts) if packed else longest)
-        unshared = self._find_shared_tails(ids, counts)
-        added = self._added_pages(starts, counts)
-        self._check_room(sum(added) + len(unshared), sum(id not in self for id in ids))
+        self._check_room(int(added.sum()) + len(unshared), sum(x is None for x in known))
         # Made before anything changes, since padding can make them too large to allocate.
         positions = lay_out(starts, counts, batch_size, length, packed)
         rows = np.full(batch_size, -1, np.int32)
@@ -166,16 +175,16 @@ class PageAllocator:
         stamps, bases = np.zeros((batch_size, 2), np.int64), new_stamp_bases(len(ids))
 
         self._unshare(unshared)
-        for n, (id, count) in enumerate(zip(ids, counts, strict=True)):
-            sequence = self._sequences.get(id) or self._start(id)
-            if added[n]:
-                held = self._count(sequence.length)
-                self._table[sequence.row, held : held + added[n]] = self._take(added[n])
-            stamps[n] = sequence.last_stamp, bases[n]
+        sequences = [x or self._start(id) for x, id in zip(known, ids, strict=True)]
+        for n in added.nonzero()[0].tolist():
+            held, pages = self._count(sequences[n].length), self._take(int(added[n]))
+            self._table[sequences[n].row, held : held + len(pages)] = pages
+        rows[: len(ids)] = [x.row for x in sequences]
+        stamps[: len(ids)].T[:] = [x.last_stamp for x in sequences], bases
+        for sequence, count, base in zip(sequences, counts, bases, strict=True):
             if count:
-                sequence.reservations.append((sequence.length, bases[n]))
-            sequence.length += count
-            rows[n] = sequence.row
+                sequence.reservations.append((sequence.length, base))
+                sequence.length += count
         table[: len(ids)] = self._table[rows[: len(ids)]]
         fields: Arrays = {
             "positions": positions,
@@ -227,8 +236,7 @@ class PageAllocator:
         caches = self._check_caches(caches)
         partial = [id for id, x in sources.items() if copy_tails and x.length % self.page_size]
         self._check_room(len(partial), len(sources))
-        known = {id(cache): cache for cache in (*self._caches, *caches)}
-        self._caches = list(known.values())
+        self._caches = list(dict.fromkeys([*self._caches, *caches]))
 
         for child, source in sources.items():
             row = self._free_rows.pop()
@@ -263,8 +271,7 @@ class PageAllocator:
             )
         self._release(sequence, self._count(length), self._count(sequence.length))
         sequence.length, sequence.released = int(length), sequence.released if length else 0
-        while sequence.reservations and sequence.reservations[-1][0] >= length:
-            sequence.reservations.pop()
+        del sequence.reservations[bisect_left(sequence.reservations, (length,)) :]
 
     def free(self, id: Hashable) -> None:
         """End a sequence. Its id can then start a new one."""
@@ -296,11 +303,21 @@ class PageAllocator:
     def _start(self, id: Hashable) -> _Sequence:
         return self._sequences.setdefault(id, _Sequence(self._free_rows.pop()))
 
-    def _lengths(self, ids: list[Hashable]) -> list[int]:
-        return [self._sequences[id].length if id in self else 0 for id in ids]
-
-    def _added_pages(self, starts: list[int], counts: list[int]) -> list[int]:
-        return [self._count(a + n) - self._count(a) for a, n in zip(starts, counts, strict=True)]
+    def _plan_growth(self, ids: list[Hashable], counts: list[int]) -> _Growth:
+        known, size = list(map(self._sequences.get, ids)), self.page_size
+        starts = np.array([x.length if x else 0 for x in known], np.int64)
+        rows, ends = (
+            np.array([x.row if x else 0 for x in known], np.int64),
+            starts + np.array(counts, np.int64),
+        )
+        writers = ((starts % size > 0) & (ends > starts)).nonzero()[0]
+        tails = self._table[rows[writers], starts[writers] // size]
+        is_shared, unshared, leaving = self._users[tails] > 1, [], Counter[int]()
+        for n, page in zip(writers[is_shared].tolist(), tails[is_shared].tolist(), strict=True):
+            if self._users[page] - leaving[page] > 1:  # Its last holder may keep it.
+                leaving[page] += 1
+                unshared.append(self._sequences[ids[n]])
+        return _Growth(known, starts, -starts // size - -ends // size, unshared)
 
     def _release(self, sequence: _Sequence, first: int, end: int) -> None:
         """Give up these entries of its table, except any that it has given up before."""
@@ -321,19 +338,6 @@ class PageAllocator:
     def _tail(self, sequence: _Sequence) -> tuple[int, int]:
         """The table's entry for a sequence's next position."""
         return sequence.row, sequence.length // self.page_size
-
-    def _find_shared_tails(self, ids: list[Hashable], counts: list[int]) -> list[_Sequence]:
-        """The sequences that would write a shared page. Its last holder may keep it."""
-        found = []
-        leaving: dict[int, int] = {}
-        for id, count in zip(ids, counts, strict=True):
-            sequence = self._sequences.get(id)
-            if count and sequence is not None and sequence.length % self.page_size:
-                page = int(self._table[self._tail(sequence)])
-                if self._users[page] - leaving.get(page, 0) > 1:
-                    leaving[page] = leaving.get(page, 0) + 1
-                    found.append(sequence)
-        return found
 
     def _unshare(self, sequences: list[_Sequence]) -> None:
         """Give each its own copy of its last page."""

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Hashable, Iterable, Mapping, Set
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,12 +14,20 @@ from safeops.cache.index import CacheIndex, check_indices
 from safeops_kernels.cache.formats import ALLOCATOR_STAMPS
 from safeops_kernels.limits import MAX_TOKENS
 
+MOST_COUNT = 2**62  # so that a length stays within int64
+
+T = TypeVar("T")
 Arrays = dict[str, NDArray[np.integer]]  # by the name of an index's field
 
 
 def check_id(id: Hashable) -> None:
     if isinstance(id, Tensor):  # equal tensors would name different sequences
         raise TypeError("An id can't be a tensor. Convert it with .item().")
+
+
+def _one_of_each_type(values: list[T]) -> Iterable[T]:
+    """A check of types takes microseconds, and a decode step may have hundreds of sequences."""
+    return dict(zip(map(type, values), values, strict=True)).values()
 
 
 def check_request(
@@ -28,7 +37,7 @@ def check_request(
     if isinstance(ids, (str, bytes, Tensor)) or not isinstance(ids, Iterable):
         raise TypeError(f"ids must be a list of ids, got {type(ids).__name__}.")
     ids = list(ids)
-    for id in ids:
+    for id in _one_of_each_type(ids):
         check_id(id)
     if len(set(ids)) != len(ids):
         raise ValueError("ids must be distinct: a sequence appears once in a call.")
@@ -37,14 +46,16 @@ def check_request(
     if isinstance(counts, (Tensor, np.ndarray)):
         counts = counts.tolist()
     if not isinstance(counts, Iterable):
-        check_size("counts", counts, least=0)
+        check_size("counts", counts, least=0, most=MOST_COUNT)
         return ids, [int(counts)] * len(ids), int(counts)
     counts = list(counts)
     if len(counts) != len(ids):
         raise ValueError(f"counts must be one int or {len(ids)} like ids, got {len(counts)}.")
-    for count in counts:
+    for count in _one_of_each_type(counts):
         check_size("A count", count, least=0)
-    return ids, [int(count) for count in counts], int(max(counts, default=0))
+    for count in (min(counts), max(counts)) if counts else ():
+        check_size("A count", count, least=0, most=MOST_COUNT)
+    return ids, list(map(int, counts)), int(max(counts, default=0))
 
 
 def check_out(
@@ -84,15 +95,15 @@ def padded_size(name: str, size: int | None, needed: int) -> int:
 
 
 def lay_out(
-    starts: list[int], counts: list[int], batch_size: int, length: int, packed: bool
+    starts: NDArray[np.int64], counts: list[int], batch_size: int, length: int, packed: bool
 ) -> NDArray[np.int64]:
     """The new tokens' positions, with −1 for padding."""
     positions = np.full((1 if packed else batch_size, length), -1, np.int64)
-    first, sizes = np.array(starts, np.int64), np.array(counts, np.int64)
+    sizes = np.array(counts, np.int64)
     owner = np.repeat(np.arange(len(sizes)), sizes)
     token = np.arange(len(owner))
     step = token - (np.cumsum(sizes) - sizes)[owner]
-    positions[(0, token) if packed else (owner, step)] = first[owner] + step
+    positions[(0, token) if packed else (owner, step)] = starts[owner] + step
     return positions
 
 

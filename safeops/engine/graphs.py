@@ -18,6 +18,7 @@ from safeops._compat.compiling import (
 from safeops.cache import CacheIndex
 from safeops.engine.inputs import Arrays, Inputs, StepInputs
 from safeops.engine.models import CausalLM, StockLM
+from safeops.engine.projections import fuse_projections
 from safeops.hf.attention import run_layer
 
 Function = Callable[[Inputs], Sequence[Tensor]]
@@ -39,7 +40,13 @@ def compile_model(model: CausalLM) -> HiddenStates:
 
 def _compile(function: Any) -> Callable[..., Any]:
     """It takes three graphs: for one token, for any larger batch, and for any packed length."""
-    compiled = torch.compile(function, dynamic=False, fullgraph=True)
+    from safeops._compat.passes import with_pass
+
+    # Combo kernels run independent small ops, such as the rotations of q and k, in one launch.
+    options = with_pass(fuse_projections) | {
+        "combo_kernels": "NOCOMBO" not in __import__("os").environ
+    }
+    compiled = torch.compile(function, dynamic=False, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:
         nonlocal compiled

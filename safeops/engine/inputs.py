@@ -46,7 +46,7 @@ class StepInputs:
         if _is_page_table(name):
             return tensor.new_empty(x.shape)
         # With a storage of its own, the compiler doesn't take it for a view of the others.
-        return tensor.set_(self._bytes.untyped_storage()[self._spans[name]], 0, x.shape)
+        return tensor.set_(self._bytes.untyped_storage()[self._spans[name]]).resize_(x.shape)
 
     def fill(self, arrays: Arrays) -> None:
         joined = np.empty(len(self._bytes), np.uint8)

@@ -237,7 +237,7 @@ class Runner:
             logits[:, 0],
             SampleSettings(*map(inputs.get, SampleSettings._fields)),
             None if factors is None else Penalty(factors, self._seen, slots),
-            constraints and constraints.mask(inputs["machines"], slots),
+            None if constraints is None else constraints.mask(inputs["machines"], slots),
         )
         choice = select_backend(self._backend, sampled.logits).draw(sampled)
 

@@ -98,8 +98,9 @@ class Scheduler:
 
     def _reserve(self, jobs: list[Job]) -> Step:
         budget, counts = self._shapes.max_batch_tokens, dict[Job, int]()
-        for job in sorted(jobs, key=lambda job: job.unfed > 1):  # Decoding goes before prefill.
-            if count := min(job.unfed, budget, self._pages.max_chunk):
+        unfed, most = {job: job.unfed for job in jobs}, self._pages.max_chunk
+        for job in sorted(jobs, key=lambda job: unfed[job] > 1):  # Decoding goes before prefill.
+            if count := min(unfed[job], budget, most):
                 counts[job], budget = count, budget - count
         shape = self._shapes.fit(len(counts), sum(counts.values()))
         indices = self._pages.reserve([job.key for job in counts], list(counts.values()), shape)
@@ -110,7 +111,7 @@ class Scheduler:
             end += count
             flat[end - count : end] = _tokens(job, count)
             job.fed += count
-            if isinstance(job, Request) and not job.unfed:
+            if count == unfed[job] and isinstance(job, Request):
                 step.requests.append(job)
                 step.columns.append(end - 1)
                 step.slots.append(job.slot)
@@ -157,9 +158,11 @@ def _next_job(job: Job) -> Job:
     return job
 
 
-def _tokens(job: Job, count: int) -> Ids | list[int]:
+def _tokens(job: Job, count: int) -> Ids | list[int] | int:
     start, end, size = job.fed, job.fed + count, len(job.prompt)
     if end <= size or not isinstance(job, Request):
         return job.prompt[start:end]
+    if start - size == len(job.tokens):
+        return -1 - job.slot
     known = [*job.prompt[start:], *job.tokens[max(start - size, 0) : end - size]]
     return known + [-1 - job.slot] * (count - len(known))

@@ -22,7 +22,8 @@ class Shapes:
     @cached_property
     def batch_sizes(self) -> list[int]:
         """A small batch waits for the weights to be read, so padding it costs little."""
-        return [1] * (self.max_batch_size > 1) + _ladder(8, self.max_batch_size, steps=(2,))
+        most = self.max_batch_size
+        return sorted({1, *_ladder(8, min(most, 64), steps=(2,)), *_ladder(64, most, steps=(2, 3))})
 
     @cached_property
     def lengths(self) -> list[int]:

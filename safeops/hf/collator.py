@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from safeops._checks import check_flag, check_size
+from safeops._compat import modules_in_training, set_training
 from safeops._tokenizers import decode
 from safeops.fsm import ChatFormat, ChatSegmenter
 from safeops.fsm.chat.encoder import Encoder
@@ -44,6 +45,7 @@ class ChatCollator:
         pack: Join the chats into one row, with their offsets. Otherwise they are padded.
         roles: Whose turns are trained.
         format: As in `ChatSegmenter.from_tokenizer`.
+        model: With `pack`, it is tried on a packed row now, and refused if it mixes the chats.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class ChatCollator:
         pack: bool = False,
         roles: Roles = ("assistant",),
         format: ChatFormat | None = None,
+        model: Any = None,
     ) -> None:
         if max_length is not None:
             check_size("max_length", max_length, least=2)
@@ -66,6 +69,8 @@ class ChatCollator:
         tool_chat = self._encoder.template.tool_chat()
         self._model_call = tool_chat[1] if tool_chat else None
         self._closers = {} if chat_format.ends else self._find_closers(chat_format)
+        if pack and model is not None:
+            _check_keeps_chats_apart(model)
 
     def _find_closers(self, chat_format: ChatFormat) -> dict[str | None, list[int]]:
         """Where only the next turn ends an answer, a chat's last answer lacks its end."""
@@ -174,6 +179,30 @@ class ChatCollator:
         ids, labels = (x[-most:] if keeps_end else x[:most] for x in example)
         labels[:1] = IGNORED_LABEL  # In a packed row, the chat before would have to predict it.
         return Example(ids, labels)
+
+
+def _check_keeps_chats_apart(model: Any) -> None:
+    """The second of two packed chats must have no gradient in the first one's embeddings."""
+    if not hasattr(model, "get_input_embeddings"):
+        raise TypeError(f"model must be a transformers model, got {type(model).__name__}.")
+    device, training = next(model.parameters()).device, modules_in_training(model)
+    batch = _packed([Example(x, x) for x in torch.arange(3, 9, device="cpu").split(3)]) | {
+        "labels": None
+    }
+    batch = {key: x.to(device) if isinstance(x, Tensor) else x for key, x in batch.items()}
+    try:
+        set_training(training, False)
+        with torch.enable_grad():
+            embeds = model.get_input_embeddings()(batch.pop("input_ids")).detach().requires_grad_()
+            second = model(inputs_embeds=embeds.clone(), **batch).logits[0, 3:]
+            (gradient,) = torch.autograd.grad(second.amax(1).sum(), embeds)
+    finally:
+        set_training(training, True)
+    if gradient[0, :3].any():
+        raise ValueError(
+            f"{type(model).__name__} lets a packed chat see the one before it. Use pack=False, or "
+            "for a gated-delta hybrid, first call safeops.hf.use_linear_attention(model)."
+        )
 
 
 def _read_options(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -132,9 +132,14 @@ def test_generation_beside_its_peers(
     assert timed == ["generate", "Decoder, by hand", *["generate_batch"] * (variant == "plain")]
 
 
+def test_a_job_runs_only_the_peers_that_are_named(tiny_llama, results_of):
+    (result,) = results_of(*SMALL_QUEUE, "--peers", "generate", "genrate_batch")
+    assert [x["skipped"] for x in result["peers"]] == [None, *["not in --peers"] * 4]
+
+
 def test_wrong_tokens_fail_the_generation_benchmark(tiny_llama, monkeypatch):
     monkeypatch.setattr(generate, "_on_engine", lambda _, work: [[7] * n for n in work.counts])
-    monkeypatch.setattr(generate, "_generate_batch", lambda *_: 1 / 0)
+    monkeypatch.setattr(generate, "_generate_batch", lambda *_, **__: 1 / 0)
     assert main([*SMALL_QUEUE, "--samples", "1"]) == 1
 
 

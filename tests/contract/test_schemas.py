@@ -70,6 +70,7 @@ SCHEMAS = [
     "Tensor positions, Tensor? rows, Tensor? cu_seqlens, Tensor? stamps, str backend) -> Tensor",
     "sample(Tensor logits, Tensor seeds, Tensor? temperature, Tensor? top_k, Tensor? top_p, "
     'Tensor? min_p, Tensor? positions, Tensor? allowed, str backend="auto") -> Tensor',
+    "project(Tensor x, Tensor[] weights) -> Tensor[]",
 ]
 # The arguments that format 2 added.
 ADDED = {

@@ -1,5 +1,6 @@
 """The engine gives `generate`'s tokens, however it schedules them."""
 
+import copy
 import gc
 import tracemalloc
 import weakref
@@ -49,6 +50,24 @@ def test_each_model_type_from_recordings(model_type, recordings):
     engine = small_engine(model, num_pages=8, compile=True)
     assert_logprobs(model, prompts, assert_stock(engine, model, prompts, n=2)[1::2])
     assert len(recordings) == 3 + 2  # shapes of steps, and a sampler for each batch size
+
+
+@pytest.mark.thorough
+@pytest.mark.cuda
+@pytest.mark.parametrize("model_type", ["qwen2", "gemma2", "qwen3_5_text"])
+def test_a_compiled_model_of_16_bits(model_type):
+    """Its linear layers run on our kernels. Qwen2's have biases."""
+    model, prompts = tiny_variant(model_type, initializer_range=0.05).half(), some_prompts()
+    for name, x in model.named_parameters():
+        if name.endswith("proj.bias"):
+            x.data.normal_()
+    engine, exact = small_engine(model, compile=True), copy.deepcopy(model).float()
+    counts = [13] + [4] * (len(prompts) - 1)  # so that one ends alone
+    completions = engine.generate(prompts, max_new_tokens=counts, do_sample=True, eos_token_id=[])
+    for prompt, x in zip(prompts, completions, strict=True):
+        ids = torch.tensor([[*prompt, *x.tokens]], device=DEVICE)
+        expected = exact(ids).logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
+        assert x.logprobs == pytest.approx(expected[-len(x.tokens) :].tolist(), abs=1e-2)
 
 
 @pytest.mark.parametrize("model_type", KINDS)

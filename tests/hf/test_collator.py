@@ -54,6 +54,22 @@ def test_a_packed_batch_has_the_padded_ones_loss(model_type, without_fla):
     torch.testing.assert_close(packed.loss, padded.loss)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "qwen3_5_text", "bloom"])
+def test_packing_refuses_a_model_that_would_mix_the_chats(model_type, without_fla):
+    model, tokenizer = tiny_variant(model_type).train(), load_tokenizer("ChatML")
+    model.gradient_checkpointing_enable()
+    ChatCollator(tokenizer, model=model)
+    if model_type in ("qwen3_5_text", "bloom"):
+        # Newer transformers refuses the hybrid by itself.
+        with pytest.raises(ValueError, match=r"see the one before|keep packed sequences apart"):
+            ChatCollator(tokenizer, pack=True, model=model)
+    if model_type != "bloom":
+        model = use_linear_attention(model) if model_type == "qwen3_5_text" else model
+        ChatCollator(tokenizer, pack=True, model=model)
+    assert all(x.training for x in model.modules())
+    assert all(x.grad is None for x in model.parameters())
+
+
 def test_the_offsets_are_those_of_transformers_own_collator():
     tokenizer = load_tokenizer("ChatML")
     rows = [{"input_ids": tokenizer.apply_chat_template(x["messages"]).input_ids} for x in ROWS]

@@ -54,9 +54,9 @@ def main(capability, block, folder=None):
         "missed": sorted(launches.KERNELS - {kernel.name for kernel in kernels}),
         "limit": SHARED_MEMORY[int(capability)],
         "used": [(kernel.name, kernel.metadata.shared) for kernel in kernels],
-        # Keys and values are the loads that take 16 bytes a thread, past the L1 cache.
+        # Keys and values are the loads that take 16 bytes a thread past the L1 cache, or TMA.
         "prefetching": [
-            "cp.async.cg" in kernel.asm["ptx"]
+            any(copy in kernel.asm["ptx"] for copy in ("cp.async.cg", "cp.async.bulk.tensor"))
             for kernel in kernels
             if kernel.name == "kv_attention" and kernel.metadata.num_stages > 1
         ],

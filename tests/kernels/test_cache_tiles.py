@@ -24,7 +24,7 @@ CACHE_KINDS = {
     "plain": {},
     "paged": {"page_size": 16},
     "fp8": {"fp8": True},
-    "ring": {"window": 520, "ring": 550},
+    "ring": {"window": 520, "ring": 560},
     "everything": {"page_size": 16, "window": 520, "fp8": True},
 }
 
@@ -54,3 +54,4 @@ def test_cache(play_gpu, size, dtype, splits, kind, monkeypatch):
     mirror.step([span(start, 9, left=1)], **scoring)
     mirror.step([[start + 9]], **scoring)
     assert merge.__getitem__.call_count == (0 if splits == 1 else 2)
+    mirror.step([span(start - 20, 31, left=9)], **scoring)  # so many have tiles of their own

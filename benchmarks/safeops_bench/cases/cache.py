@@ -78,6 +78,14 @@ def _sdpa(
         return scaled_dot_product_attention(groups, k, v, mask).reshape(q.shape)
 
 
+def _write_and_cudnn(
+    q: Tensor, *_: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    """All that our prefill does, except for checking the positions."""
+    k, v = (x[:, :, : k.shape[1]].copy_(new.transpose(1, 2)) for x, new in ((keys, k), (values, v)))
+    return _sdpa(q, k=k, v=v, kernel="cuDNN")
+
+
 def _sdpa_peers(k: Tensor, v: Tensor, capacity: int, variant: str) -> list[Contender]:
     """Their layout, slices and mask are all made before the clock starts."""
     live, prefill, peers = k.shape[1], variant == "prefill", []
@@ -119,6 +127,9 @@ def attention(setup: Setup) -> Iterator[Case]:
         peers.append(Contender(name, partial(_attend, plain, None)))
     if variant in ("plain", "paged", "prefill"):
         peers += _sdpa_peers(k, v, capacity, variant)
+    if prefill and setup.on_cuda and setup.dtype != torch.float32:
+        own = {"keys": _heads_first(k, capacity), "values": _heads_first(v, capacity)}
+        peers.append(Contender("write + cuDNN", partial(_write_and_cudnn, k=k, v=v, **own)))
     vector_bytes = dim + 4 if variant == "fp8" else dim * setup.dtype.itemsize
     yield Case(
         "KVCache",

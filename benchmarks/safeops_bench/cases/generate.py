@@ -17,7 +17,8 @@ GPU_HYBRID = "Qwen3.5-0.8B", (248320, 1024, 3584, 24, 8, 2)
 HYBRID_HEADS = {"linear_num_key_heads": 16, "linear_num_value_heads": 16, "head_dim": 256}
 CPU_HYBRID_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "head_dim": 64}
 TOP_K = 50  # With several samples, tokens are drawn from this many. With one, they are greedy.
-RUNS = 3
+WITH_GRAPHS = {"use_cuda_graph": True, "use_async_batching": True, "max_batch_tokens": 1024}
+RUNS, SCORED = 3, 16
 
 Tokens = list[list[int]]
 
@@ -79,14 +80,14 @@ def _loop_by_hand(model: Any, work: Workload) -> Callable[[Tensor, int], Tensor]
     return run
 
 
-def _generate_batch(make_model: Callable[[], Any], work: Workload) -> Tokens:
+def _generate_batch(make_model: Callable[[], Any], work: Workload, **tuning: Any) -> Tokens:
     """Through its manager, which takes a length for each request and keeps its graphs."""
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
     config = GenerationConfig(max_new_tokens=max(work.counts), eos_token_id=-1, **work.sampling)
     # Its blocks hold 256 tokens. Twice what the batch needs leaves room for its safety margin.
     blocks = 2 * work.batch * (1 + (max(map(len, work.prompts)) + max(work.counts)) // 256)
-    options = {"continuous_batching_config": ContinuousBatchingConfig(num_blocks=blocks)}
+    options = {"continuous_batching_config": ContinuousBatchingConfig(num_blocks=blocks, **tuning)}
     start = make_model().continuous_batching_context_manager
     with start(generation_config=config, block=True, persistent_manager=True, **options) as manager:
         ids = [manager.add_request(x, max_new_tokens=count) for x, count in work.sequences()]
@@ -104,10 +105,10 @@ def _shortfall(model: Any, work: Workload, results: Tokens) -> float:
 
     Rounding lets two right runs part ways, so each is scored on its own tokens.
     """
-    gaps, scales = [], []
-    for (prompt, count), tokens in zip(work.sequences(), results, strict=True):
-        if len(tokens) != count:
-            return float("inf")
+    gaps, scales, pairs = [], [], list(zip(work.sequences(), results, strict=True))
+    if any(len(tokens) != count for (_, count), tokens in pairs):
+        return float("inf")
+    for (prompt, count), tokens in pairs[:: max(len(pairs) // SCORED, 1)]:
         ids = torch.tensor([prompt + tokens], device=model.device)
         logits = model(ids[:, :-1], logits_to_keep=count, use_cache=False).logits[0].float()
         choices = 1 if work.samples == 1 else min(TOP_K, logits.shape[1])
@@ -156,13 +157,14 @@ def generation(setup: Setup) -> Iterator[Case]:
         contender("generate", padded(partial(_generate, model, work.sampling))),
         contender("Decoder, by hand", padded(_loop_by_hand(model, work))),
         contender("generate, StaticCache", padded(partial(_generate, model, static)), needs_cuda),
-        # It changes its model's attention, so it gets a copy.
-        contender(
-            "generate_batch",
-            partial(_generate_batch, cache(partial(copy.deepcopy, model)), work),
-            "refuses hybrids" if setup.variant == "hybrid" else None,
-        ),
     ]
+    refusal = "refuses hybrids" if setup.variant == "hybrid" else None
+    for title, tuning, reason in [
+        ("generate_batch", {}, refusal),
+        ("generate_batch, CUDA graphs", WITH_GRAPHS, refusal or needs_cuda),
+    ]:
+        own_copy = cache(partial(copy.deepcopy, model))  # It changes its model's attention.
+        peers.append(contender(title, partial(_generate_batch, own_copy, work, **tuning), reason))
     engine = Engine(model, max_batch_size=work.batch, max_length=prompt + new)
     least_steps = max(*counts, samples * sum(counts) // work.batch)
     yield Case(

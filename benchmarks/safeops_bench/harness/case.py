@@ -61,7 +61,7 @@ class Case:
     d_out: Tensor | None = None  # if given, the inputs' gradients are timed and checked too
     model_dtype: torch.dtype | None = None  # for a whole model, whose inputs are token ids
     least_runs: int = 0
-    runs: int | None = None  # exactly so many, for a job that takes seconds
+    runs: int | None = None  # up to so many, for a job that takes seconds
     judge: Callable[[Any], float] | None = None  # a result's error, where none is `expected`
     host_bound: bool = False  # time many calls back to back, and capture no CUDA graph
     cpu_peak_memory: bool = False  # find peak memory on a CPU too, which takes the profiler

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from safeops_bench.harness.tolerance import PEER_TOLERANCE
 
 BUDGET_SECONDS = 0.5
 MIN_RUNS, MAX_RUNS = 5, 200
+JOB_SECONDS = 8  # A job gets no further run once its runs have taken this long on a GPU.
 BACK_TO_BACK = 100  # calls in each run of a host-bound case, which share one sync
 GPU_COPY_BYTES, CPU_COPY_BYTES = 2**30, 2**28
 
@@ -102,6 +103,18 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) - before
 
 
+def busy_seconds(call: Call, device: torch.device) -> float:
+    """For how long the GPU runs a kernel or a copy. The gaps between them don't count."""
+    with torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as run:
+        _seconds(call, device)
+    assert run.kineto_results is not None
+    events = [x for x in run.kineto_results.events() if x.device_type().name == "CUDA"]
+    busy = last_end = 0
+    for start, end in sorted((x.start_ns(), x.end_ns()) for x in events):
+        busy, last_end = busy + max(end - max(start, last_end), 0), max(end, last_end)
+    return busy / 1e9
+
+
 def copy_bandwidth(device: torch.device) -> float:
     """Bytes read plus bytes written per second, by a plain copy."""
     size = GPU_COPY_BYTES if device.type == "cuda" else CPU_COPY_BYTES
@@ -134,7 +147,6 @@ def _check_and_time(case: Case, contender: Contender) -> Measurement:
     results.clear()
 
     if case.runs is not None:
-        found.wall = _summarise([1e3 * _seconds(call, device) for _ in range(case.runs)])
         return found
     found.wall = wall(call, device, case.least_runs, BACK_TO_BACK if case.host_bound else 1)
     if device.type == "cuda" or (device.type == "cpu" and case.cpu_peak_memory):
@@ -144,6 +156,11 @@ def _check_and_time(case: Case, contender: Contender) -> Measurement:
     return found
 
 
+def _failure(error: Exception) -> str:
+    reason = str(error).strip().partition("\n")[0][:200]
+    return f"failed ({type(error).__name__}: {reason})"
+
+
 def measure(case: Case, contender: Contender) -> Measurement:
     """An exception is recorded as a failure, so that the other contenders' times aren't lost."""
     try:
@@ -151,8 +168,26 @@ def measure(case: Case, contender: Contender) -> Measurement:
         with watching, torch.set_grad_enabled(case.d_out is not None):
             return _check_and_time(case, contender)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:200]
-        return Measurement(contender.name, f"failed ({type(error).__name__}: {reason})")
+        return Measurement(contender.name, _failure(error))
+
+
+@torch.no_grad()
+def time_in_turns(case: Case, found: list[Measurement]) -> None:
+    """Time a job's contenders, which `measure` only checked. Turns even out the host's drift."""
+    device, times = case.inputs[0].device, [list[float]() for _ in found]
+    calls = [x.function and case.bind(x.function) for x in (case.ours, *case.peers)]
+    limit = JOB_SECONDS if device.type == "cuda" else math.inf
+    for _, (call, x, seconds) in product(
+        range(case.runs or 0), zip(calls, found, times, strict=True)
+    ):
+        if call is not None and x.skipped is None and sum(seconds) < limit:
+            try:
+                seconds.append(_seconds(call, device))
+                x.wall = _summarise([1e3 * each for each in seconds])
+            except Exception as error:
+                x.skipped, x.wall = _failure(error), None
+    if device.type == "cuda" and calls[0] and case.bytes_moved and (wall := found[0].wall):
+        found[0].busy_share = busy_seconds(calls[0], device) / (wall.median_ms / 1e3)
 
 
 def compare(case: Case, found: list[Measurement], bandwidth: float) -> Result:

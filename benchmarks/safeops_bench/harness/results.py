@@ -37,6 +37,7 @@ class Measurement:
     replay: Timing | None = None
     ratio: float | None = None  # a peer's time over ours
     peak_bytes: int | None = None  # the most that a call allocates, results included
+    busy_share: float | None = None  # of a job's wall time, in which the GPU works
 
     @property
     def timing(self) -> Timing | None:
@@ -155,6 +156,9 @@ def render_table(run: Run) -> Group:
         "ratio: the peer's time over ours" + (", by replay if it has one." if replayed else "."),
         "bandwidth: the bytes that must move, as a share of the copy's rate.",
         "compile: the first call, with whatever torch and Triton had cached.",
+    ]
+    notes += [
+        f"The GPU is busy for {x.busy_share:.0%} of our time." for x in everyone if x.busy_share
     ]
     if any(found.timing is not None and found.error is None for found in everyone):
         notes.append("*: another function, shown for scale and not checked.")

@@ -12,6 +12,9 @@ Split-KV (flash-decoding): when tiles are too few to fill the GPU, several progr
 of a tile's keys, and `kv_attention_combine` weighs their results by their log-sum-exp. The number
 of splits follows from shapes alone. Where each begins and ends is worked out on the device, so a
 captured CUDA graph serves any positions.
+
+A long prefill is bound by arithmetic. It masks only the blocks at the causal edge and the window's,
+and on Hopper leaves the copies of consecutive slots to TMA.
 """
 
 from typing import Any, NamedTuple
@@ -45,11 +48,12 @@ from safeops_kernels.cache.plan import (
 from safeops_kernels.cache.validate import FAULT_SPAN, UNWRITTEN
 from safeops_kernels.common import hardware
 from safeops_kernels.common.hardware import cdiv, next_power_of_2
-from safeops_kernels.common.launch import entry_point
+from safeops_kernels.common.launch import ALIGNMENT, entry_point, is_aligned
 from safeops_kernels.common.primitives import INTERPRETED, LOG2_E, dot, narrow, offsets
 
 # Stands for the maximum of no scores. −inf would give NaN when subtracted from itself.
 LOWEST = tl.constexpr(-3e38)
+SMALLEST_FOLDED_SCALE = 1e-30  # It must stay above 0 in float32, since it multiplies −inf.
 
 
 class Softmax(NamedTuple):
@@ -75,6 +79,9 @@ class Tile(NamedTuple):
     head: Any
     sizes: Sizes
     seq: Sequence
+    shared: Any  # (from, to): the positions that every row sees
+    k_view: Any  # a TMA descriptor of the live keys, like v_view, or None
+    v_view: Any
 
 
 @triton.jit
@@ -108,12 +115,25 @@ def _pointers(
 
 # fmt: off
 @triton.jit
+def _describe(
+    buffer: Buffer, row: tl.tensor, head: tl.tensor, end: tl.tensor,
+    D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> tl.tensor_descriptor:
+    # fmt: on
+    """One head of a row, for TMA to copy. It gives zeros from slot `end` on."""
+    start = buffer.data + (row * buffer.row_stride + head * buffer.head_stride)
+    shape = [tl.maximum(end, 1), D]
+    return tl.make_tensor_descriptor(start, shape, [buffer.slot_stride, 1], [BLOCK_N, BLOCK_D])
+
+
+# fmt: off
+@triton.jit
 def _accumulate(
-    softmax: Softmax, tile: Tile, index: IndexArgs, begin: tl.tensor, end: tl.tensor,
-    D: tl.constexpr, BLOCK_N: tl.constexpr, MASKED: tl.constexpr,
+    tile: Tile, index: IndexArgs, softmax: Softmax, begin: tl.tensor, end: tl.tensor,
+    D: tl.constexpr, BLOCK_N: tl.constexpr, FOLD: tl.constexpr,
 ) -> Softmax:
     # fmt: on
-    """Take in positions begin..end − 1. Unless MASKED, they are whole steps that every row sees."""
+    """Take in positions begin..end − 1."""
     o, peak, maximum, total = softmax.o, softmax.peak, softmax.maximum, softmax.total
     q, d = tile.q, tl.arange(0, tile.q.shape[1])
     in_head = (d < D)[None, :]
@@ -124,12 +144,17 @@ def _accumulate(
             # It is aligned already. Knowing so, the compiler finds slots in pages only once.
             first &= -BLOCK_N
         n = first + tl.arange(0, BLOCK_N)
-        page, slot = slot_of(index, tile.sizes, tile.seq, n, n < end)
-        # Mask the loads too: a zero weight doesn't cancel a NaN in an unused slot.
-        live = (n < end)[:, None] & in_head if MASKED else in_head
-        k = tl.load(_pointers(tile.k_cache, tile, index, page, slot, first, d), live, 0.0)
-        v = tl.load(_pointers(tile.v_cache, tile, index, page, slot, first, d), live, 0.0)
-        if tile.k_cache.scales is None:
+        if tile.k_view is not None:
+            k, v = tile.k_view.load([first, 0]), tile.v_view.load([first, 0])
+        else:
+            page, slot = slot_of(index, tile.sizes, tile.seq, n, n < end)
+            # Mask the loads too: a zero weight doesn't cancel a NaN in an unused slot.
+            live = (n < end)[:, None] & in_head
+            k = tl.load(_pointers(tile.k_cache, tile, index, page, slot, first, d), live, 0.0)
+            v = tl.load(_pointers(tile.v_cache, tile, index, page, slot, first, d), live, 0.0)
+        if FOLD:
+            scores = dot(q, tl.trans(k))
+        elif tile.k_cache.scales is None:
             scores = dot(q, tl.trans(k)) * tile.scale
         else:
             key_scales = tl.load(scales_at(tile.k_cache, page, slot, tile.head), n < end, 0.0)
@@ -137,13 +162,17 @@ def _accumulate(
             scores = dot(q, tl.trans(widen(k, q.dtype))) * (key_scales[None, :] * tile.scale)
         if tile.cap is not None:
             scores = tile.cap * _tanh(scores)
-        if MASKED:
+        if q.shape[0] < 64 or (first < tile.shared[0]) | (first + BLOCK_N > tile.shared[1]):
             seen = n[None, :] <= tile.positions[:, None]
             if index.window is not None:
                 seen &= n[None, :] > (tile.positions - index.window)[:, None]
             scores = tl.where(seen, scores, float("-inf"))
-        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_maximum[:, None])
+        if FOLD:  # A positive scale keeps the order, so each score is scaled by the subtraction.
+            new_maximum = tl.maximum(maximum, tl.max(scores, 1) * tile.scale)
+            weights = tl.exp2(scores * tile.scale - new_maximum[:, None])
+        else:
+            new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_maximum[:, None])
         shrink = tl.exp2(maximum - new_maximum)
         if tile.v_cache.scales is None:
             o = dot(narrow(weights, v.dtype), v, o * shrink[:, None])
@@ -174,6 +203,8 @@ def kv_attention(
     row_stride: tl.tensor, N: tl.tensor, T: tl.tensor, num_pages: tl.tensor, capacity: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr,  # KV heads, GQA's group size, head size
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    TMA: tl.constexpr,
+    FOLD: tl.constexpr,  # whether scores need only a positive scale
 ) -> None:
     # fmt: on
     sizes = Sizes(sequence_stride, token_stride, row_stride, N, T, num_pages, capacity)
@@ -219,20 +250,13 @@ def kv_attention(
         q, scale = in_float16(q, scale)
     maximum, total = tl.full([BLOCK_M], LOWEST, tl.float32), tl.zeros([BLOCK_M], tl.float32)
     softmax = Softmax(tl.zeros([BLOCK_M, BLOCK_D], tl.float32), total, maximum, total)
-    tile = Tile(q, positions, scale, cap, keys, values, h, sizes, seq)
-    if BLOCK_M >= 64:
-        # Large tiles are bound by arithmetic, so they skip the masks between the two edges.
-        if index.window is not None:
-            steps = tl.cdiv(tl.maximum(length - index.window - begin, 0), BLOCK_N)
-            edge = tl.maximum(tl.minimum(begin + steps * BLOCK_N, end), begin)
-            softmax = _accumulate(softmax, tile, index, begin, edge, D, BLOCK_N, MASKED=True)
-            begin = edge
-        below = tl.maximum(tl.minimum(seq.start + earliest + 1, end) - begin, 0)
-        diagonal = begin + tl.where(length > 0, below, 0) // BLOCK_N * BLOCK_N
-        softmax = _accumulate(softmax, tile, index, begin, diagonal, D, BLOCK_N, MASKED=False)
-        begin = diagonal
+    row = tl.where(begin < end, seq.row, 0)  # A bad sequence may name none.
+    k_view = _describe(keys, row, h, end, D, BLOCK_N, BLOCK_D) if TMA else None
+    v_view = _describe(values, row, h, end, D, BLOCK_N, BLOCK_D) if TMA else None
+    shared = oldest_seen(index, length - 1), tl.minimum(seq.start + earliest + 1, end)
+    tile = Tile(q, positions, scale, cap, keys, values, h, sizes, seq, shared, k_view, v_view)
     if begin < end:  # or an empty split would still fill the loop's pipeline
-        softmax = _accumulate(softmax, tile, index, begin, end, D, BLOCK_N, MASKED=True)
+        softmax = _accumulate(tile, index, softmax, begin, end, D, BLOCK_N, FOLD)
     if CHECKS_LATER:
         is_last = end == length
         lacks = lacks_positions(ledger, index, sizes, n, seq, check_from, check_to, is_last, 128)
@@ -278,12 +302,23 @@ def kv_attention_combine(
     tl.store(o_ptr + query * D + d, narrow(o, o_ptr.dtype.element_ty), d < D)
 
 
+def _suits_tma(buffers: KVBuffers, index: KernelIndex) -> bool:
+    """TMA copies consecutive slots, whose address and strides are multiples of 16 bytes."""
+    return (index.args.table is None and buffers.held is None) and all(
+        x.stride(3) == 1
+        and is_aligned(x)
+        and all(n > 0 and n * x.element_size() % ALIGNMENT == 0 for n in x.stride()[:3])
+        for x in (buffers.keys, buffers.values)
+    )
+
+
 def launch_attention(buffers: KVBuffers, index: KernelIndex, query: Query, out: Tensor) -> None:
     q, scale, softcap = query.q, query.softmax_scale, query.softcap
     batch, length, heads, head_dim = q.shape
     kv_heads, sequences, capacity = buffers.keys.shape[2], index.sizes.N, index.sizes.capacity
     rows = length * (heads // kv_heads)
     gpu, block_d = hardware.describe(q.device), max(64, next_power_of_2(head_dim))
+    is_plain = softcap is None and buffers.key_scales is None
     config = configs.choose_attention(
         gpu,
         q.element_size(),
@@ -291,6 +326,7 @@ def launch_attention(buffers: KVBuffers, index: KernelIndex, query: Query, out: 
         rows=batch * rows // max(sequences, 1),
         paged=index.args.table is not None,
         fp8=buffers.key_scales is not None,
+        tma=_suits_tma(buffers, index),
     )
     if index.args.VARLEN:
         programs = kv_heads * count_varlen_tiles(sequences, rows, config.block_m)
@@ -319,6 +355,9 @@ def launch_attention(buffers: KVBuffers, index: KernelIndex, query: Query, out: 
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
+        TMA=config.tma,
+        FOLD=config.block_m >= 64 and is_plain and scale > SMALLEST_FOLDED_SCALE,
+        maxnreg=config.registers,
         num_warps=config.warps,
         num_stages=config.stages,
         **index.keywords,

@@ -21,6 +21,8 @@ class Config(NamedTuple):
     block_n: int
     warps: int
     stages: int
+    registers: int | None = None  # With 128 a thread, two programs of 8 warps fit at once.
+    tma: bool = False
 
 
 # By (bytes per element of q, BLOCK_D): one for decode, one for prefill.
@@ -43,15 +45,25 @@ FP8_DECODE_TILES = {
     (2, 128): Config(16, 32, 1, 3),
     (2, 256): Config(16, 16, 1, 3),
 }
+# For a long prefill on Hopper, from a cache of 16 bits: with pointers, and with TMA.
+LONG_PREFILL_ROWS = 128
+LONG_PREFILL_TILES = {
+    (2, 64): (Config(128, 64, 8, 3, 128), Config(128, 128, 8, 3, 128, tma=True)),
+    (2, 128): (Config(128, 64, 8, 2, 128), Config(128, 128, 8, 3, tma=True)),
+    (2, 256): (Config(128, 64, 8, 2), Config(128, 64, 8, 2, tma=True)),
+}
 
 
 def choose_attention(
-    gpu: Hardware, element_size: int, block_d: int, *, rows: int, paged: bool, fp8: bool
+    gpu: Hardware, element_size: int, block_d: int, *, rows: int, paged: bool, fp8: bool, tma: bool
 ) -> Config:
     """For sequences that have, on average, this many (token, query head) pairs a KV head."""
-    decode, prefill = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[element_size, block_d]
+    size = element_size, block_d
+    decode, prefill = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[size]
     if fp8:
-        decode = FP8_DECODE_TILES.get((element_size, block_d), decode)
+        decode = FP8_DECODE_TILES.get(size, decode)
+    elif gpu.uses_tma and rows >= LONG_PREFILL_ROWS and size in LONG_PREFILL_TILES:
+        prefill = LONG_PREFILL_TILES[size][tma]
     config = decode if rows <= 2 * decode.block_m else prefill
     # Triton divides the stages between the loads of pages and the loads that depend on them.
     return config._replace(stages=2 * config.stages - 1) if paged else config

@@ -74,7 +74,7 @@ def launch_all(capability):
     launch_state(80, stamps=False, size=64)
     for size, block_d in configs.LARGE_TILES:
         # Pages and fp8 change a tile's shared memory. The other options don't.
-        for length in (1, 80):
+        for length in (1, 20, 80)[: 3 if capability == 90 else 2]:
             launch_kv(block_d, DTYPES[size], length)
             launch_kv(block_d, DTYPES[size], length, paged=True)
             if fp8:

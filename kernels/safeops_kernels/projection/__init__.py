@@ -1,0 +1,1 @@
+"""Matrix products for decode steps, whose time goes to reading the weights."""

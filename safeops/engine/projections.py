@@ -1,0 +1,90 @@
+"""A compiler pass that gives the linear layers of a decode step to our kernels.
+
+Those that read the same input become one op. Unlike a concatenation of their weights, it needs no
+copy of them, so it sees each optimizer step.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from safeops._ops import define_op
+from safeops_kernels.limits import device_obstacle
+
+MOST_ROWS = 64  # With more, arithmetic starts to count, and cuBLAS is faster.
+aten = torch.ops.aten
+
+
+def _new_results(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    return [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights]
+
+
+@define_op("project(Tensor x, Tensor[] weights) -> Tensor[]", fake=_new_results)
+def project(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    """`x @ weight.T` for each."""
+    ys = _new_results(x, weights)
+    if not 0 < len(x) <= MOST_ROWS:
+        for weight, y in zip(weights, ys, strict=True):
+            torch.mm(x, weight.T, out=y)
+    else:
+        from safeops_kernels.projection import launch
+
+        launch.project(x.contiguous(), tuple(weights), tuple(ys))
+    return ys
+
+
+def _weight_of(product: Node) -> Node | None:
+    """W, if this is `x @ W.T` with or without a bias, for a parameter that the kernels take."""
+    if product.target not in (aten.mm.default, aten.addmm.default) or product.kwargs:
+        return None
+    transposed = product.args[-1]
+    if not isinstance(transposed, Node) or transposed.target is not aten.permute.default:
+        return None
+    (weight,) = transposed.all_input_nodes
+    value = weight.meta["val"]
+    suits = (
+        weight.op == "placeholder"
+        and transposed.args[1] == [1, 0]
+        and value.dtype in (torch.float16, torch.bfloat16)
+        and value.is_contiguous()
+        and value.numel() > 0
+        and device_obstacle(value.device) is None
+    )
+    return weight if suits else None
+
+
+def _source(x: Node) -> Hashable:
+    """Each linear layer flattens its input anew, so we look through that."""
+    if x.target in (aten.view.default, aten.reshape.default):
+        return x.all_input_nodes[0], str(x.meta["val"].shape)
+    return x
+
+
+def fuse_projections(graph: Graph) -> None:
+    """The graph is inductor's, in which no op writes to its inputs."""
+    groups: dict[Hashable, dict[Node, Node]] = defaultdict(dict)
+    for node in graph.nodes:
+        if (weight := _weight_of(node)) is not None:
+            groups[_source(node.args[-2])][node] = weight
+    for group in groups.values():
+        first = next(iter(group))
+        rows = first.meta["val"].shape[0]
+        if len(group) == 1 and not (isinstance(rows, int) and rows == 1):
+            continue
+        with graph.inserting_before(first):
+            inputs = first.args[-2], list(group.values())
+            fused = graph.call_function(torch.ops.safeops.project.default, inputs)
+        fused.meta["val"] = [product.meta["val"] for product in group]
+        for number, product in enumerate(group):
+            with graph.inserting_before(product):
+                result = graph.call_function(operator.getitem, (fused, number))
+                result.meta["val"] = product.meta["val"]
+                if product.target is aten.addmm.default:
+                    result = graph.call_function(aten.add.Tensor, (result, product.args[0]))
+                    result.meta["val"] = product.meta["val"]
+            product.replace_all_uses_with(result)
+            graph.erase_node(product)

@@ -1,0 +1,61 @@
+"""The kernels for the linear layers of a decode step, and the pass that brings them there."""
+
+import pytest
+import torch
+
+from safeops.engine import graphs
+from safeops.engine.projections import MOST_ROWS, project
+from tests.helpers import DEVICE, assert_near, needs_triton, randn, short_id, spy
+
+pytestmark = needs_triton
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short_id)
+@pytest.mark.parametrize("rows", [1, 2, 17, 33, MOST_ROWS, MOST_ROWS + 1])
+@pytest.mark.parametrize(
+    ("width", "sizes"),
+    [
+        (7, [1, 70]),
+        (2100, [5, 1, 3]),
+        pytest.param(1024, [6144, 16, 16, 2048], marks=pytest.mark.cuda),
+        pytest.param(4096, [4096, 1024, 1000], marks=pytest.mark.cuda),
+        pytest.param(4112, [14336, 14336], marks=pytest.mark.cuda),
+    ],
+    ids=short_id,
+)
+@pytest.mark.quick_cases("*-bfloat16")
+def test_each_result_is_its_product(width, sizes, rows, dtype):
+    x, weights = randn(width, rows, dtype=dtype).T, [randn(n, width, dtype=dtype) for n in sizes]
+    for y, weight in zip(project(x, weights), weights, strict=True):
+        assert_near(y, x.double() @ weight.double().T)
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = torch.nn.Linear(32, 32), torch.nn.Linear(32, 48, bias=False)
+        self.later, self.strided = torch.nn.Linear(32, 8), torch.nn.Linear(32, 8)
+        self.strided.weight.data = self.strided.weight.data.T.contiguous().T
+
+    def forward(self, x):
+        x = x + 1
+        first = self.a(x), self.strided(x), self.b(x).view(-1)
+        x.mul_(2)  # so the next layer has another input
+        return *first, self.later(x)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("batch", "groups"), [(1, {(32, 48), (8,)}), (5, {(32, 48)})])
+@torch.no_grad()
+def test_layers_with_one_input_share_a_launch(batch, groups):
+    from safeops_kernels.projection import launch
+
+    block, x = Block().to(DEVICE, torch.float16), randn(batch, 1, 32, dtype=torch.float16)
+    compiled = graphs._compile(lambda x: block(x))
+    compiled(x)
+    block.b.weight.neg_()
+    with spy(launch, "project") as launched:
+        results = compiled(x)
+    assert {tuple(map(len, call.args[1])) for call in launched.call_args_list} == groups
+    for result, expected in zip(results, block(x), strict=True):
+        assert_near(result, expected)

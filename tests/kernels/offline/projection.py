@@ -1,0 +1,13 @@
+"""Launches that reach every tile of the projection kernels."""
+
+import torch
+
+from safeops_kernels.projection import launch
+
+KERNELS = {"project_gemv", "project_gemm"}
+
+
+def launch_all(capability):
+    for rows, size, width in (1, 64, 5000), (8, 64, 1000), (64, 64, 2048), (64, 8192, 2048):
+        x, weight = (torch.empty(n, width, dtype=torch.bfloat16) for n in (rows, size))
+        launch.project(x, (weight,) * 3, (x.new_empty(rows, size),) * 3)
