@@ -18,7 +18,7 @@ from safeops._compat.compiling import (
 from safeops.cache import CacheIndex
 from safeops.engine.inputs import Arrays, Inputs, StepInputs
 from safeops.engine.models import CausalLM, StockLM
-from safeops.engine.projections import fuse_projections
+from safeops.engine.projections import fuse_projections, run_linear
 from safeops.hf.attention import run_layer
 
 Function = Callable[[Inputs], Sequence[Tensor]]
@@ -32,7 +32,7 @@ def _run_model(model: CausalLM, *inputs: Any) -> Tensor:
 def compile_model(model: CausalLM) -> HiddenStates:
     """For a transformers model, we compile one decoder layer of each kind and reuse it."""
     if isinstance(model, StockLM):
-        model.run_layer = _compile(run_layer)
+        model.run_layer, model.run_head = _compile(run_layer), run_linear
         return model.hidden_states
     compiled = _compile(_run_model)
     return lambda *inputs: compiled(model, *inputs)
@@ -43,9 +43,7 @@ def _compile(function: Any) -> Callable[..., Any]:
     from safeops._compat.passes import with_pass
 
     # Combo kernels run independent small ops, such as the rotations of q and k, in one launch.
-    options = with_pass(fuse_projections) | {
-        "combo_kernels": "NOCOMBO" not in __import__("os").environ
-    }
+    options = with_pass(fuse_projections) | {"combo_kernels": True}
     compiled = torch.compile(function, dynamic=False, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:

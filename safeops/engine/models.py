@@ -1,5 +1,6 @@
 """What the engine needs of a model, and how a transformers model gives it."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -44,6 +45,7 @@ class StockLM(CausalLMView):
         self.vocab_size: int = model.config.vocab_size
         self._mixers = stock_mixers(model, autocast, "auto")
         self.run_layer: Callable[..., Any] = run_layer
+        self.run_head: Callable[[Any, Tensor], Tensor] = operator.call
 
     def mixers(self) -> Iterable[Any]:
         return self._mixers
@@ -59,7 +61,7 @@ class StockLM(CausalLMView):
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden)
+        return self._capped(self.run_head(self.lm_head, hidden))
 
 
 def check_model(model: Any, max_length: int | None) -> int:

@@ -7,12 +7,14 @@ copy of them, so it sees each optimizer step.
 import operator
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from safeops._ops import define_op
+from safeops.hf.view import is_plain_linear
 from safeops_kernels.limits import device_obstacle
 
 MOST_ROWS = 64  # With more, arithmetic starts to count, and cuBLAS is faster.
@@ -37,6 +39,24 @@ def project(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
     return ys
 
 
+def _kernels_take(weight: Tensor) -> bool:
+    return (
+        weight.dtype in (torch.float16, torch.bfloat16)
+        and weight.is_contiguous()
+        and weight.numel() > 0
+        and device_obstacle(weight.device) is None
+    )
+
+
+def run_linear(layer: Any, x: Tensor) -> Tensor:
+    """For a layer that isn't compiled, such as a model's head."""
+    is_one_row = x.numel() == x.shape[-1] and is_plain_linear(layer)
+    if is_one_row and x.dtype == layer.weight.dtype and _kernels_take(layer.weight):
+        return project(x.view(1, -1), [layer.weight.detach()])[0].view(*x.shape[:-1], -1)
+    y: Tensor = layer(x)
+    return y
+
+
 def _weight_of(product: Node) -> Node | None:
     """W, if this is `x @ W.T` with or without a bias, for a parameter that the kernels take."""
     if product.target not in (aten.mm.default, aten.addmm.default) or product.kwargs:
@@ -45,16 +65,8 @@ def _weight_of(product: Node) -> Node | None:
     if not isinstance(transposed, Node) or transposed.target is not aten.permute.default:
         return None
     (weight,) = transposed.all_input_nodes
-    value = weight.meta["val"]
-    suits = (
-        weight.op == "placeholder"
-        and transposed.args[1] == [1, 0]
-        and value.dtype in (torch.float16, torch.bfloat16)
-        and value.is_contiguous()
-        and value.numel() > 0
-        and device_obstacle(value.device) is None
-    )
-    return weight if suits else None
+    suits = weight.op == "placeholder" and transposed.args[1] == [1, 0]
+    return weight if suits and _kernels_take(weight.meta["val"]) else None
 
 
 def _source(x: Node) -> Hashable:

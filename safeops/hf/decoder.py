@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from safeops._backend import Backend
 from safeops._checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor
-from safeops._compat import has_forward_hooks, modules_in_training, set_training
+from safeops._compat import modules_in_training, set_training
 from safeops.cache import CacheIndex, PageAllocator, screen_index
 from safeops.cache.index import pack_index, unpack_index
 from safeops.cache.pages import pool_sizes
@@ -16,7 +16,7 @@ from safeops.hf import support
 from safeops.hf.attention import ForwardContext
 from safeops.hf.mixers import check_cache_fits, first_kv_cache, stock_mixers
 from safeops.hf.unwrap import unwrap
-from safeops.hf.view import CausalLMView, run_view
+from safeops.hf.view import CausalLMView, is_plain_linear, run_view
 from safeops_kernels.common.hardware import cdiv
 
 
@@ -144,7 +144,7 @@ class Decoder(CausalLMView):
 
     def _logits(self, hidden: Tensor, padding: Tensor) -> Tensor:
         """The logits, with zeros for padding. It may write to `hidden`."""
-        if _maps_zero_to_zero(self.lm_head):  # That saves a pass over the far larger logits.
+        if is_plain_linear(self.lm_head):  # It keeps zeros, which saves a pass over the logits.
             return self._head(hidden.masked_fill_(padding, 0))
         return self._head(hidden).masked_fill(padding, 0)
 
@@ -177,13 +177,6 @@ def _check_tokens(tokens: Any, embeds: Any, embedding: Tensor) -> Tensor:
     ):
         raise ValueError(f"{name} must be {layout}, not empty, got {list(x.shape)}.")
     return x
-
-
-def _maps_zero_to_zero(head: nn.Module) -> bool:
-    """Whether it is a plain `Linear` with no bias: not quantized, wrapped or hooked."""
-    if type(head) is not nn.Linear or "forward" in vars(head) or has_forward_hooks(head):
-        return False
-    return head.bias is None and type(head.weight) is nn.Parameter
 
 
 def _take_last(hidden: Tensor, padding: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -87,6 +87,13 @@ def run_view(forward: Any, context: ForwardContext, **inputs: Any) -> Any:
     return outputs
 
 
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether it is a `Linear` with no bias: not quantized, wrapped or hooked."""
+    if type(layer) is not nn.Linear or "forward" in vars(layer) or has_forward_hooks(layer):
+        return False
+    return layer.bias is None and type(layer.weight) is nn.Parameter
+
+
 class CausalLMView(nn.Module):
     """A view and the model's head, under the names that they have in the model's `state_dict`."""
 
@@ -110,7 +117,9 @@ class CausalLMView(nn.Module):
         return getattr(self, self._body_name)
 
     def _head(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.lm_head(hidden)
+        return self._capped(self.lm_head(hidden))
+
+    def _capped(self, logits: Tensor) -> Tensor:
         if self._logit_cap is not None:
             logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
         return logits

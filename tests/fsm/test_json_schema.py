@@ -8,7 +8,7 @@ import uuid
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from safeops import TokenFSM
@@ -107,6 +107,7 @@ def regex_or_nothing(schema):
 
 @settings(max_examples=300)
 @given(ranges, st.booleans(), bounds, st.sampled_from([0, 1, -1, 0.001, -0.001, 0.5]))
+@example({"minimum": -1}, False, 1e-9, -0.001)
 def test_a_range_has_all_its_numbers_and_no_others(limits, is_whole, near, offset):
     schema = limits | {"type": "integer" if is_whole else "number"}
     for centre in [near, *limits.values()]:

@@ -29,7 +29,7 @@ CACHE_KINDS = {
 }
 
 
-@pytest.mark.quick_cases("large-*-split-bfloat16-64")
+@pytest.mark.quick_cases("large-*-bfloat16-64")
 @every_size
 @every_dtype
 @pytest.mark.parametrize("splits", [1, 4], ids=["whole", "split"])
@@ -54,4 +54,28 @@ def test_cache(play_gpu, size, dtype, splits, kind, monkeypatch):
     mirror.step([span(start, 9, left=1)], **scoring)
     mirror.step([[start + 9]], **scoring)
     assert merge.__getitem__.call_count == (0 if splits == 1 else 2)
-    mirror.step([span(start - 20, 31, left=9)], **scoring)  # so many have tiles of their own
+    if splits == 1 and dtype != torch.float32:  # A prefill that fills the GPU has its own tiles.
+        play_gpu(1)
+        monkeypatch.setattr(configs, "TMA_KEYS", 40)
+        mirror.step([span(start - 20, 31, left=9)], **scoring)
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "scoring", "packed"),
+    [
+        (40, {}, {"softcap": 2.0}, True),
+        (64, {"window": 140}, {}, False),
+        (64, {}, {"scale": -0.1}, False),
+        (60, {}, {}, False),  # whose strides TMA can't take
+    ],
+    ids=short_id,
+)
+def test_a_prefill_that_fills_the_gpu(size, options, scoring, packed, monkeypatch):
+    """Slots past each sequence's end hold NaN, and lie in the blocks that TMA copies."""
+    from safeops_kernels.cache import configs
+
+    monkeypatch.setattr(configs, "FULL_GPU_ROWS", 0)
+    monkeypatch.setattr(configs, "TMA_KEYS", 1)
+    options = options | {"group": 3, "dtype": torch.float16, "device": DEVICE, "backend": "triton"}
+    mirror = Mirror(2, 400, 1, size, **options).fill(200)
+    mirror.step([span(200, 100), span(3, 90, left=7, right=3)], packed=packed, **scoring)

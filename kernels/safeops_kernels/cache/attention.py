@@ -319,15 +319,17 @@ def launch_attention(buffers: KVBuffers, index: KernelIndex, query: Query, out: 
     rows = length * (heads // kv_heads)
     gpu, block_d = hardware.describe(q.device), max(64, next_power_of_2(head_dim))
     is_plain = softcap is None and buffers.key_scales is None
-    config = configs.choose_attention(
-        gpu,
+    tokens = batch * length // max(sequences, 1)
+    work = configs.Workload(
         q.element_size(),
         block_d,
         rows=batch * rows // max(sequences, 1),
+        all_rows=batch * length * heads,
+        consecutive_keys=min(tokens, buffers.window or tokens) * _suits_tma(buffers, index),
         paged=index.args.table is not None,
         fp8=buffers.key_scales is not None,
-        tma=_suits_tma(buffers, index),
     )
+    config = configs.choose_attention(gpu, work)
     if index.args.VARLEN:
         programs = kv_heads * count_varlen_tiles(sequences, rows, config.block_m)
     else:

@@ -45,28 +45,39 @@ FP8_DECODE_TILES = {
     (2, 128): Config(16, 32, 1, 3),
     (2, 256): Config(16, 16, 1, 3),
 }
-# For a long prefill on Hopper, from a cache of 16 bits: with pointers, and with TMA.
-LONG_PREFILL_ROWS = 128
-LONG_PREFILL_TILES = {
+# On Hopper, for a 16-bit prefill that fills the GPU: one with pointers, and one with TMA.
+FULL_GPU_TILES = {
     (2, 64): (Config(128, 64, 8, 3, 128), Config(128, 128, 8, 3, 128, tma=True)),
     (2, 128): (Config(128, 64, 8, 2, 128), Config(128, 128, 8, 3, tma=True)),
     (2, 256): (Config(128, 64, 8, 2), Config(128, 64, 8, 2, tma=True)),
 }
+FULL_GPU_ROWS = 256  # for each multiprocessor
+TMA_KEYS = 2048  # Making descriptors takes microseconds, which so many keys repay.
 
 
-def choose_attention(
-    gpu: Hardware, element_size: int, block_d: int, *, rows: int, paged: bool, fp8: bool, tma: bool
-) -> Config:
-    """For sequences that have, on average, this many (token, query head) pairs a KV head."""
-    size = element_size, block_d
+class Workload(NamedTuple):
+    """What an attention's tile depends on. A row is a (token, query head) pair."""
+
+    element_size: int
+    block_d: int
+    rows: int  # for one KV head, in the average sequence
+    all_rows: int
+    consecutive_keys: int  # that its last token is known to see, and that TMA could copy
+    paged: bool
+    fp8: bool
+
+
+def choose_attention(gpu: Hardware, work: Workload) -> Config:
+    size = work.element_size, work.block_d
+    is_full = work.all_rows >= FULL_GPU_ROWS * gpu.multiprocessors
     decode, prefill = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[size]
-    if fp8:
+    if work.fp8:
         decode = FP8_DECODE_TILES.get(size, decode)
-    elif gpu.uses_tma and rows >= LONG_PREFILL_ROWS and size in LONG_PREFILL_TILES:
-        prefill = LONG_PREFILL_TILES[size][tma]
-    config = decode if rows <= 2 * decode.block_m else prefill
+    elif gpu.uses_tma and is_full and size in FULL_GPU_TILES:
+        prefill = FULL_GPU_TILES[size][work.consecutive_keys >= TMA_KEYS]
+    config = decode if work.rows <= 2 * decode.block_m else prefill
     # Triton divides the stages between the loads of pages and the loads that depend on them.
-    return config._replace(stages=2 * config.stages - 1) if paged else config
+    return config._replace(stages=2 * config.stages - 1) if work.paged else config
 
 
 def count_splits(gpu: Hardware, config: Config, programs: int, slots: int) -> int:

@@ -9,7 +9,9 @@ from safeops.fsm.constraints.regex import union
 
 INTEGER = "(?:0|-?[1-9][0-9]*)"
 NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?"
-PLACES = 17  # A number with bounds has up to so many decimals, or more if they need them.
+# A number with bounds has up to so many decimals, or more if they need them. That is the most that
+# Python prints for a float: 17 digits, after three zeros.
+PLACES = 20
 MAX_DIGITS = 30  # on either side of its point. Some generators write a double's limits as bounds.
 
 Bound = tuple[int | float, bool]  # its value, and whether it is exclusive

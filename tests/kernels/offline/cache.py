@@ -74,11 +74,14 @@ def launch_all(capability):
     launch_state(80, stamps=False, size=64)
     for size, block_d in configs.LARGE_TILES:
         # Pages and fp8 change a tile's shared memory. The other options don't.
-        for length in (1, 20, 80)[: 3 if capability == 90 else 2]:
+        for length in (1, 20):
             launch_kv(block_d, DTYPES[size], length)
             launch_kv(block_d, DTYPES[size], length, paged=True)
             if fp8:
                 launch_kv(block_d, DTYPES[size], length, paged=True, fp8=True)
+    for _, block_d in configs.FULL_GPU_TILES if capability == 90 else ():
+        for paged in False, True:
+            launch_kv(block_d, torch.bfloat16, configs.TMA_KEYS, paged=paged)
     for length in (1, 80):
         launch_kv(128, torch.float16, length, ring=True, options=True, fp8=fp8)
     launch_kv(64, torch.bfloat16, 1, paged=True, options=True)
