@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from safeops_bench.harness import measure
-from safeops_bench.harness.case import Case, Contender, Setup
+from safeops_bench.harness.case import Case, Setup
 from safeops_bench.harness.results import Run, describe_device, render_table
 from safeops_bench.suites import COMMANDS, DEFAULT_COMMANDS, FLOATS, check_shape
 
@@ -76,8 +76,11 @@ def build_parser() -> ArgumentParser:
             flags.add_argument(f"--{size.replace('_', '-')}", type=_size, metavar="N", help=default)
         default = "bfloat16 on CUDA, float32 elsewhere" if dtypes is FLOATS else dtypes[0]
         flags.add_argument("--dtype", choices=dtypes, help=f"default: {default}")
-        if command.has_slow_peers:
-            flags.add_argument("--peers", nargs="*", metavar="NAME", help="default: all of them")
+        if command.peers:
+            names = f"any of {', '.join(map(repr, command.peers))}; default: all"
+            flags.add_argument(
+                "--peers", nargs="*", choices=command.peers, metavar="NAME", help=names
+            )
         if command.variants:
             flags.add_argument("--variant", choices=command.variants, help="default: plain")
     return parser
@@ -123,12 +126,7 @@ def _progress() -> Iterator[Callable[[str], None]]:
 
 
 def _with_peers(case: Case, names: list[str] | None) -> Case:
-    """The others are still listed, which shows a name that was mistyped."""
-    peers = [
-        x if names is None or x.name in names else Contender(x.name, unavailable="not in --peers")
-        for x in case.peers
-    ]
-    return replace(case, peers=peers)
+    return replace(case, peers=[x for x in case.peers if names is None or x.name in names])
 
 
 def _fill(

@@ -25,7 +25,7 @@ class Command:
     variants: Sequence[str] = ()
     dtypes: Sequence[str] = FLOATS
     needs_transformers: bool = False
-    has_slow_peers: bool = False  # so that it takes --peers
+    peers: Sequence[str] = ()  # that --peers chooses among, where they are slow
 
     def default_shape(self, device: torch.device) -> dict[str, int]:
         on_cuda = device.type == "cuda"
@@ -186,7 +186,7 @@ COMMANDS = {
         | {"prompt": (768, 192), "new": (256, 64)},
         variants=("plain", "hybrid"),
         needs_transformers=True,
-        has_slow_peers=True,
+        peers=generate.PEERS,
     ),
     "constrain": Command(
         "a JSON schema's machine: building it, and Engine's decoding under it",

@@ -126,7 +126,7 @@ class PageAllocator:
         """The free pages that `reserve` would take for these tokens."""
         ids, counts, _ = check_request(ids, counts)
         growth = self._plan_growth(ids, counts)
-        return int(growth.added.sum()) + len(growth.unshared)
+        return sum(growth.added.tolist()) + len(growth.unshared)
 
     def reserve(
         self,

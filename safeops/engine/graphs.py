@@ -29,21 +29,23 @@ def _run_model(model: CausalLM, *inputs: Any) -> Tensor:
     return model.hidden_states(*inputs)
 
 
-def compile_model(model: CausalLM) -> HiddenStates:
+def compile_model(model: CausalLM, *, on_kernels: bool) -> HiddenStates:
     """For a transformers model, we compile one decoder layer of each kind and reuse it."""
     if isinstance(model, StockLM):
-        model.run_layer, model.run_head = _compile(run_layer), run_linear
+        model.run_layer = _compile(run_layer, on_kernels)
+        if on_kernels:
+            model.run_head = run_linear
         return model.hidden_states
-    compiled = _compile(_run_model)
+    compiled = _compile(_run_model, on_kernels)
     return lambda *inputs: compiled(model, *inputs)
 
 
-def _compile(function: Any) -> Callable[..., Any]:
+def _compile(function: Any, on_kernels: bool) -> Callable[..., Any]:
     """It takes three graphs: for one token, for any larger batch, and for any packed length."""
     from safeops._compat.passes import with_pass
 
     # Combo kernels run independent small ops, such as the rotations of q and k, in one launch.
-    options = with_pass(fuse_projections) | {"combo_kernels": True}
+    options = with_pass(fuse_projections) | {"combo_kernels": True} if on_kernels else None
     compiled = torch.compile(function, dynamic=False, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:

@@ -15,7 +15,6 @@ from torch.fx import Graph, Node
 
 from safeops._ops import define_op
 from safeops.hf.view import is_plain_linear
-from safeops_kernels.limits import device_obstacle
 
 MOST_ROWS = 64  # With more, arithmetic starts to count, and cuBLAS is faster.
 aten = torch.ops.aten
@@ -44,7 +43,6 @@ def _kernels_take(weight: Tensor) -> bool:
         weight.dtype in (torch.float16, torch.bfloat16)
         and weight.is_contiguous()
         and weight.numel() > 0
-        and device_obstacle(weight.device) is None
     )
 
 

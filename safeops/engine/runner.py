@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from safeops._backend import use_triton
 from safeops._compat import modules_in_training, set_training
 from safeops.cache import CacheIndex, PageAllocator
 from safeops.engine import graphs
@@ -98,10 +99,9 @@ class Runner:
     def record(self, layout: Layout, caches: Caches) -> None:
         """Compile the model, and record a step of each shape."""
         self.begin([])
-        self._hidden_states, recorded = (
-            graphs.compile_model(self._model),
-            graphs.Graphs(self.device),
-        )
+        on_kernels = use_triton(self._backend, self.device, None)
+        self._hidden_states = graphs.compile_model(self._model, on_kernels=on_kernels)
+        recorded = graphs.Graphs(self.device)
         size, most = layout.options.page_size, layout.options.max_length
         spans = [
             most if w else min(most, n * size)

@@ -181,11 +181,14 @@ class ChatCollator:
         return Example(ids, labels)
 
 
+@torch.inference_mode(False)
 def _check_keeps_chats_apart(model: Any) -> None:
     """The second of two packed chats must have no gradient in the first one's embeddings."""
-    if not hasattr(model, "get_input_embeddings"):
-        raise TypeError(f"model must be a transformers model, got {type(model).__name__}.")
+    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
+        raise TypeError(f"model must be a causal language model, got {type(model).__name__}.")
     device, training = next(model.parameters()).device, modules_in_training(model)
+    if device.type == "meta":
+        raise ValueError("model must have its weights, but it is on the meta device.")
     batch = _packed([Example(x, x) for x in torch.arange(3, 9, device="cpu").split(3)]) | {
         "labels": None
     }
@@ -200,8 +203,8 @@ def _check_keeps_chats_apart(model: Any) -> None:
         set_training(training, True)
     if gradient[0, :3].any():
         raise ValueError(
-            f"{type(model).__name__} lets a packed chat see the one before it. Use pack=False, or "
-            "for a gated-delta hybrid, first call safeops.hf.use_linear_attention(model)."
+            f"{type(model).__name__} lets a packed chat see the one before it. Use pack=False. "
+            "If it is a gated-delta hybrid, safeops.hf.use_linear_attention(model) also cures that."
         )
 
 

@@ -57,7 +57,7 @@ def _draw_unless_greedy(
     """Each row's token, and its log-probability under the distribution that was sampled."""
     shifted, is_greedy = scores - largest[:, None], torch.zeros_like(best, dtype=torch.bool)
     if settings.temperature is not None:
-        temperature = settings.temperature.to(scores.dtype)
+        temperature = settings.temperature.to(scores.dtype).clamp(max=torch.finfo(scores.dtype).max)
         is_greedy = temperature == 0
         shifted /= temperature.masked_fill(is_greedy, 1)[:, None]
     weights = apply_filters(scores, shifted.exp_(), settings)
@@ -116,7 +116,7 @@ def _nucleus(
     removable = (1 - top_p) * total
     if ranked is None:  # Tokens below this floor can't add up to more than is removable.
         floor = (removable / logits.shape[1]).masked_fill(~applies, torch.inf)
-        ranked = _rank(logits, int((weights > floor).count_nonzero(1).max()))
+        ranked = _rank(logits, int((weights >= floor).count_nonzero(1).max()))
     _, ids = ranked
     rising = weights.gather(1, ids)
     so_far = rising.cumsum(1)

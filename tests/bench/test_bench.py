@@ -133,8 +133,10 @@ def test_generation_beside_its_peers(
 
 
 def test_a_job_runs_only_the_peers_that_are_named(tiny_llama, results_of):
-    (result,) = results_of(*SMALL_QUEUE, "--peers", "generate", "genrate_batch")
-    assert [x["skipped"] for x in result["peers"]] == [None, *["not in --peers"] * 4]
+    (result,) = results_of(*SMALL_QUEUE, "--peers", "generate")
+    assert [x["name"] for x in result["peers"] if x["ratio"]] == ["generate"]
+    with pytest.raises(SystemExit):
+        main([*SMALL_QUEUE, "--peers", "genrate"])
 
 
 def test_wrong_tokens_fail_the_generation_benchmark(tiny_llama, monkeypatch):

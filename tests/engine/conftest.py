@@ -61,6 +61,6 @@ def recordings(monkeypatch, runs_ahead):
         return lambda call: (made.append(None), capture(call))[1]
 
     monkeypatch.setattr(graphs, "capturer", capturer)
-    monkeypatch.setattr(graphs, "compile_model", lambda model: model.hidden_states)
+    monkeypatch.setattr(graphs, "compile_model", lambda model, **_: model.hidden_states)
     monkeypatch.setattr("safeops.sampling.torch_sample._sorts_all", lambda logits: True)
     return made

@@ -54,16 +54,25 @@ def test_each_model_type_from_recordings(model_type, recordings):
 
 @pytest.mark.thorough
 @pytest.mark.cuda
-@pytest.mark.parametrize("model_type", ["qwen2", "gemma2", "qwen3_5_text"])
-def test_a_compiled_model_of_16_bits(model_type):
-    """Its linear layers run on our kernels. Qwen2's have biases."""
+@pytest.mark.parametrize(
+    ("model_type", "backend"),
+    [("qwen2", "auto"), ("qwen2", "torch"), ("gemma2", "auto"), ("qwen3_5_text", "auto")],
+)
+def test_a_compiled_model_of_16_bits(model_type, backend):
+    """Its linear layers run on our kernels, unless the back end is PyTorch. Qwen2's have biases."""
+    from safeops_kernels.projection import launch
+
     model, prompts = tiny_variant(model_type, initializer_range=0.05).half(), some_prompts()
     for name, x in model.named_parameters():
         if name.endswith("proj.bias"):
             x.data.normal_()
-    engine, exact = small_engine(model, compile=True), copy.deepcopy(model).float()
+    engine, exact = small_engine(model, compile=True, backend=backend), copy.deepcopy(model).float()
     counts = [13] + [4] * (len(prompts) - 1)  # so that one ends alone
-    completions = engine.generate(prompts, max_new_tokens=counts, do_sample=True, eos_token_id=[])
+    with spy(launch, "project") as project:
+        completions = engine.generate(
+            prompts, max_new_tokens=counts, do_sample=True, eos_token_id=[]
+        )
+    assert project.called == (backend == "auto")
     for prompt, x in zip(prompts, completions, strict=True):
         ids = torch.tensor([[*prompt, *x.tokens]], device=DEVICE)
         expected = exact(ids).logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]

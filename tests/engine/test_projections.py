@@ -51,7 +51,7 @@ def test_layers_with_one_input_share_a_launch(batch, groups):
     from safeops_kernels.projection import launch
 
     block, x = Block().to(DEVICE, torch.float16), randn(batch, 1, 32, dtype=torch.float16)
-    compiled = graphs._compile(lambda x: block(x))
+    compiled = graphs._compile(lambda x: block(x), on_kernels=True)
     compiled(x)
     block.b.weight.neg_()
     with spy(launch, "project") as launched:

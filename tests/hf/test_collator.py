@@ -65,7 +65,10 @@ def test_packing_refuses_a_model_that_would_mix_the_chats(model_type, without_fl
             ChatCollator(tokenizer, pack=True, model=model)
     if model_type != "bloom":
         model = use_linear_attention(model) if model_type == "qwen3_5_text" else model
-        ChatCollator(tokenizer, pack=True, model=model)
+        with torch.inference_mode():
+            ChatCollator(tokenizer, pack=True, model=model)
+    with pytest.raises(TypeError, match="causal language model"):
+        ChatCollator(tokenizer, pack=True, model=model.base_model)
     assert all(x.training for x in model.modules())
     assert all(x.grad is None for x in model.parameters())
 

@@ -158,12 +158,13 @@ def test_without_seeds_the_generator_decides():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
-@pytest.mark.parametrize("temperature", [0, 1e-38, 1, 1e30])
+@pytest.mark.parametrize("temperature", [0, 1e-38, 1, 1e30, 1e39])
 def test_only_allowed_tokens_are_drawn(dtype, temperature):
     logits, allowed = 100 * randn(200, 300, dtype=dtype), randn(200, 300) > 2
     allowed[:, 299] = True
     logits = logits.masked_fill(~allowed & (logits > 0), torch.nan)
-    options = {"temperature": tensor([float(temperature)] * 200), "top_k": tensor([2] * 200)}
+    temperatures = torch.full((200,), temperature, dtype=torch.float64, device=DEVICE)
+    options = {"temperature": temperatures, "top_k": tensor([2] * 200)}
     assert allowed[range(200), sample(logits, allowed=allowed, **options)].all()
 
 
@@ -185,6 +186,7 @@ def test_no_rows_and_one_token(backend):
     sample = partial(safeops.sample, backend=backend)
     assert sample(randn(0, 5), top_k=tensor([1])[:0]).shape == (0,)
     assert sample(randn(2, 1), top_k=tensor([0, 4]), top_p=tensor([0.0, 0.5])).tolist() == [0, 0]
+    assert sample(0 * randn(1, 1000), top_p=tensor([0.0])) == 999
 
 
 @pytest.mark.parametrize(

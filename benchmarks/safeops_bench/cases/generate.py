@@ -18,6 +18,13 @@ HYBRID_HEADS = {"linear_num_key_heads": 16, "linear_num_value_heads": 16, "head_
 CPU_HYBRID_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "head_dim": 64}
 TOP_K = 50  # With several samples, tokens are drawn from this many. With one, they are greedy.
 WITH_GRAPHS = {"use_cuda_graph": True, "use_async_batching": True, "max_batch_tokens": 1024}
+GENERATE, BY_HAND, STATIC, BATCH, BATCH_WITH_GRAPHS = PEERS = (
+    "generate",
+    "Decoder, by hand",
+    "generate, StaticCache",
+    "generate_batch",
+    "generate_batch, CUDA graphs",
+)
 RUNS, SCORED = 3, 16
 
 Tokens = list[list[int]]
@@ -154,14 +161,14 @@ def generation(setup: Setup) -> Iterator[Case]:
     static = work.sampling | {"cache_implementation": "static"}
     needs_cuda = None if setup.on_cuda else "needs CUDA"
     peers = [
-        contender("generate", padded(partial(_generate, model, work.sampling))),
-        contender("Decoder, by hand", padded(_loop_by_hand(model, work))),
-        contender("generate, StaticCache", padded(partial(_generate, model, static)), needs_cuda),
+        contender(GENERATE, padded(partial(_generate, model, work.sampling))),
+        contender(BY_HAND, padded(_loop_by_hand(model, work))),
+        contender(STATIC, padded(partial(_generate, model, static)), needs_cuda),
     ]
     refusal = "refuses hybrids" if setup.variant == "hybrid" else None
     for title, tuning, reason in [
-        ("generate_batch", {}, refusal),
-        ("generate_batch, CUDA graphs", WITH_GRAPHS, refusal or needs_cuda),
+        (BATCH, {}, refusal),
+        (BATCH_WITH_GRAPHS, WITH_GRAPHS, refusal or needs_cuda),
     ]:
         own_copy = cache(partial(copy.deepcopy, model))  # It changes its model's attention.
         peers.append(contender(title, partial(_generate_batch, own_copy, work, **tuning), reason))

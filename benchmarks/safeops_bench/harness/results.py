@@ -86,7 +86,8 @@ class Run:
     results: list[Result] = field(default_factory=list)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=1) + "\n"
+        saved = asdict(self, dict_factory=lambda x: dict(y for y in x if y != ("busy_share", None)))
+        return json.dumps(saved, indent=1) + "\n"
 
     @classmethod
     def from_json(cls, text: str) -> Self:

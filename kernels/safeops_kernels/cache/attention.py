@@ -53,6 +53,7 @@ from safeops_kernels.common.primitives import INTERPRETED, LOG2_E, dot, narrow, 
 
 # Stands for the maximum of no scores. −inf would give NaN when subtracted from itself.
 LOWEST = tl.constexpr(-3e38)
+LARGE_TILE = tl.constexpr(64)  # From so many rows on, a tile is bound by arithmetic.
 SMALLEST_FOLDED_SCALE = 1e-30  # It must stay above 0 in float32, since it multiplies −inf.
 
 
@@ -162,7 +163,7 @@ def _accumulate(
             scores = dot(q, tl.trans(widen(k, q.dtype))) * (key_scales[None, :] * tile.scale)
         if tile.cap is not None:
             scores = tile.cap * _tanh(scores)
-        if q.shape[0] < 64 or (first < tile.shared[0]) | (first + BLOCK_N > tile.shared[1]):
+        if q.shape[0] < LARGE_TILE or (first < tile.shared[0]) | (first + BLOCK_N > tile.shared[1]):
             seen = n[None, :] <= tile.positions[:, None]
             if index.window is not None:
                 seen &= n[None, :] > (tile.positions - index.window)[:, None]
@@ -358,7 +359,7 @@ def launch_attention(buffers: KVBuffers, index: KernelIndex, query: Query, out: 
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
         TMA=config.tma,
-        FOLD=config.block_m >= 64 and is_plain and scale > SMALLEST_FOLDED_SCALE,
+        FOLD=config.block_m >= LARGE_TILE.value and is_plain and scale > SMALLEST_FOLDED_SCALE,
         maxnreg=config.registers,
         num_warps=config.warps,
         num_stages=config.stages,

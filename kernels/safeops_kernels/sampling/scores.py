@@ -15,7 +15,7 @@ BLOCK = tl.constexpr(args.SAMPLE_BLOCK)
 
 
 class Rows(NamedTuple):
-    """`SampleInputs` as a kernel takes it. All but the first two tensors are contiguous."""
+    """`SampleInputs` as a kernel takes it. Only `logits` and `allowed` may be strided."""
 
     logits: Any
     logit_row_stride: Any
