@@ -14,6 +14,12 @@ from safeops.engine.pools import Pages
 from safeops.engine.requests import Ids, Job, Request
 from safeops.engine.shapes import Shapes
 
+# In a step that has a prefill, a decoding sequence goes through the prefill's kernels, which take
+# about three times as long over it. With more of them than this, a step of their own is cheaper.
+MOST_MIXED = 64
+# For the same reason, and to pad less, requests join in groups: a batch has room for so many.
+GROUPS = 16
+
 
 class Step(NamedTuple):
     tokens: Ids  # like the positions
@@ -62,7 +68,8 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Fill the batch, for as long as there are pages for every token that is known."""
-        if not (self._waiting and self._free_slots):
+        group = min(len(self._waiting), self._shapes.max_batch_size // GROUPS)
+        if not self._waiting or len(self._free_slots) < max(group, 1):
             return
         room, counted = self._pages.free(), set[Job]()
 
@@ -99,7 +106,8 @@ class Scheduler:
     def _reserve(self, jobs: list[Job]) -> Step:
         budget, counts = self._shapes.max_batch_tokens, dict[Job, int]()
         unfed, most = {job: job.unfed for job in jobs}, self._pages.max_chunk
-        for job in sorted(jobs, key=lambda job: unfed[job] > 1):  # Decoding goes before prefill.
+        decoding, prefills = ([x for x in jobs if (unfed[x] > 1) == kind] for kind in (False, True))
+        for job in prefills if prefills and len(decoding) > MOST_MIXED else decoding + prefills:
             if count := min(unfed[job], budget, most):
                 counts[job], budget = count, budget - count
         shape = self._shapes.fit(len(counts), sum(counts.values()))

@@ -13,7 +13,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 from safeops import Engine
-from safeops.engine import pools
+from safeops.engine import pools, scheduler
 from safeops.engine.scheduler import Scheduler
 from safeops.hf.models import MODELS
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention
@@ -111,6 +111,8 @@ def test_any_scheduling(model_type, ahead, monkeypatch):
     @settings(max_examples=15)
     @given(st.lists(request, min_size=1, max_size=5), st.integers(1, 3), sizes, st.integers(0, 6))
     def check(requests, n, sizes, spare_pages):
+        monkeypatch.setattr(scheduler, "MOST_MIXED", [0, 1, 64][spare_pages % 3])
+        monkeypatch.setattr(scheduler, "GROUPS", [16, 2][spare_pages % 2])
         longest = max(len(prompt) + count - 1 for prompt, count, _, _ in requests)
         pages = -(-longest // sizes["page_size"]) + spare_pages
         engine, alone = small_engine(model, num_pages=pages, **sizes), Engine(model, compile=False)
@@ -356,6 +358,16 @@ def test_a_model_of_our_layers(windows, how, request):
     assert model.dropout.training
     assert {len(x.tokens) for x in completions} == {20}
     assert_logprobs(model.eval(), [x for x in prompts for _ in range(2)], completions)
+
+
+def test_a_large_batch_takes_requests_in_groups_and_prefills_them_apart():
+    prompts = [[3 + n % 90, 3 + n // 90, 5] for n in range(120)]
+    engine = Engine(tiny_model(), max_batch_size=80, compile=False)
+    with spy(pools.Pages, "reserve") as reserve:
+        engine.generate(prompts, max_new_tokens=[2 + n % 40 for n in range(120)], eos_token_id=[])
+    prefills = [call.args[2] for call in reserve.call_args_list if 3 in call.args[2]]
+    assert [count for counts in prefills for count in counts] == [3] * 120
+    assert min(map(len, prefills[:-1])) >= 80 // 16
 
 
 @pytest.mark.parametrize("count", [pytest.param(100_000, marks=pytest.mark.slow), 1000])

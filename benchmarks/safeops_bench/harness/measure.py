@@ -23,7 +23,7 @@ from safeops_bench.harness.tolerance import PEER_TOLERANCE
 
 BUDGET_SECONDS = 0.5
 MIN_RUNS, MAX_RUNS = 5, 200
-JOB_SECONDS = 8  # A job gets no further run once its runs have taken this long on a GPU.
+JOB_SECONDS = 12  # A job gets no further run once its runs have taken this long on a GPU.
 BACK_TO_BACK = 100  # calls in each run of a host-bound case, which share one sync
 GPU_COPY_BYTES, CPU_COPY_BYTES = 2**30, 2**28
 
