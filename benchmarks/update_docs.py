@@ -116,6 +116,37 @@ def by_contender(found: list[Result]) -> Iterator[Row]:
             }
 
 
+GPU_GENERATION = (
+    "gpu-generate",
+    "gpu-generate-hybrid",
+    "gpu-generate-512",
+    "gpu-generate-hybrid-512",
+)
+
+
+def gpu_generation() -> Iterator[Row]:
+    for result in results(*GPU_GENERATION, "gpu-generate-1"):
+        for x in (x for x in (result.ours, *result.peers) if x.wall):
+            yield (job(result) if x is result.ours else {}) | {
+                "Run by": x.name,
+                "Wall, ms": ms(x.wall),
+                "Ratio": ratio(x),
+                "GPU busy": f"{x.busy_share:.0%}" if x.busy_share else "",
+                "Bandwidth": bandwidth(result) if result.shape["batch"] == 1 else "",
+            }
+
+
+def first_calls() -> Iterator[Row]:
+    for name, caches in ("cold", "Empty"), ("warm", "Filled by an earlier process"):
+        for x in (result.ours for result in results(f"gpu-generate-{name}")):
+            if x.first_call_s and x.wall:
+                extra = f"{x.first_call_s - x.wall.median_ms / 1e3:.1f}"
+                yield {
+                    "Torch's and Triton's caches": caches,
+                    "The first call's extra seconds": extra,
+                }
+
+
 def constraint_costs() -> Iterator[Row]:
     for result in results("cpu-constrain"):
         for x in (result.ours, *result.peers):
@@ -229,6 +260,9 @@ def conditions() -> Iterator[Row]:
 
 
 TABLES: dict[str, Callable[[], Iterable[Row]]] = {
+    "gpu-generate": gpu_generation,
+    "first-call": first_calls,
+    "gpu-constrain": lambda: by_contender(results("gpu-constrain")),
     "generate": lambda: by_contender(results("cpu-generate", "cpu-generate-short")),
     "constrain": constraint_costs,
     "gpu-linear": linear_beside_fla,
@@ -314,11 +348,17 @@ def draw_plots(folder: Path) -> None:
         f"batch {x.shape['batch']}": [fastest_peer(x, f"StaticCache of {n}") for n in (8192, 1024)]
         for x in results("gpu-decode-1", "gpu-decode-32")
     }
-    figure = Figure(figsize=(8.5, 6.2), layout="constrained")
+    generation: Bars = {
+        f"{x.task.partition(', ')[2]}, {x.shape['requests']} requests": [*x.peers[:2]]
+        for x in results(*GPU_GENERATION)
+    }
+    figure = Figure(figsize=(8.5, 8.2), layout="constrained")
     figure.suptitle(f"How many times as fast, on one {load('gpu-linear').device}", size=11)
-    top, bottom = figure.subplots(2, height_ratios=[4.5, 1])
+    top, middle, bottom = figure.subplots(3, height_ratios=[2, 4.5, 1])
     passes, slots = ["forward", "with backward"], ["of 8192 slots, like ours", "of 1024 slots"]
-    draw_bars(top, "linear_attention, beside fla's faster operator", linear, passes)
+    loops = ["generate", "a compiled loop by hand"]
+    draw_bars(top, "Engine, beside other ways to generate", generation, loops)
+    draw_bars(middle, "linear_attention, beside fla's faster operator", linear, passes)
     draw_bars(bottom, "A decode step with 512 tokens live, beside StaticCache", decode, slots)
     figure.savefig(folder / "headline.png", dpi=110)
 

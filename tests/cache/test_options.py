@@ -224,6 +224,13 @@ def test_fp8_values_of_any_size_under_any_scores(path, sharpness, size):
     mirror.step([span(0, 100)], qkv=(q * sharpness, k, v * size))
 
 
+def test_a_prefill_with_very_large_scores(path):
+    """A row's best score must get a weight of exactly 1, in the blocks that need no mask too."""
+    mirror = Mirror(1, 200, 1, group=1, dtype=torch.bfloat16, **path)
+    q, k, v = mirror.qkv(1, 200)
+    mirror.step([span(0, 200)], qkv=(q * 1e12, k, v))
+
+
 def test_fp8_keeps_a_querys_small_entries(path):
     mirror = Mirror(1, 100, 1, group=1, fp8=True, dtype=torch.bfloat16, **path)
     q, k, v = mirror.qkv(1, 100)

@@ -8,6 +8,7 @@ process of its own.
 """
 
 import json
+import re
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -44,6 +45,11 @@ def compile_for(capability, launch_all):
     return kernels
 
 
+def exponentiates_an_fma(ptx):
+    sums = set(re.findall(r"fma\.rn\.f32\s+(%\w+),", ptx))
+    return not sums.isdisjoint(re.findall(r"ex2\.approx\S*\s+%\w+, (%\w+)", ptx))
+
+
 def main(capability, block, folder=None):
     launches = import_module(f"tests.kernels.offline.{block}")
     kernels = compile_for(int(capability), launches.launch_all)
@@ -60,6 +66,9 @@ def main(capability, block, folder=None):
             for kernel in kernels
             if kernel.name == "kv_attention" and kernel.metadata.num_stages > 1
         ],
+        "fuses_scores": any(
+            exponentiates_an_fma(x.asm["ptx"]) for x in kernels if x.name == "kv_attention"
+        ),
     }
     print(json.dumps(report))
 

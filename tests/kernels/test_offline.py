@@ -17,3 +17,4 @@ def test_tiles_compile_and_fit_in_shared_memory(capability, block):
     assert report["missed"] == []
     assert [(name, used) for name, used in report["used"] if used > report["limit"]] == []
     assert all(report["prefetching"])
+    assert not report["fuses_scores"], "very large scores would overflow"

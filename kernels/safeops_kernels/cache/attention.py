@@ -54,7 +54,6 @@ from safeops_kernels.common.primitives import INTERPRETED, LOG2_E, dot, narrow, 
 # Stands for the maximum of no scores. −inf would give NaN when subtracted from itself.
 LOWEST = tl.constexpr(-3e38)
 LARGE_TILE = tl.constexpr(64)  # From so many rows on, a tile is bound by arithmetic.
-SMALLEST_FOLDED_SCALE = 1e-30  # It must stay above 0 in float32, since it multiplies −inf.
 
 
 class Softmax(NamedTuple):
@@ -131,7 +130,7 @@ def _describe(
 @triton.jit
 def _accumulate(
     tile: Tile, index: IndexArgs, softmax: Softmax, begin: tl.tensor, end: tl.tensor,
-    D: tl.constexpr, BLOCK_N: tl.constexpr, FOLD: tl.constexpr,
+    D: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> Softmax:
     # fmt: on
     """Take in positions begin..end − 1."""
@@ -153,9 +152,7 @@ def _accumulate(
             live = (n < end)[:, None] & in_head
             k = tl.load(_pointers(tile.k_cache, tile, index, page, slot, first, d), live, 0.0)
             v = tl.load(_pointers(tile.v_cache, tile, index, page, slot, first, d), live, 0.0)
-        if FOLD:
-            scores = dot(q, tl.trans(k))
-        elif tile.k_cache.scales is None:
+        if tile.k_cache.scales is None:
             scores = dot(q, tl.trans(k)) * tile.scale
         else:
             key_scales = tl.load(scales_at(tile.k_cache, page, slot, tile.head), n < end, 0.0)
@@ -168,12 +165,10 @@ def _accumulate(
             if index.window is not None:
                 seen &= n[None, :] > (tile.positions - index.window)[:, None]
             scores = tl.where(seen, scores, float("-inf"))
-        if FOLD:  # A positive scale keeps the order, so each score is scaled by the subtraction.
-            new_maximum = tl.maximum(maximum, tl.max(scores, 1) * tile.scale)
-            weights = tl.exp2(scores * tile.scale - new_maximum[:, None])
-        else:
-            new_maximum = tl.maximum(maximum, tl.max(scores, 1))
-            weights = tl.exp2(scores - new_maximum[:, None])
+        # The branch above also keeps the scale out of this subtraction. In a fused multiply-add,
+        # the largest score would differ from its rounded self, which overflows for scores of 2³¹.
+        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_maximum[:, None])
         shrink = tl.exp2(maximum - new_maximum)
         if tile.v_cache.scales is None:
             o = dot(narrow(weights, v.dtype), v, o * shrink[:, None])
@@ -205,7 +200,6 @@ def kv_attention(
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr,  # KV heads, GQA's group size, head size
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     TMA: tl.constexpr,
-    FOLD: tl.constexpr,  # whether scores need only a positive scale
 ) -> None:
     # fmt: on
     sizes = Sizes(sequence_stride, token_stride, row_stride, N, T, num_pages, capacity)
@@ -257,7 +251,7 @@ def kv_attention(
     shared = oldest_seen(index, length - 1), tl.minimum(seq.start + earliest + 1, end)
     tile = Tile(q, positions, scale, cap, keys, values, h, sizes, seq, shared, k_view, v_view)
     if begin < end:  # or an empty split would still fill the loop's pipeline
-        softmax = _accumulate(tile, index, softmax, begin, end, D, BLOCK_N, FOLD)
+        softmax = _accumulate(tile, index, softmax, begin, end, D, BLOCK_N)
     if CHECKS_LATER:
         is_last = end == length
         lacks = lacks_positions(ledger, index, sizes, n, seq, check_from, check_to, is_last, 128)
@@ -319,7 +313,6 @@ def launch_attention(buffers: KVBuffers, index: KernelIndex, query: Query, out: 
     kv_heads, sequences, capacity = buffers.keys.shape[2], index.sizes.N, index.sizes.capacity
     rows = length * (heads // kv_heads)
     gpu, block_d = hardware.describe(q.device), max(64, next_power_of_2(head_dim))
-    is_plain = softcap is None and buffers.key_scales is None
     tokens = batch * length // max(sequences, 1)
     work = configs.Workload(
         q.element_size(),
@@ -359,7 +352,6 @@ def launch_attention(buffers: KVBuffers, index: KernelIndex, query: Query, out: 
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
         TMA=config.tma,
-        FOLD=config.block_m >= LARGE_TILE.value and is_plain and scale > SMALLEST_FOLDED_SCALE,
         maxnreg=config.registers,
         num_warps=config.warps,
         num_stages=config.stages,
