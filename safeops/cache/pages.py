@@ -306,10 +306,8 @@ class PageAllocator:
     def _plan_growth(self, ids: list[Hashable], counts: list[int]) -> _Growth:
         known, size = list(map(self._sequences.get, ids)), self.page_size
         starts = np.array([x.length if x else 0 for x in known], np.int64)
-        rows, ends = (
-            np.array([x.row if x else 0 for x in known], np.int64),
-            starts + np.array(counts, np.int64),
-        )
+        rows = np.array([x.row if x else 0 for x in known], np.int64)
+        ends = starts + np.array(counts, np.int64)
         writers = ((starts % size > 0) & (ends > starts)).nonzero()[0]
         tails = self._table[rows[writers], starts[writers] // size]
         is_shared, unshared, leaving = self._users[tails] > 1, [], Counter[int]()
@@ -317,7 +315,8 @@ class PageAllocator:
             if self._users[page] - leaving[page] > 1:  # Its last holder may keep it.
                 leaving[page] += 1
                 unshared.append(self._sequences[ids[n]])
-        return _Growth(known, starts, -starts // size - -ends // size, unshared)
+        added = (ends + size - 1) // size - (starts + size - 1) // size
+        return _Growth(known, starts, added, unshared)
 
     def _release(self, sequence: _Sequence, first: int, end: int) -> None:
         """Give up these entries of its table, except any that it has given up before."""
