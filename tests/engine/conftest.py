@@ -1,11 +1,18 @@
 """Fixtures that take the engine down a GPU's paths on any device."""
 
+from unittest import mock
+
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 from torch.utils._pytree import tree_leaves
 
 from safeops.engine import graphs
+from safeops_kernels.common.launch import entry_point
 from tests.helpers import DEVICE
 
 SYNCS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero"}
@@ -24,6 +31,18 @@ class OpGraph(TorchDispatchMode):
         if not op.is_view:
             self.calls.append((op, args, kwargs or {}, tree_leaves(results)))
         return results
+
+    def noting_kernels(self):
+        """The sampler launches its kernels outside any op."""
+        launch = entry_point._launch
+
+        def note(*args, **kwargs):
+            if _get_current_dispatch_mode() is self:  # It isn't, inside an op.
+                self.calls.append((launch, args, kwargs, [None]))
+            with _disable_current_modes():
+                launch(*args, **kwargs)
+
+        return mock.patch.object(entry_point, "_launch", note)
 
     def replay(self):
         for op, args, kwargs, targets in self.calls:
@@ -52,7 +71,7 @@ def recordings(monkeypatch, runs_ahead):
 
     def capture_ops(call):
         call()
-        with OpGraph() as graph:
+        with OpGraph() as graph, graph.noting_kernels():
             outputs = call()
         return graph.replay, outputs
 
