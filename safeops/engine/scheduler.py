@@ -107,7 +107,9 @@ class Scheduler:
         budget, counts = self._shapes.max_batch_tokens, dict[Job, int]()
         unfed, most = {job: job.unfed for job in jobs}, self._pages.max_chunk
         decoding, prefills = ([x for x in jobs if (unfed[x] > 1) == kind] for kind in (False, True))
-        for job in prefills if prefills and len(decoding) > MOST_MIXED else decoding + prefills:
+        if prefills and len(decoding) > MOST_MIXED:
+            decoding = []
+        for job in decoding + prefills:
             if count := min(unfed[job], budget, most):
                 counts[job], budget = count, budget - count
         shape = self._shapes.fit(len(counts), sum(counts.values()))

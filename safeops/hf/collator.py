@@ -189,10 +189,9 @@ def _check_keeps_chats_apart(model: Any) -> None:
     device, training = next(model.parameters()).device, modules_in_training(model)
     if device.type == "meta":
         raise ValueError("model must have its weights, but it is on the meta device.")
-    batch = _packed([Example(x, x) for x in torch.arange(3, 9, device="cpu").split(3)]) | {
-        "labels": None
-    }
+    batch = _packed([Example(x, x) for x in torch.arange(3, 9, device="cpu").split(3)])
     batch = {key: x.to(device) if isinstance(x, Tensor) else x for key, x in batch.items()}
+    del batch["labels"]
     try:
         set_training(training, False)
         with torch.enable_grad():
