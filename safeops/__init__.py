@@ -11,6 +11,7 @@ from safeops.cache import (
     StateCache,
     screen_index,
 )
+from safeops.conv import causal_conv1d
 from safeops.diagnostics import watch
 from safeops.engine import Completion, Engine, Event
 from safeops.fsm import (
@@ -41,6 +42,7 @@ __all__ = [
     "Segments",
     "StateCache",
     "TokenFSM",
+    "causal_conv1d",
     "fla",
     "hf",
     "linear_attention",

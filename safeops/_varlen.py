@@ -25,7 +25,7 @@ def check_cu_seqlens(cu_seqlens: Tensor, batch: int, owner: str, device: torch.d
         )
 
 
-def are_bad_offsets(cu_seqlens: Tensor, length: int) -> Tensor:
+def are_bad_offsets(cu_seqlens: Tensor, length: int | Tensor) -> Tensor:
     """True unless the offsets start at 0, never fall and end within `length`. It doesn't sync."""
     offsets = cu_seqlens.long()
     return (offsets[0] != 0) | (offsets[-1] > length) | (offsets[1:] < offsets[:-1]).any()

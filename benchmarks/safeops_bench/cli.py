@@ -67,7 +67,9 @@ def build_parser() -> ArgumentParser:
         description="Check each block, then time it beside what you would otherwise use.",
         parents=[common],
     )
-    subparsers = parser.add_subparsers(dest="block", title="blocks (default: the first three)")
+    subparsers = parser.add_subparsers(
+        dest="block", title="blocks (default: linear, cache and fsm)"
+    )
     for name, command in COMMANDS.items():
         summary, dtypes = command.summary, command.dtypes
         flags = subparsers.add_parser(name, help=summary, description=summary, parents=[common])

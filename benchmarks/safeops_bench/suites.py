@@ -5,7 +5,17 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from safeops_bench.cases import cache, constrain, fsm, generate, linear, models
+from safeops_bench.cases import (
+    cache,
+    constrain,
+    delta,
+    fsm,
+    generate,
+    layers,
+    linear,
+    models,
+    training,
+)
 from safeops_bench.harness.case import Case, Setup
 
 FLOATS = ("bfloat16", "float16", "float32")
@@ -42,6 +52,10 @@ def check_shape(shape: dict[str, int]) -> None:
         raise ValueError(
             f"heads must be a multiple of kv_heads={shape['kv_heads']}, got {shape['heads']}"
         )
+    if "value_heads" in shape and shape["value_heads"] % shape["heads"]:
+        raise ValueError(
+            f"value_heads must be a multiple of heads={shape['heads']}, got {shape['value_heads']}"
+        )
     if "states" in shape and shape["states"] > MAX_STATES:
         raise ValueError(f"states must be at most {MAX_STATES}, got {shape['states']}")
 
@@ -69,9 +83,27 @@ def linear_suite(setup: Setup) -> Iterator[Case]:
     return _run_jobs("linear", on_gpu, on_cpu, setup)
 
 
+# As [batch, length, heads, value_heads, dim].
+DELTA_JOBS = {
+    "wide": ("plain", (8, 4096, 16, 32, 128)),
+    "long": ("plain", (1, 32768, 16, 32, 128)),
+    "packed": ("packed", (1, 32768, 16, 32, 128)),
+    "shard": ("plain", (1, 32768, 4, 8, 128)),
+    "bare": ("bare", (1, 32768, 16, 16, 128)),
+    "slow": ("slow", (1, 32768, 16, 32, 128)),
+    "narrow": ("bare", (16, 2048, 16, 16, 64)),
+    "small": ("bare", (2, 1024, 16, 16, 128)),
+}
+CPU_DELTA = (1, 8192, 8, 8, 64)
+
+
 def delta_suite(setup: Setup) -> Iterator[Case]:
-    on_gpu = [("delta", sizes) for sizes in (WIDE, LONG, NARROW, SMALL)]
-    return _run_jobs("linear", on_gpu, [("delta", CPU_LINEAR)], setup)
+    return _run_jobs("delta", list(DELTA_JOBS.values()), [("bare", CPU_DELTA)], setup)
+
+
+def layer_suite(setup: Setup) -> Iterator[Case]:
+    on_gpu = [("plain", ()), *(("decode", (batch,)) for batch in (1, 32, 256))]
+    return _run_jobs("layer", on_gpu, [("plain", ()), ("decode", ())], setup)
 
 
 # As [batch, capacity, live]. The last of these has 1 GB live in bfloat16.
@@ -123,12 +155,31 @@ def eager_suite(setup: Setup) -> Iterator[Case]:
     yield from _run_jobs("decode", [("eager", ())], [("eager", ())], setup)
 
 
+DELTA_HEADS = {"heads": (16, 4), "value_heads": (32, 8), "dim": (128, 64)}
 COMMANDS = {
     "linear": Command(
         "linear_attention, forward and backward",
         linear.attention,
         {"batch": (8, 1), "length": (4096, 2048), "heads": (16, 8), "dim": (128, 64)},
         variants=("plain", "decay", "normalize", "packed", "delta"),
+    ),
+    "delta": Command(
+        "the gated delta rule as models call it, forward and backward",
+        delta.gated_delta_rule,
+        {"batch": (8, 1), "length": (4096, 2048)} | DELTA_HEADS,
+        variants=("plain", "packed", "bare", "slow"),
+        peers=delta.PEERS,
+    ),
+    "conv": Command(
+        "causal_conv1d with a bias and SiLU, forward and backward",
+        layers.convolution,
+        {"batch": (4, 1), "length": (4096, 2048), "channels": (8192, 1024), "size": (4, 4)},
+    ),
+    "layer": Command(
+        "a whole GatedDeltaNet, eager and compiled; or its decode step",
+        layers.gated_delta_net,
+        {"batch": (4, 1), "length": (4096, 1024)} | DELTA_HEADS,
+        variants=("plain", "decode"),
     ),
     "cache": Command(
         "KVCache, one decode step's attention",
@@ -157,11 +208,20 @@ COMMANDS = {
     ),
     "train": Command(
         "a training step of four GatedDeltaNet blocks",
-        models.training_step,
+        training.own_model,
         {"batch": (4, 1), "length": (4096, 1024), "heads": (16, 4), "dim": (128, 64)},
     ),
+    "train-hybrid": Command(
+        "a training step of a transformers hybrid, with use_linear_attention",
+        training.hybrid_model,
+        {"batch": (4, 1), "length": (4096, 256)},
+        needs_transformers=True,
+    ),
     "linear-suite": Command("linear_attention at many shapes, with its options", linear_suite),
-    "delta-suite": Command("the gated delta rule at four shapes", delta_suite),
+    "delta-suite": Command("the gated delta rule at many shapes", delta_suite, peers=delta.PEERS),
+    "layer-suite": Command(
+        "a GatedDeltaNet in training, and decoding at three batches", layer_suite
+    ),
     "cache-suite": Command("KVCache at many shapes: pages, fp8 and prefill too", cache_suite),
     "fsm-suite": Command(
         "segment_fsm and TokenFSM at many shapes, and scan", fsm_suite, dtypes=INTEGERS

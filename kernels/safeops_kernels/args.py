@@ -49,7 +49,9 @@ class LinearInputs(NamedTuple):
     qk_l2norm: bool
     beta: Tensor | None = None  # [B, T, HV], for the delta rule
     state_rows: StateRows | None = None
-    wy: Tensor | None = None  # see `delta.wy`: bytes that a forward pass fills for the backward one
+    # Bytes that a forward pass fills for the backward one: with beta the WY buffer, and otherwise
+    # the norms of q and k.
+    kept: Tensor | None = None
 
     @property
     def state_shape(self) -> StateShape:
@@ -80,6 +82,61 @@ class LinearGradients(NamedTuple):
     initial_state: Tensor | None
     log_decay: Tensor | None  # [B, T, HV], or [HV] for the sum over all tokens
     beta: Tensor | None = None
+
+
+# What stands around linear attention in a layer. C is the convolution's channels, and W its width.
+
+
+class ConvInputs(NamedTuple):
+    x: Tensor  # [B, T, C]
+    weight: Tensor  # [C, W]
+    bias: Tensor | None = None  # [C]
+    silu: bool = False
+    cu_seqlens: Tensor | None = None  # as in `LinearInputs`
+    positions: Tensor | None = None  # [B, T], in its place: each token's within its sequence
+
+
+class ConvGradients(NamedTuple):
+    x: Tensor  # contiguous, like the convolution's result
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Unconvolved(NamedTuple):
+    """q, k and v as `[B, T, channels]`, before a convolution with SiLU, and its weights."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_weight: Tensor
+    k_weight: Tensor
+    v_weight: Tensor
+
+
+class Gates(NamedTuple):
+    """For `log_decay = −exp(log_rate) · softplus(step + step_bias)`, and maybe for beta."""
+
+    step: Tensor  # [B, T, HV]
+    log_rate: Tensor  # [HV], like step_bias
+    step_bias: Tensor
+    beta_logit: Tensor | None = None  # [B, T, HV], for `beta = beta_limit · sigmoid(beta_logit)`
+    beta_limit: int = 1
+
+
+class GatedNorm(NamedTuple):
+    """An RMS norm of each head's output, times `silu(gate)`."""
+
+    norm_weight: Tensor  # [V]
+    eps: float
+    gate: Tensor | None = None  # [B, T, HV, V]
+
+
+class DeltaLayerStep(NamedTuple):
+    """All that a gated delta layer has projected from one token of each sequence."""
+
+    tokens: Unconvolved
+    gates: Gates
+    norm: GatedNorm
 
 
 # Caches
@@ -169,6 +226,7 @@ class StateStep(NamedTuple):
     pool: Pool
     cache_index: Index
     progress: Progress
+    history_progress: Progress | None = None  # if the call moves the convolution on as well
 
 
 LinearForward = Callable[[LinearInputs, LinearOutputs], None]

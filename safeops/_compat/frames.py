@@ -29,3 +29,9 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
         return (hidden if "torch._dynamo" in sys.modules else function)(*arguments)
 
     return skipped(call)
+
+
+def traced_as_constant(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing dynamo and so Triton."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

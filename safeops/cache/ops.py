@@ -133,7 +133,7 @@ def _is_empty(index: Index) -> bool:
 
 
 def _state_backend(step: StateStep, backend: str, obstacle: str | None) -> CacheBackend:
-    pool, index, progress = step
+    pool, index, progress, _ = step
     chosen = select_backend(backend, pool.fault.device, obstacle)
     if is_triton(chosen) and backends.raises_at_once(pool.fault.device):  # in the interpreter
         validate_host.check_progress(pool, progress, validate_host.validate(pool, index))

@@ -205,6 +205,14 @@ class StateCache(ModuleWithPrivateState):
         )
         return refuse_gradients(y, x, weight)
 
+    def _step_buffers(
+        self, index: CacheIndex | Tensor, batch: int
+    ) -> tuple[Index, tuple[Any, ...]]:
+        """For `fused.step_layer`: a decode step's checked index, and all of the buffers."""
+        buffers = _by_name(self._state_buffers())
+        rows, device = buffers[0].shape[0], buffers[0].device
+        return self._select(rows, unpack_index(index, batch, 1, device)), buffers
+
     def copy_rows(self, source: RowIds, target: RowIds) -> None:
         """Copy rows, with their history and positions. All are read before any is written.
 

@@ -11,7 +11,6 @@ from einops import einsum, rearrange
 from torch import Tensor
 
 from safeops._backend import without_autocast
-from safeops._conv import convolve_padded
 from safeops.cache import fp8
 from safeops.cache.validate_device import (
     Validated,
@@ -23,6 +22,7 @@ from safeops.cache.validate_device import (
     stamp_of,
     validate,
 )
+from safeops.conv.torch_conv import convolve_padded
 from safeops_kernels.args import (
     REFUSED,
     VALID,
@@ -133,7 +133,7 @@ def _store_rows(buffer: Tensor, targets: Tensor, new: Tensor) -> None:
 
 
 def _advance(step: StateStep) -> tuple[Validated, StateRows]:
-    pool, index, progress = step
+    pool, index, progress, _ = step
     found = validate(pool, index)
     start, end, faults = found.start, found.start + found.size, progress_faults(found, progress)
     report(pool, faults)

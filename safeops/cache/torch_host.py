@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from safeops._backend import without_autocast
-from safeops._conv import convolve_padded
 from safeops.cache import fp8, host_decode
 from safeops.cache.sdpa import attend_last
 from safeops.cache.validate_host import (
@@ -20,6 +19,7 @@ from safeops.cache.validate_host import (
     record_writes,
     validate,
 )
+from safeops.conv.torch_conv import convolve_padded
 from safeops_kernels.args import (
     Index,
     KVBuffers,
@@ -185,7 +185,7 @@ def _gather(buffers: KVBuffers, run: Run, blocks: Integers) -> tuple[Tensor, Ten
 
 
 def _advance(step: StateStep) -> list[Run]:
-    pool, index, progress = step
+    pool, index, progress, _ = step
     runs = validate(pool, index)
     check_progress(pool, progress, runs)
     for run in runs:

@@ -14,9 +14,12 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from safeops.distributed.sequence import sequence_parallel_linear_attention
-from safeops.nn import LinearAttention
+from safeops._backend import Backend
+from safeops.conv.across_ranks import convolve_across_ranks
+from safeops.distributed.sequence import process_group, sequence_parallel_linear_attention
 from safeops.nn.layer import Layer
+from safeops.nn.recurrent import RecurrentLayer
+from safeops_kernels.args import ConvInputs
 
 _COLUMNS = ("q_proj", "k_proj", "v_proj", "gate_proj", "beta_proj", "decay.proj")
 _BY_HEAD = ("q_conv", "k_conv", "v_conv", "decay")
@@ -44,8 +47,8 @@ class HeadParallel(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         _check_layer(module, device_mesh.size())
-        if isinstance(attend := getattr(module, "attend", None), partial):  # TimeParallel's
-            _check_apart(device_mesh, 0, attend.args[0])
+        if isinstance(time := getattr(module, "across_ranks", None), _TimeSlices):
+            _check_apart(device_mesh, 0, time.mesh)
         children, source = dict(module.named_modules()), self.src_data_rank
         rows = RowwiseParallel(
             output_layouts=self.output_layout, use_local_output=self.use_local_output
@@ -109,28 +112,34 @@ def _replicate_input(
 
 
 class TimeParallel(ParallelStyle):
-    """Sequence parallelism for `LinearAttention`: each rank passes its own slice of time.
+    """Sequence parallelism for a recurrent layer: each rank passes its own slice of time.
 
     The weights stay whole, so reduce their gradients over the ranks, as DDP and FSDP do.
     """
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        if not isinstance(module, LinearAttention):
+        if not isinstance(module, RecurrentLayer):
             raise TypeError(
-                f"TimeParallel takes a LinearAttention, got {type(module).__name__}. For the other "
-                "layers, use HeadParallel(input_layout=Shard(1), output_layout=Shard(1))."
+                "TimeParallel takes a LinearAttention or a GatedDeltaNet, got "
+                f"{type(module).__name__}. For an Attention, use "
+                "HeadParallel(input_layout=Shard(1), output_layout=Shard(1))."
             )
         if isinstance(weight := module.o_proj.weight, DTensor):
             for axis, placement in enumerate(weight.placements):
                 if placement.is_shard(1):  # HeadParallel's
                     _check_apart(weight.device_mesh, axis, device_mesh)
-        module.attend = partial(_attend_across, device_mesh)
+        module.across_ranks = _TimeSlices(device_mesh)
         return module
 
 
-def _attend_across(
-    mesh: DeviceMesh, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, **options: Any
-) -> tuple[Tensor, Tensor | None]:
-    if cu_seqlens is not None:
-        raise NotImplementedError("cu_seqlens can't go with TimeParallel. Use HeadParallel.")
-    return sequence_parallel_linear_attention(q, k, v, mesh, **options)
+class _TimeSlices:
+    """A layer's `AcrossRanks`."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh = mesh
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        return sequence_parallel_linear_attention(q, k, v, self.mesh, **options)[0]
+
+    def convolve(self, inputs: ConvInputs, backend: Backend) -> Tensor:
+        return convolve_across_ranks(inputs, backend, process_group(self.mesh))

@@ -13,15 +13,17 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import silu
 
+from safeops import fused
 from safeops._backend import Backend, check_backend
-from safeops._conv import causal_conv
-from safeops._varlen import positions_in
+from safeops._compat import has_forward_hooks, is_dtensor
+from safeops.conv.api import convolve
 from safeops.hf.models import GATED_DELTA_LAYERS, GatedDeltaLayout, GatedDeltaSpec, Projections
 from safeops.hf.packing import NO_CACHE, PackingMixin
 from safeops.hf.subclass import Mixin, adapt, is_adapted
 from safeops.linear import linear_attention
+from safeops_kernels.args import ConvInputs, DeltaLayerStep, GatedNorm, Gates, Unconvolved
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -108,12 +110,15 @@ class GatedDeltaMixin(Mixin):
 
     safeops_layout: ClassVar[GatedDeltaLayout]
     safeops_modeling: ClassVar[Any]  # This is transformers' module that defines the layer.
+    safeops_norm_class: ClassVar[type | None]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if is_adapted(cls):
             spec = GATED_DELTA_LAYERS[cls.__name__]
             cls.safeops_layout, cls.safeops_modeling = spec.layout, spec.modeling()
+            norm = getattr(spec.modeling(), spec.norm_class, None)
+            cls.safeops_norm_class = None if norm is None or _is_patch(norm.forward) else norm
 
     def forward(
         self: Any,
@@ -135,14 +140,31 @@ class GatedDeltaMixin(Mixin):
         if (context := kwargs.get("safeops_layer")) is not None:
             out = _mix_on_state_cache(self, projected, *context.take())
         else:
-            out = _mix(self, projected, cache, kwargs)
+            out = _normalize(self, _mix(self, projected, cache, kwargs), projected.gate)
         if offloading is not None:
             offloading.post_forward(self.conv1d, ())
-
-        norm, out_proj = getattr(self, layout.norm), getattr(self, layout.out_proj)
-        out = norm(out.reshape(-1, self.head_v_dim), projected.gate.reshape(-1, self.head_v_dim))
-        result: Tensor = out_proj(out.reshape(batch, length, -1))
+        result: Tensor = getattr(self, layout.out_proj)(out.reshape(batch, length, -1))
         return result
+
+
+def _stock_norm(layer: Any, gate: Tensor) -> GatedNorm | None:
+    """The layer's norm as our kernels take it, or None if it is changed and so must be called."""
+    norm = getattr(layer, layer.safeops_layout.norm)
+    if type(norm) is not layer.safeops_norm_class or "forward" in vars(norm):
+        return None
+    if has_forward_hooks(norm) or is_dtensor(norm.weight) or norm.activation != "silu":
+        return None
+    gate = gate.reshape(*gate.shape[:2], -1, layer.head_v_dim)
+    return GatedNorm(norm.weight, norm.variance_epsilon, gate)
+
+
+def _normalize(layer: Any, out: Tensor, gate: Tensor) -> Tensor:
+    out = out.reshape(*gate.shape[:2], -1, layer.head_v_dim)
+    if fused.can_normalize(out, layer.safeops_backend) and (norm := _stock_norm(layer, gate)):
+        return fused.gated_rms_norm(out, norm, layer.safeops_backend)
+    module = getattr(layer, layer.safeops_layout.norm)
+    normed: Tensor = module(out.reshape(-1, layer.head_v_dim), gate.reshape(-1, layer.head_v_dim))
+    return normed
 
 
 def _check_packing(cache: Any, kwargs: dict[str, Any]) -> None:
@@ -161,37 +183,77 @@ def _check_packing(cache: Any, kwargs: dict[str, Any]) -> None:
         raise ValueError(NO_CACHE)
 
 
-def _mix_on_state_cache(layer: Any, projected: Projections, cache: Any, index: Any) -> Any:
-    """The convolution and the delta rule in a `Decoder`, whose `StateCache` holds their states."""
-    qkv = cache.convolve(projected.qkv, layer.conv1d.weight.squeeze(1), index)
-    inputs = _rule_inputs(layer, projected, _activate(layer, qkv))
-    return cache(**inputs, index=index, qk_l2norm=True)
+def _split(layer: Any, qkv: Tensor, dim: int = 2) -> list[Tensor]:
+    return list(qkv.split([layer.key_dim, layer.key_dim, layer.value_dim], dim))
+
+
+def _unconvolved(layer: Any, qkv: Tensor) -> Unconvolved:
+    return Unconvolved(*_split(layer, qkv), *_split(layer, layer.conv1d.weight.squeeze(1), 0))
+
+
+def _gates(layer: Any, projected: Projections) -> Gates:
+    logit, limit = projected.beta_logit, projected.beta_limit
+    return Gates(projected.dt, layer.A_log, layer.dt_bias, logit, limit)
+
+
+def _rule_inputs(layer: Any, qkv: Tensor, log_decay: Tensor, beta: Any) -> dict[str, Tensor]:
+    """The tensors that `linear_attention` and `StateCache` take, given the convolved qkv."""
+    q, k, v = fused.rule_inputs(_split(layer, qkv), layer.head_k_dim, log_decay.shape[2])
+    return {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta}
+
+
+def _mix_on_state_cache(layer: Any, projected: Projections, cache: Any, index: Any) -> Tensor:
+    """All from the convolution to the norm, in a `Decoder`, whose `StateCache` holds the states."""
+    conv, gates, tokens = layer.conv1d, _gates(layer, projected), _unconvolved(layer, projected.qkv)
+    if conv.bias is None and fused.can_step(cache, index, tokens, gates.step.shape[2]):  # noqa: SIM102
+        if (norm := _stock_norm(layer, projected.gate)) is not None:
+            return fused.step_layer(cache, index, DeltaLayerStep(tokens, gates, norm))
+    qkv = cache.convolve(projected.qkv, conv.weight.squeeze(1), index)
+    qkv = silu(qkv if conv.bias is None else qkv + conv.bias)
+    inputs = _rule_inputs(layer, qkv, *fused.compute_gates(gates, layer.safeops_backend))
+    return _normalize(layer, cache(**inputs, index=index, qk_l2norm=True), projected.gate)
 
 
 def _mix(layer: Any, projected: Projections, cache: Any, kwargs: dict[str, Any]) -> Tensor:
     """The convolution and the delta rule, on one of transformers' caches or on none."""
     positions, packed_rows = kwargs.get("safeops_positions"), kwargs.get("safeops_packed_rows")
-    cu_seqlens = kwargs.get("cu_seq_lens_q")
-    state = None  # It is read first, since the convolution marks a cache as having a state.
-    if cache is not None and cache.has_previous_state(layer.layer_idx, state_idx=0):
-        state = cache.layers[layer.layer_idx].recurrent_states[0]
+    log_decay, beta = fused.compute_gates(_gates(layer, projected), layer.safeops_backend)
+    if positions is not None:  # Each sample starts by forgetting the state.
+        log_decay = log_decay.masked_fill(positions[..., None] == 0, -torch.inf)
+    elif packed_rows is not None:  # A compiled call that was given a cache can't raise for these.
+        log_decay = log_decay.masked_fill(packed_rows[:, None, None], torch.nan)
+    if cache is None:
+        tensors = projected.qkv, log_decay, beta, positions
+        return _mix_without_cache(layer, tensors, kwargs.get("cu_seq_lens_q"))
 
+    state = None  # It is read first, since the convolution marks a cache as having a state.
+    if cache.has_previous_state(layer.layer_idx, state_idx=0):
+        state = cache.layers[layer.layer_idx].recurrent_states[0]
     is_decode_step = state is not None and projected.qkv.shape[1] == 1
     if is_decode_step and not cache.layers[layer.layer_idx].record_past:
         qkv = _convolve_one_token(layer, projected.qkv, cache)
     else:
-        qkv = _convolve(layer, projected.qkv, cache, positions, cu_seqlens)
-    inputs = _rule_inputs(layer, projected, qkv)
-    if positions is not None:  # Each sample starts by forgetting the state.
-        inputs["log_decay"] = inputs["log_decay"].masked_fill(positions[..., None] == 0, -torch.inf)
-    elif packed_rows is not None:  # A compiled call that was given a cache can't raise for these.
-        inputs["log_decay"] = inputs["log_decay"].masked_fill(packed_rows[:, None, None], torch.nan)
+        qkv = _convolve_on_stock_cache(layer, projected.qkv, cache, positions)
+    inputs = _rule_inputs(layer, qkv, log_decay, beta)
+    return _rule_on_stock_cache(layer, inputs, cache, state, packed_rows)
 
-    if cache is not None:
-        return _rule_on_stock_cache(layer, inputs, cache, state, packed_rows)
+
+def _mix_without_cache(layer: Any, tensors: tuple[Any, ...], cu_seqlens: Tensor | None) -> Tensor:
     if cu_seqlens is not None:  # The offsets run over the rows laid end to end.
-        inputs = {name: x.flatten(0, 1)[None] for name, x in inputs.items()}
-    return _rule(layer, inputs, cu_seqlens=cu_seqlens)[0]
+        tensors = tuple(None if x is None else x.flatten(0, 1)[None] for x in tensors)
+    qkv, log_decay, beta, positions = tensors
+    if layer.conv1d.bias is None:
+        return fused.convolved_delta_rule(
+            _unconvolved(layer, qkv),
+            log_decay,
+            beta,
+            layer.head_k_dim,
+            cu_seqlens=cu_seqlens,
+            positions=positions,
+            backend=layer.safeops_backend,
+        )
+    qkv = _convolve(layer, qkv, cu_seqlens if positions is None else None, positions)
+    return _rule(layer, _rule_inputs(layer, qkv, log_decay, beta), cu_seqlens=cu_seqlens)[0]
 
 
 def _convolve_one_token(layer: Any, x: Tensor, cache: Any) -> Any:
@@ -203,41 +265,18 @@ def _convolve_one_token(layer: Any, x: Tensor, cache: Any) -> Any:
     return update(x.mT, history, conv.weight.squeeze(1), conv.bias, activation=layer.activation).mT
 
 
-def _convolve(
-    layer: Any, x: Tensor, cache: Any, positions: Tensor | None, cu_seqlens: Tensor | None
-) -> Tensor:
-    """transformers' convolution, or ours if it must restart with each packed sample."""
-    weight, channels_first = layer.conv1d.weight.squeeze(1), x.transpose(1, 2)
-    if cache is not None:  # It stores the last inputs, and puts those that it held before x.
-        channels_first = cache.update_conv_state(
-            channels_first, layer.layer_idx, conv_kernel_size=layer.conv_kernel_size
-        )
-    if positions is None and cu_seqlens is not None:
-        positions = positions_in(x.flatten(0, 1)[None], cu_seqlens).view(x.shape[:2])
-    if positions is not None:
-        return _activate(layer, causal_conv(x, weight, positions=positions))
-    y: Tensor = layer.safeops_modeling.causal_conv1d_fn(
-        channels_first, weight, layer.conv1d.bias, activation=layer.activation
-    )
-    return (y if cache is None else y[:, :, -x.shape[1] :]).transpose(1, 2)
+def _convolve(layer: Any, x: Tensor, cu_seqlens: Tensor | None, positions: Tensor | None) -> Tensor:
+    weight, bias = layer.conv1d.weight.squeeze(1), layer.conv1d.bias
+    return convolve(ConvInputs(x, weight, bias, True, cu_seqlens, positions), layer.safeops_backend)
 
 
-def _activate(layer: Any, convolved: Tensor) -> Tensor:
-    bias = layer.conv1d.bias
-    return silu(convolved if bias is None else convolved + bias)
-
-
-def _rule_inputs(layer: Any, projected: Projections, qkv: Tensor) -> dict[str, Tensor]:
-    """The tensors that `linear_attention` and `StateCache` take, given the convolved qkv."""
-    batch, length, _ = qkv.shape
-    q, k, v = qkv.split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
-    return {
-        "q": q.reshape(batch, length, -1, layer.head_k_dim),
-        "k": k.reshape(batch, length, -1, layer.head_k_dim),
-        "v": v.reshape(batch, length, -1, layer.head_v_dim),
-        "log_decay": -layer.A_log.float().exp() * softplus(projected.dt.float() + layer.dt_bias),
-        "beta": projected.beta,
-    }
+def _convolve_on_stock_cache(layer: Any, x: Tensor, cache: Any, positions: Tensor | None) -> Tensor:
+    """The cache stores the last inputs, and puts those that it held before x."""
+    size = layer.conv_kernel_size
+    joined = cache.update_conv_state(x.mT, layer.layer_idx, conv_kernel_size=size).mT
+    if positions is not None:  # The cache was empty.
+        return _convolve(layer, x, None, positions)
+    return _convolve(layer, joined, None, None)[:, -x.shape[1] :]
 
 
 def _rule(layer: Any, inputs: dict[str, Any], **options: Any) -> tuple[Tensor, Any]:

@@ -19,8 +19,9 @@ class Projections(NamedTuple):
 
     qkv: Tensor  # q, k and v side by side, before the convolution
     gate: Tensor  # the output gate, before its activation
-    beta: Tensor
+    beta_logit: Tensor
     dt: Tensor  # the time step, before its bias and softplus
+    beta_limit: int = 1
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def _project_qwen3_5(layer: Any, x: Tensor) -> Projections:
     return Projections(
         qkv=layer.in_proj_qkv(x),
         gate=layer.in_proj_z(x),
-        beta=layer.in_proj_b(x).sigmoid(),
+        beta_logit=layer.in_proj_b(x),
         dt=layer.in_proj_a(x),
     )
 
@@ -47,15 +48,18 @@ def _project_qwen3_next(layer: Any, x: Tensor) -> Projections:
     qkvz, ba = layer.in_proj_qkvz(x), layer.in_proj_ba(x)
     q, k, v, gate, beta, dt = layer.fix_query_key_value_ordering(qkvz, ba)
     qkv = torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], 2)
-    return Projections(qkv=qkv, gate=gate, beta=beta.sigmoid(), dt=dt)
+    return Projections(qkv=qkv, gate=gate, beta_logit=beta, dt=dt)
 
 
 def _project_olmo_hybrid(layer: Any, x: Tensor) -> Projections:
     qkv = torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], 2)
-    beta = layer.b_proj(x).sigmoid()
-    if layer.allow_neg_eigval:
-        beta = 2 * beta
-    return Projections(qkv=qkv, beta=beta, dt=layer.a_proj(x), gate=layer.g_proj(x))
+    return Projections(
+        qkv=qkv,
+        gate=layer.g_proj(x),
+        beta_logit=layer.b_proj(x),
+        dt=layer.a_proj(x),
+        beta_limit=2 if layer.allow_neg_eigval else 1,
+    )
 
 
 QWEN3_5 = GatedDeltaLayout(_project_qwen3_5, ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"))
@@ -76,6 +80,10 @@ class GatedDeltaSpec:
     layer_class: str
     base_model_class: str
     layout: GatedDeltaLayout
+
+    @property
+    def norm_class(self) -> str:
+        return self.layer_class.replace("GatedDeltaNet", "RMSNormGated")
 
     def modeling(self) -> Any:
         return import_module(f"transformers.models.{self.package}.modeling_{self.package}")

@@ -1,83 +1,20 @@
-"""Linear attention across ranks: sequence parallelism, and the rules for DTensors.
+"""The rules for DTensors.
 
-In sequence parallelism each rank holds a slice of time. A slice's effect on the state is
-`S ← exp(D) · S + X`, where D is the sum of its log decays and X its own final state. Each entry of
-S has that recurrence over the ranks, so each rank solves it for a shard of the entries. What a rank
-sends then doesn't grow with the number of ranks.
-
-The DTensor rules wrap the op instead of being registered on it, so that a user needs no import to
+They wrap the op instead of being registered on it, so that a user needs no import to
 get them, and a rule may communicate.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.nn.functional import pad
 
-from safeops._backend import without_autocast
-from safeops._compat.collectives import all_to_all
+from safeops.linear.across_ranks import Attend, attend_across_ranks, check_across_ranks
 from safeops.linear.ops import Call, state_shape
 
-Attend = Callable[[Call], tuple[Tensor, Tensor | None]]  # `api.attend`, which imports this file
 _SHARDED = ("q", "k", "v", "initial_state", "log_decay", "beta")
-
-
-def attend_across_ranks(
-    attend: Attend, call: Call, group: ProcessGroup
-) -> tuple[Tensor, Tensor | None]:
-    """This rank's out and the final state, for a checked call on this rank's slice of time."""
-    # Only the state is wanted, so any queries will do that keep a denominator from zero.
-    alone = call._replace(q=call.k.detach(), initial_state=None, scale=None, eps=1.0)
-    _, own = attend(alone._replace(output_final_state=True))
-    assert own is not None
-    decay = own.new_zeros(own.shape[:2])
-    if (log_decay := call.log_decay) is not None:
-        if log_decay.ndim == 1 and call.head_first:
-            log_decay = log_decay[:, None]
-        decay = log_decay.to(own.dtype).expand(call.v.shape[:3]).sum(2 if call.head_first else 1)
-    first, final = _pass_states(attend, call, own, decay, group)
-    out, _ = attend(call._replace(initial_state=first, output_final_state=False))
-    return out, final
-
-
-def _pass_states(
-    attend: Attend, call: Call, own: Tensor, decay: Tensor, group: ProcessGroup
-) -> tuple[Tensor, Tensor | None]:
-    """The state before this rank's tokens, and the one after all."""
-    ranks = group.size()
-    sent = torch.cat([_split(own, ranks), decay.reshape(1, -1, 1).expand(ranks, -1, 1)], 2)
-    steps = all_to_all(sent, group)  # [ranks, heads, shard + 1]
-    start = torch.zeros_like(steps[0])
-    if call.initial_state is not None:
-        start = pad(_split(call.initial_state, ranks)[group.rank()], (0, 1))
-    steps = torch.cat([start[None], steps]).transpose(0, 1)[:, :, None]
-
-    # It is linear attention itself, with a token for each rank, and keys and queries of 1.
-    ones, shards, decays = torch.ones_like(steps[..., :1]), steps[..., :-1], steps[..., -1]
-    with without_autocast(own.device):
-        states, _ = attend(Call(ones, ones, shards, log_decay=decays, backend="torch"))
-    states = states[:, :, 0].transpose(0, 1)  # [ranks + 1, heads, shard]
-    if not call.output_final_state:
-        return _join(all_to_all(states[:-1], group), own), None
-    both = all_to_all(torch.stack([states[:-1], states[-1].expand_as(states[:-1])], 1), group)
-    return _join(both[:, 0], own), _join(both[:, 1], own)
-
-
-def _split(state: Tensor, ranks: int) -> Tensor:
-    """`[ranks, batch · heads, shard]`, with zeros to fill the last shards."""
-    heads, entries = state.shape[0] * state.shape[1], state.shape[2] * state.shape[3]
-    shard = (entries + ranks - 1) // ranks
-    padded = pad(state.reshape(heads, entries), (0, ranks * shard - entries))
-    return padded.reshape(heads, ranks, shard).transpose(0, 1)
-
-
-def _join(shards: Tensor, like: Tensor) -> Tensor:
-    return shards.transpose(0, 1).flatten(1)[:, : like.shape[2] * like.shape[3]].reshape(like.shape)
 
 
 class _Rule(NamedTuple):
@@ -133,13 +70,8 @@ def _check_rules(rules: list[_Rule], call: Call, mesh: DeviceMesh, time: int) ->
     by_time = [rule for rule in rules if rule.tokens.is_shard(time)]
     if len(by_time) > 1:
         raise ValueError("Time can be sharded over one dimension of the mesh. Flatten the mesh.")
-    if by_time and call.beta is not None:
-        raise NotImplementedError(f"The delta rule can't be sharded by time. {by_heads}")
-    if by_time and packed:
-        raise NotImplementedError(
-            "cu_seqlens can't be sharded by time. To keep documents apart, set log_decay to -inf "
-            "at each one's first token."
-        )
+    if by_time:
+        check_across_ranks(call)
 
 
 def _to_local(name: str, x: DTensor, rules: list[_Rule]) -> Tensor:

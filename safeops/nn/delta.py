@@ -6,19 +6,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from safeops import fused
 from safeops._backend import Backend, Device
 from safeops._checks import check_eps, check_flag, check_size
-from safeops._conv import causal_conv
-from safeops._varlen import positions_in
-from safeops.linear import linear_attention
 from safeops.nn import layer
-from safeops.nn.layer import HeadNorm, local_part, split_heads, widened
+from safeops.nn.layer import HeadNorm, local_part, split_heads
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
+from safeops_kernels.args import ConvInputs, DeltaLayerStep, Gates, Unconvolved
 from safeops_kernels.limits import MAX_CONV_SIZE
 
 
 class ShortConvolution(nn.Module):
-    """A causal convolution of each channel with its own `weight[channel]`."""
+    """Holds the weight of a `causal_conv1d`."""
 
     def __init__(self, channels: int, size: int, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
@@ -29,8 +28,8 @@ class ShortConvolution(nn.Module):
         bound = self.weight.shape[1] ** -0.5  # as in nn.Conv1d
         nn.init.uniform_(self.weight, -bound, bound)
 
-    def forward(self, x: Tensor, positions: Tensor | None) -> Tensor:
-        return causal_conv(x, local_part(self.weight), positions=positions)
+    def forward(self) -> Tensor:
+        return local_part(self.weight)
 
 
 class GatedDeltaNet(RecurrentLayer):
@@ -88,31 +87,54 @@ class GatedDeltaNet(RecurrentLayer):
         return {"conv_dim": channels, "conv_size": self.conv_size}
 
     def _mix(self, x: Tensor, cache: Any, index: Any, cu_seqlens: Tensor | None) -> Tensor:
-        parts = [projection(x) for projection in self._qkv()]
-        if cache is not None:
-            layer.check_cache_heads(cache.states.shape[1], parts[2].shape[2] // self.value_dim)
-        if self.conv_size:
-            parts = self._convolve(parts, cache, index, cu_seqlens)
-        sizes = self.key_dim, self.key_dim, self.value_dim
-        q, k, v = (split_heads(silu(z), size) for z, size in zip(parts, sizes, strict=True))
-        beta = widened(self.beta_proj(x)).sigmoid()
-        beta = 2 * beta if self.negative_eigenvalues else beta
-        options: dict[str, Any] = {"log_decay": self.decay(x), "beta": beta, "qk_l2norm": True}
+        qkv = [projection(x) for projection in self._qkv()]
+        gates: Gates = self.decay(x)._replace(
+            beta_logit=self.beta_proj(x), beta_limit=2 if self.negative_eigenvalues else 1
+        )
+        weights = [self.q_conv(), self.k_conv(), self.v_conv()] if self.conv_size else []
         if cache is None:
-            options |= {"cu_seqlens": cu_seqlens, "backend": self.backend}
-            out, _ = linear_attention(q, k, v, **options)
+            out = self._mix_sequences(qkv, weights, gates, cu_seqlens)
         else:
-            out = cache(q, k, v, index, **options)
-        gated: Tensor = self.norm(out) * silu(split_heads(self.gate_proj(x), self.value_dim))
-        return gated
+            layer.check_cache_heads(cache.states.shape[1], heads := gates.step.shape[2])
+            if weights and fused.can_step(cache, index, Unconvolved(*qkv, *weights), heads):
+                norm = self.norm.record(self._gate(x))
+                step = DeltaLayerStep(Unconvolved(*qkv, *weights), gates, norm)
+                return fused.step_layer(cache, index, step)
+            out = self._mix_on_cache(qkv, weights, gates, cache, index)
+        # The gate comes last, so that the backward pass is done with its gradient first.
+        normed: Tensor = self.norm(out, self._gate(x), self.backend)
+        return normed
 
-    def _convolve(
-        self, parts: list[Tensor], cache: Any, index: Any, cu_seqlens: Tensor | None
-    ) -> list[Tensor]:
-        convolutions = self.q_conv, self.k_conv, self.v_conv
-        if cache is None:
-            positions = None if cu_seqlens is None else positions_in(parts[0], cu_seqlens)
-            return [conv(x, positions) for conv, x in zip(convolutions, parts, strict=True)]
-        weight = torch.cat([local_part(conv.weight) for conv in convolutions])
-        mixed = cache.convolve(torch.cat(parts, 2), weight, index)
-        return list(mixed.split([x.shape[2] for x in parts], 2))
+    def _gate(self, x: Tensor) -> Tensor:
+        return split_heads(self.gate_proj(x), self.value_dim)
+
+    def _mix_sequences(
+        self, qkv: list[Tensor], weights: list[Tensor], gates: Gates, cu_seqlens: Tensor | None
+    ) -> Tensor:
+        log_decay, beta = fused.compute_gates(gates, self.backend)
+        assert beta is not None
+        options: dict[str, Any] = {"cu_seqlens": cu_seqlens, "backend": self.backend}
+        if not weights:
+            qkv = [silu(x) for x in qkv]
+        elif self.across_ranks is None:
+            tokens = Unconvolved(*qkv, *weights)
+            return fused.convolved_delta_rule(tokens, log_decay, beta, self.key_dim, **options)
+        else:
+            qkv = [
+                self.across_ranks.convolve(ConvInputs(*pair, None, True, cu_seqlens), self.backend)
+                for pair in zip(qkv, weights, strict=True)
+            ]
+        q, k, v = fused.rule_inputs(qkv, self.key_dim, beta.shape[2])
+        rule = {"log_decay": log_decay, "beta": beta, "qk_l2norm": True}
+        return self._attend(q, k, v, cu_seqlens=cu_seqlens, **rule)
+
+    def _mix_on_cache(
+        self, qkv: list[Tensor], weights: list[Tensor], gates: Gates, cache: Any, index: Any
+    ) -> Tensor:
+        if weights:
+            mixed = cache.convolve(torch.cat(qkv, 2), torch.cat(weights), index)
+            qkv = mixed.split([x.shape[2] for x in qkv], 2)
+        q, k, v = fused.rule_inputs([silu(x) for x in qkv], self.key_dim, gates.step.shape[2])
+        log_decay, beta = fused.compute_gates(gates, self.backend)
+        out: Tensor = cache(q, k, v, index, log_decay=log_decay, beta=beta, qk_l2norm=True)
+        return out

@@ -11,6 +11,8 @@ from safeops._checks import FLOAT_DTYPES, check_local, check_size, check_tensor
 from safeops._compat import is_dtensor
 from safeops._varlen import check_cu_seqlens
 from safeops.cache import CacheIndex, KVCache, StateCache
+from safeops.fused import gated_rms_norm
+from safeops_kernels.args import GatedNorm
 
 
 class Layer(nn.Module):
@@ -125,10 +127,6 @@ def split_heads(x: Tensor, size: int) -> Tensor:
     return x.reshape(*x.shape[:2], x.shape[2] // size, size)
 
 
-def widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 class HeadNorm(nn.Module):
     """RMS norm over each head, computed in float32 whatever the dtypes of x and the weight."""
 
@@ -140,7 +138,9 @@ class HeadNorm(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)
 
-    def forward(self, x: Tensor) -> Tensor:
-        wide = widened(x)
-        wide = wide * (wide.square().mean(-1, keepdim=True) + self.eps).rsqrt()
-        return (wide * local_part(self.weight)).to(x.dtype)
+    def record(self, gate: Tensor | None) -> GatedNorm:
+        return GatedNorm(local_part(self.weight), self.eps, gate)
+
+    def forward(self, x: Tensor, gate: Tensor | None = None, backend: Backend = "torch") -> Tensor:
+        """With a gate, the result is multiplied by its SiLU."""
+        return gated_rms_norm(x, self.record(gate), backend)

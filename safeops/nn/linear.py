@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from safeops._backend import Backend, Device
 from safeops._checks import check_choice, check_eps, check_flag
-from safeops.linear import linear_attention
+from safeops.fused import compute_gates
 from safeops.nn.layer import HeadNorm, check_cache_heads, local_part, split_heads
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
 
@@ -63,8 +63,6 @@ class LinearAttention(RecurrentLayer):
             never negative. Otherwise each head's output gets an RMS norm.
     """
 
-    attend: Callable[..., Any] = staticmethod(linear_attention)  # TimeParallel replaces it
-
     def __init__(
         self,
         dim: int,
@@ -115,10 +113,11 @@ class LinearAttention(RecurrentLayer):
         v = split_heads(self.v_proj(x), self.value_dim)
         options: dict[str, Any] = {"eps": self.eps}
         if self.decay is not None:
-            options["log_decay"] = self.decay(x)
+            decay = self.decay(x)
+            fixed = isinstance(decay, Tensor)
+            options["log_decay"] = decay if fixed else compute_gates(decay, self.backend)[0]
         if cache is None:
-            options |= {"normalize": self.normalize, "backend": self.backend}
-            out, _ = self.attend(q, k, v, cu_seqlens=cu_seqlens, **options)
+            out = self._attend(q, k, v, cu_seqlens=cu_seqlens, normalize=self.normalize, **options)
         elif cache.normalize != self.normalize:
             raise ValueError(
                 f"The cache has normalize={cache.normalize}, unlike this layer. "
@@ -127,5 +126,5 @@ class LinearAttention(RecurrentLayer):
         else:
             check_cache_heads(cache.states.shape[1], v.shape[2])
             out = cache(q, k, v, index, **options)
-        normed: Tensor = self.norm(out)
+        normed: Tensor = out if self.normalize else self.norm(out, backend=self.backend)
         return normed

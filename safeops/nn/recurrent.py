@@ -1,20 +1,30 @@
 """What the two layers with a recurrent state share."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
 
 from safeops._backend import Backend, Device
 from safeops.cache import StateCache
 from safeops.cache.pages import pool_sizes
-from safeops.nn.layer import Layer, check_groups, head_size, local_part, projector, widened
+from safeops.linear import linear_attention
+from safeops.nn.layer import Layer, check_groups, head_size, local_part, projector
+from safeops_kernels.args import ConvInputs, Gates
+
+
+class AcrossRanks(Protocol):
+    """`linear_attention` and `causal_conv1d`, of one rank's slice of time."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor: ...
+
+    def convolve(self, inputs: ConvInputs, backend: Backend) -> Tensor: ...
 
 
 class RecurrentLayer(Layer):
     cache_type = StateCache
+    across_ranks: AcrossRanks | None = None  # TimeParallel sets it
 
     def __init__(
         self,
@@ -75,6 +85,11 @@ class RecurrentLayer(Layer):
     def _value_heads(self) -> int:
         return self._local_size(self.v_proj) // self.value_dim
 
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        if self.across_ranks is not None:
+            return self.across_ranks.attend(q, k, v, backend=self.backend, **options)
+        return linear_attention(q, k, v, backend=self.backend, **options)[0]
+
     def _cache_options(self) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -100,6 +115,6 @@ class DecayGate(nn.Module):
             self.log_rate.uniform_(*self.RATES).log_()
             self.bias.uniform_(*map(math.log, self.STEPS))  # softplus is nearly exp down there
 
-    def forward(self, x: Tensor) -> Tensor:
-        rate = widened(local_part(self.log_rate)).exp()
-        return -rate * softplus(widened(self.proj(x)) + local_part(self.bias))
+    def forward(self, x: Tensor) -> Gates:
+        """What `compute_gates` takes."""
+        return Gates(self.proj(x), local_part(self.log_rate), local_part(self.bias))

@@ -28,9 +28,8 @@ def results_of(tmp_path):
 @pytest.fixture
 def stand_in_for_fla(monkeypatch):
     """fla needs a GPU, so its peers run on safeops.fla, which takes the same arguments."""
-    for module in (linear, models):
-        monkeypatch.setattr(module, "why_no_fla", lambda device: None)
-        monkeypatch.setattr(module, "fla_operator", lambda x, form: getattr(fla, f"{form}_{x}"))
+    monkeypatch.setattr(linear, "why_no_fla", lambda device: None)
+    monkeypatch.setattr(linear, "fla_operator", lambda x, form: getattr(fla, f"{form}_{x}"))
 
 
 @pytest.fixture
@@ -97,8 +96,8 @@ def test_a_subcommand_takes_shape_and_dtype(results_of):
 def test_the_linear_suites_check_every_variant(monkeypatch, results_of, capsys):
     monkeypatch.setattr(suites, "CPU_LINEAR", (2, 73, 2, 8))
     monkeypatch.setattr(linear, "PACKED_LENGTHS", (5, 50))
-    results = results_of("linear-suite", *CPU) + results_of("delta-suite", *CPU)
-    tasks = [f"forward{x}" for x in ("", ", decay", ", normalize", ", packed", ", delta")]
+    results = results_of("linear-suite", *CPU)
+    tasks = [f"forward{x}" for x in ("", ", decay", ", normalize", ", packed")]
     assert [result["task"] for result in results[::2]] == tasks
     assert all(0 < result["ours"]["error"] < 1e-5 for result in results)
     assert all(result["peers"][-1]["ratio"] > 0 for result in results)
@@ -162,9 +161,37 @@ def test_the_gated_delta_rule_in_a_model(compiler, results_of):
     assert result["peers"][-1]["ratio"] > 0
 
 
+def test_the_delta_suite(monkeypatch, results_of):
+    monkeypatch.setattr(suites, "CPU_DELTA", (1, 70, 1, 2, 8))
+    results = results_of("delta-suite", *CPU)
+    assert [0 < x["ours"]["error"] < 1e-5 for x in results] == [True, True]
+    assert [peer["name"] for peer in results[0]["peers"]] == ["FlashQLA", "fla chunk"]
+
+
+def test_the_layer_and_its_convolution(results_of):
+    results = results_of("conv", "--length", "20", "--channels", "8", *CPU)
+    assert all(x["peers"][-1]["error"] < 1e-5 for x in results)
+    for variant in ("plain", "decode"):
+        results += results_of("layer", "--length", "20", "--variant", variant, *SMALL_DELTA)
+    assert [x["ours"]["error"] < 1e-5 for x in results] == [True] * 5
+
+
+def test_a_hybrids_training_step(tiny_llama, monkeypatch, results_of, without_fla):
+    monkeypatch.setattr(models, "CPU_MODEL", ("tiny", (200, 32, 32, 4, 2, 1)))
+    (result,) = results_of("train-hybrid", "--length", "20", *CPU)
+    assert result["peers"][0]["error"] < 1e-4
+    assert result["peers"][0]["ratio"] > 0
+
+
 @pytest.mark.usefixtures("stand_in_for_fla")
 @pytest.mark.parametrize(
-    "command", ["linear --variant decay", "linear --variant delta", "state", "train --length 20"]
+    "command",
+    [
+        "linear --variant decay",
+        "linear --variant delta",
+        "state",
+        *(f"delta --length 70 --variant {x}" for x in suites.COMMANDS["delta"].variants),
+    ],
 )
 def test_flas_peers_do_the_same_job(command, results_of):
     results = results_of(*command.split(), *SMALL_DELTA)

@@ -113,3 +113,16 @@ def split_every(monkeypatch, tokens, interval=None, block_v=256):
     monkeypatch.setattr(configs, "schedule", schedule)
     if interval is not None:
         monkeypatch.setattr(configs, "CHECKPOINT_INTERVAL", interval)
+
+
+def split_delta_rule(monkeypatch, chunks, parts=1):
+    """The same for the delta rule, whose segments are whole chunks."""
+    from safeops_kernels.delta import configs
+
+    chosen = configs.schedule
+
+    def schedule(gpu, job):
+        tokens = chunks * configs.choose(gpu, job.dtype, job.key_dim).chunk
+        return chosen(gpu, job)._replace(segment_length=min(tokens, job.length), parts=parts)
+
+    monkeypatch.setattr(configs, "schedule", schedule)

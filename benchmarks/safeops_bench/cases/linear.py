@@ -1,5 +1,6 @@
 """linear_attention beside fla, or where fla can't run, beside what plain PyTorch offers."""
 
+import os
 import random
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -27,6 +28,7 @@ def why_no_fla(device: torch.device) -> str | None:
 
 @cache
 def fla_operator(family: str, algorithm: str) -> Any:
+    os.environ |= {"FLA_FLASH_QLA": "0", "FLA_TILELANG": "0"}  # or it would hand them its work
     # On Hopper with Triton before 3.7.1, fla refuses its gated backward pass, which may be
     # miscompiled. We let it run in this process, and check its result like any other.
     vars(import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
@@ -99,7 +101,6 @@ def _expected(
 
 
 def attention(setup: Setup) -> Iterator[Case]:
-    """Whole sequences: the forward pass alone, and then with the backward pass."""
     shape, variant, device = setup.shape, setup.variant, setup.device
     options: dict[str, Any] = {}
     if variant == "packed":
@@ -116,15 +117,26 @@ def attention(setup: Setup) -> Iterator[Case]:
         options["normalize"] = True
         q.abs_()  # as after a feature map
         k.abs_()
+    yield from both_passes(setup, shape, named, d_out, options, _peers(setup))
 
+
+def both_passes(
+    setup: Setup,
+    shape: dict[str, int],
+    named: dict[str, Tensor],
+    d_out: Tensor,
+    options: dict[str, Any],
+    peers: list[Contender],
+) -> Iterator[Case]:
+    """The forward pass alone, and then with the backward pass."""
     out, gradients = _expected(named, d_out, options)
     ours = Contender("safeops", partial(_ours, **options), compiled=setup.compiled)
-    inputs, peers = list(named.values()), _peers(setup)
+    inputs, variant = list(named.values()), setup.variant
     read, label = total_bytes(*inputs), "" if variant == "plain" else f", {variant}"
     case = partial(Case, "linear_attention", shape=shape, inputs=inputs, ours=ours, peers=peers)
-    yield case(f"forward{label}", expected=[out], bytes_moved=read + q.nbytes)
+    yield case(f"forward{label}", expected=[out], bytes_moved=read + d_out.nbytes)
     # The backward pass reads the inputs and d_out, and writes the inputs' gradients.
-    moved, expected = 3 * read + 2 * q.nbytes, [out, *gradients]
+    moved, expected = 3 * read + 2 * d_out.nbytes, [out, *gradients]
     yield case(f"forward + backward{label}", expected=expected, bytes_moved=moved, d_out=d_out)
 
 

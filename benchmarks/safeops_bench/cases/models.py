@@ -1,18 +1,14 @@
-"""Whole models with random weights: a Llama's decode step, and a GatedDeltaNet's training step."""
+"""A whole Llama's decode step, with random weights."""
 
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, silu
+from torch import Tensor
 
 from safeops.hf import Decoder
-from safeops.nn import GatedDeltaNet
-from safeops_bench.cases.linear import fla_operator, why_no_fla
 from safeops_bench.harness.case import Case, Contender, Setup, total_bytes
 
 LLAMA_SIZES = (
@@ -28,7 +24,6 @@ CPU_MODEL = "SmolLM2-135M", (49152, 576, 1536, 30, 9, 3)
 # Close contenders take turns for several rounds, because a host drifts by more than they differ.
 ROUNDS = 9
 DECODE_RUNS = 60  # a step on a CPU is too slow for the usual time limit to give many
-TRAIN_LAYERS, TRAIN_VOCABULARY = 4, 4096
 
 
 def _stock_step(model: Any, stock: Any, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -93,94 +88,3 @@ def decode_step(setup: Setup) -> Iterator[Case]:
         least_runs=DECODE_RUNS,
     )
     yield from [case] * rounds
-
-
-class _OnFla(nn.Module):
-    """A GatedDeltaNet's own submodules, around an operator with fla's arguments."""
-
-    def __init__(self, layer: GatedDeltaNet, rule: Callable[..., Any]) -> None:
-        super().__init__()
-        self.layer, self.rule = layer, rule
-
-    def forward(self, x: Tensor) -> Tensor:
-        layer, by_head = self.layer, (*x.shape[:2], -1, self.layer.key_dim)
-        q = silu(layer.q_conv(layer.q_proj(x), None)).reshape(by_head)
-        k = silu(layer.k_conv(layer.k_proj(x), None)).reshape(by_head)
-        v = silu(layer.v_conv(layer.v_proj(x), None)).reshape(by_head)
-        beta = layer.beta_proj(x).float().sigmoid()
-        out, _ = self.rule(q, k, v, layer.decay(x), beta, use_qk_l2norm_in_kernel=True)
-        gated = layer.norm(out) * silu(layer.gate_proj(x).reshape(by_head))
-        y: Tensor = layer.o_proj(gated.flatten(2))
-        return y
-
-
-class _DeltaModel(nn.Module):
-    def __init__(self, heads: int, width: int) -> None:
-        super().__init__()
-        self.embedding, self.blocks = nn.Embedding(TRAIN_VOCABULARY, width), nn.ModuleList()
-        for _ in range(TRAIN_LAYERS):
-            mlp = nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width)
-            self.blocks.append(nn.Sequential(nn.RMSNorm(width), GatedDeltaNet(width, heads)))
-            self.blocks.append(nn.Sequential(nn.RMSNorm(width), *mlp))
-        self.head = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, TRAIN_VOCABULARY))
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        x = self.embedding(tokens[:, :-1])
-        for block in self.blocks:
-            x = x + block(x)
-        return cross_entropy(self.head(x).flatten(0, 1), tokens[:, 1:].flatten())
-
-    def delta_layers(self) -> dict[str, GatedDeltaNet]:
-        return {name: x for name, x in self.named_modules() if isinstance(x, GatedDeltaNet)}
-
-
-def _trainer(
-    model: _DeltaModel, dtype: torch.dtype, *, compiled: bool = False
-) -> Callable[[Tensor], list[Tensor]]:
-    """Each step returns its loss, and a gradient that has come through every layer."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    # fla's op breaks the graph. Each block is compiled by itself, and without fullgraph, so that
-    # one break in a loop doesn't leave the whole model eager.
-    for block in [*model.blocks, model.head] if compiled else []:
-        block.compile(dynamic=False)
-
-    def step(tokens: Tensor) -> list[Tensor]:
-        optimizer.zero_grad()
-        with torch.enable_grad():
-            with torch.autocast(tokens.device.type, dtype, enabled=dtype != torch.float32):
-                loss = model(tokens)
-            loss.backward()
-        optimizer.step()
-        assert model.embedding.weight.grad is not None
-        return [loss.detach(), model.embedding.weight.grad]
-
-    return step
-
-
-def training_step(setup: Setup) -> Iterator[Case]:
-    """The loss, its backward pass and an AdamW step, on our op and on fla's."""
-    batch, length, heads, dim = setup.sizes("batch", "length", "heads", "dim")
-    with setup.device:
-        model = _DeltaModel(heads, heads * dim)
-        tokens = torch.randint(TRAIN_VOCABULARY, (batch, length + 1))
-    ours, eager, on_fla = (copy.deepcopy(model) for _ in range(3))
-    for layer in model.delta_layers().values():
-        layer.backend = "torch"
-    expected = [x.cpu().double() for x in _trainer(model, torch.float32)(tokens)]
-
-    peer = Contender("fla chunk", unavailable=why_no_fla(setup.device), capturable=False)
-    if peer.unavailable is None:
-        for name, layer in on_fla.delta_layers().items():
-            on_fla.set_submodule(name, _OnFla(layer, fla_operator("gated_delta_rule", "chunk")))
-        peer.function = _trainer(on_fla, setup.dtype, compiled=True)
-    yield Case(
-        "GatedDeltaNet",
-        f"training step, {TRAIN_LAYERS} layers",
-        setup.shape,
-        inputs=[tokens],
-        expected=expected,
-        bytes_moved=7 * total_bytes(*model.parameters()),  # what AdamW reads and writes
-        ours=Contender("safeops", _trainer(ours, setup.dtype, compiled=True), capturable=False),
-        peers=[peer, Contender("safeops, eager", _trainer(eager, setup.dtype), capturable=False)],
-        model_dtype=setup.dtype,
-    )

@@ -1,7 +1,8 @@
 """The caches' Triton back end. Its kernels run in this order:
 
     KVCache       [cache_plan, cache_plan_readers]  kv_append  kv_attention  [kv_attention_combine]
-    StateCache    [cache_plan]  state_advance  then linear attention's own, or causal_conv_update
+    StateCache    [cache_plan]  state_advance  then linear attention's own, causal_conv_update
+                  or gated_delta_step
     screen_index  [cache_plan, cache_plan_readers]  kv_screen or state_screen
 
 None syncs with the host. A bad sequence writes nothing, gets NaN, and leaves its fault in a buffer.
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from safeops_kernels.args import (
+    DeltaLayerStep,
     Index,
     KVBuffers,
     LinearForward,
@@ -28,6 +30,7 @@ from safeops_kernels.cache import configs
 from safeops_kernels.cache.append import launch_append
 from safeops_kernels.cache.attention import launch_attention
 from safeops_kernels.cache.conv import launch_conv
+from safeops_kernels.cache.layer_step import launch_layer_step
 from safeops_kernels.cache.plan import prepare_index
 from safeops_kernels.cache.screen import kv_screen, state_screen
 from safeops_kernels.cache.state_update import launch_advance
@@ -65,6 +68,13 @@ def convolve(step: StateStep, history: Tensor, x: Tensor, weight: Tensor, y: Ten
     if varlen := step.cache_index.cu_seqlens is not None:
         y.zero_()  # no program visits the tokens past the last offset
     launch_conv(launch_advance(step), history, x, weight, y, varlen=varlen)
+
+
+@launcher
+def step_layer(
+    step: StateStep, states: Tensor, history: Tensor, token: DeltaLayerStep, y: Tensor
+) -> None:
+    launch_layer_step(launch_advance(step).rows, states, history, token, y)
 
 
 @launcher

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from safeops_kernels.args import StateRows, StateStep
+from safeops_kernels.args import Progress, StateRows, StateStep
 from safeops_kernels.cache.ledger import Ledger, is_foreign, stamp_of
 from safeops_kernels.cache.paging import IndexArgs, Sequence, Sizes
 from safeops_kernels.cache.plan import find_sequence, prepare_index, read_span
@@ -23,6 +23,22 @@ from safeops_kernels.common.primitives import PADDING, REFUSED, VALID
 class StateUpdate(NamedTuple):
     rows: StateRows
     spans: Tensor  # [N, 4]: where each sequence begins and ends, and where its valid tokens do
+
+
+class Counters(NamedTuple):
+    """A `Progress` as the kernel takes it."""
+
+    next_positions: Tensor
+    next_stride: int
+    last_stamps: Tensor | None
+    stamp_stride: int
+
+
+def _counters(progress: Progress) -> Counters:
+    positions, stamps = progress
+    return Counters(
+        positions, positions.stride(0), stamps, 0 if stamps is None else stamps.stride(0)
+    )
 
 
 @triton.jit
@@ -42,8 +58,7 @@ def state_fault(
 @entry_point
 @triton.jit(do_not_specialize=Sizes._fields)
 def state_advance(
-    next_positions: tl.tensor, next_stride: tl.int64,
-    last_stamps: tl.tensor, stamp_stride: tl.int64,
+    counters: tl.tuple,  # the `Counters` of a state, of a history, or of both
     rows: StateRows, spans: tl.tensor,
     index: IndexArgs, ledger: Ledger, sequence_stride: tl.tensor, token_stride: tl.tensor,
     row_stride: tl.tensor, N: tl.tensor, T: tl.tensor, num_pages: tl.tensor, capacity: tl.tensor,
@@ -52,16 +67,25 @@ def state_advance(
     sizes = Sizes(sequence_stride, token_stride, row_stride, N, T, num_pages, capacity)
     n = tl.program_id(0).to(tl.int64)
     seq = find_sequence(index, sizes, ledger, n)
-    next_positions += seq.row * next_stride
-    if last_stamps is not None:
-        last_stamps += seq.row * stamp_stride
-    fault = state_fault(index, n, seq, next_positions, last_stamps)
+    fault = 0
+    for each in tl.static_range(len(counters)):
+        next_position = counters[each].next_positions + seq.row * counters[each].next_stride
+        last_stamp = counters[each].last_stamps
+        if last_stamp is not None:
+            last_stamp += seq.row * counters[each].stamp_stride
+        fault = tl.where(fault != 0, fault, state_fault(index, n, seq, next_position, last_stamp))
     report(index, n, fault)
     bad, count = (seq.fault | fault) != 0, tl.where(fault != 0, 0, seq.count)
     tl.debug_barrier()  # every warp has read the position and the stamp
-    tl.store(next_positions, seq.start + count, count > 0)
-    if last_stamps is not None:
-        tl.store(last_stamps, stamp_of(index, n, seq.start + count - 1, count > 0), count > 0)
+    stamp = stamp_of(index, n, seq.start + count - 1, count > 0)
+    for each in tl.static_range(len(counters)):
+        next_position = counters[each].next_positions + seq.row * counters[each].next_stride
+        last_stamp = counters[each].last_stamps
+        if last_stamp is not None:
+            last_stamp += seq.row * counters[each].stamp_stride
+        tl.store(next_position, seq.start + count, count > 0)
+        if last_stamp is not None:
+            tl.store(last_stamp, stamp, count > 0)
     tl.store(rows.sources + n, tl.where((count > 0) & (seq.start > 0), seq.row, -1))
     tl.store(rows.targets + n, tl.where(count > 0, seq.row, -1))
 
@@ -83,7 +107,7 @@ def state_advance(
 
 
 def launch_advance(step: StateStep) -> StateUpdate:
-    pool, index, progress = step
+    pool, index, *progress = step
     count, positions = index.sequences, index.positions
     # No program visits the tokens past the last offset.
     new_status = positions.new_empty if index.cu_seqlens is None else positions.new_zeros
@@ -94,10 +118,7 @@ def launch_advance(step: StateStep) -> StateUpdate:
     )
     spans = positions.new_empty(count, 4, dtype=torch.int64)
     state_advance[(count,)](
-        next_positions=progress.next_positions,
-        next_stride=progress.next_positions.stride(0),
-        last_stamps=progress.last_stamps,
-        stamp_stride=0 if progress.last_stamps is None else progress.last_stamps.stride(0),
+        counters=tuple(_counters(x) for x in progress if x is not None),
         rows=rows,
         spans=spans,
         **prepare_index(pool, index).keywords,

@@ -84,6 +84,14 @@ def copy_back(tokens: Tokens, x: Tensor) -> None:
         x.copy_(tokens.data[..., : x.shape[3]])
 
 
+def with_known_strides(arguments: dict[str, object]) -> dict[str, object]:
+    """A launch's keywords, with each time stride compiled in. A tile then takes one address."""
+    return {
+        name: x._replace(time_stride=tl.constexpr(x.time_stride)) if isinstance(x, Tokens) else x
+        for name, x in arguments.items()
+    }
+
+
 # A tensor that a kernel reads as it comes, with any strides, is passed as x, x_b, x_t, x_h and so
 # on. In a record, Triton would specialise on each stride, and compile again for a new length.
 
@@ -197,9 +205,13 @@ def store_block(x: Tokens, block: Block, D: tl.constexpr, tile: tl.tensor) -> No
     tl.store(pointers, narrow(tile, x.data.dtype.element_ty), inside)
 
 
+def count_blocks(like: Tokens) -> int:
+    batch, length, heads, width = like.data.shape
+    return batch * cdiv(length, _TOKENWISE_TILE.value // next_power_of_2(width)) * heads
+
+
 def launch_tokenwise(kernel: entry_point, like: Tokens, **arguments: object) -> None:
     """Launch a kernel that calls `find_block`, over all of `like`."""
-    batch, length, heads, width = like.data.shape
-    block_d = next_power_of_2(width)
-    grid = (batch * cdiv(length, _TOKENWISE_TILE.value // block_d) * heads,)
-    kernel[grid](T=length, H=heads, D=width, BLOCK_D=block_d, **arguments)
+    _, length, heads, width = like.data.shape
+    sizes = {"T": length, "H": heads, "D": width, "BLOCK_D": next_power_of_2(width)}
+    kernel[(count_blocks(like),)](**sizes, **arguments)

@@ -32,6 +32,7 @@ _BAD = tl.constexpr(1)  # whether the offsets are invalid, in which case there a
 _BLOCKS = tl.constexpr(2)  # `Segments.blocks`
 _RANGES = tl.constexpr(3)
 _NO_PLAN = ABSENT.int()
+_UNCOVERED_POSITION, BAD_POSITION = tl.constexpr(-1), tl.constexpr(-2)
 
 # A multiple of every chunk size. Unless sequences are packed, segments are whole blocks.
 BLOCK = tl.constexpr(64)
@@ -150,7 +151,7 @@ class Sequence(NamedTuple):
 
 
 @triton.jit
-def find_sequence(plan: tl.tensor, T: tl.tensor, n: tl.tensor, C: tl.constexpr) -> Sequence:
+def find_sequence(plan: tl.tensor, T: tl.tensor, n: tl.tensor, C: tl.tensor) -> Sequence:
     """Sequence n, which is empty if any offset is bad."""
     b, start, end, first_chunk = n, tl.zeros_like(n), T, n * tl.cdiv(T, C)
     if given(plan):
@@ -161,19 +162,42 @@ def find_sequence(plan: tl.tensor, T: tl.tensor, n: tl.tensor, C: tl.constexpr) 
 
 
 @triton.jit
+def _search(
+    plan: tl.tensor, T: tl.tensor, N: tl.tensor, number: tl.tensor, C: tl.tensor, GAP: tl.constexpr
+) -> tl.tensor:
+    """The last packed sequence n whose offset // C + GAP · n is at most `number`."""
+    n, above = tl.zeros_like(number), N
+    while above - n > 1:
+        middle = n + (above - n) // 2
+        begun = find_sequence(plan, T, middle, C).start // C + GAP * middle <= number
+        n, above = tl.where(begun, middle, n), tl.where(begun, above, middle)
+    return n
+
+
+@triton.jit
+def find_owner(plan: tl.tensor, T: tl.tensor, N: tl.tensor, t: tl.tensor) -> tl.tensor:
+    """The last packed sequence that starts at or before token t."""
+    return _search(plan, T, N, t, 1, 0)
+
+
+@triton.jit
+def find_number(
+    plan: tl.tensor, T: tl.tensor, N: tl.tensor, number: tl.tensor, C: tl.tensor
+) -> tl.tuple:
+    """A chunk's sequence's number, and its own within that, which may be past the end."""
+    n = number // tl.cdiv(T, C)
+    if given(plan):
+        n = _search(plan, T, N, number, C, 1)
+    return n, number - find_sequence(plan, T, n, C).first_chunk
+
+
+@triton.jit
 def find_chunk(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, number: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
     """A chunk's sequence, and its first token within that, which may be past the end."""
-    n = number // tl.cdiv(T, C)
-    if given(plan):
-        n, above = tl.zeros_like(number), N
-        while above - n > 1:
-            middle = n + (above - n) // 2
-            begun = find_sequence(plan, T, middle, C).first_chunk <= number
-            n, above = tl.where(begun, middle, n), tl.where(begun, above, middle)
-    sequence = find_sequence(plan, T, n, C)
-    return sequence, tl.minimum(number - sequence.first_chunk, tl.cdiv(T, C)) * C
+    n, index = find_number(plan, T, N, number, C)
+    return find_sequence(plan, T, n, C), tl.minimum(index, tl.cdiv(T, C)) * C
 
 
 @entry_point
@@ -213,15 +237,41 @@ def varlen_plan(
         tl.store(plan + _BAD, tl.minimum(faults, 1))
 
 
+def _make_plan(cu_seqlens: Tensor, length: int, segment_length: int) -> Tensor:
+    per_row, count = cdiv(length, segment_length), len(cu_seqlens) - 1
+    plan = cu_seqlens.new_empty(_RANGES.value + 2 * per_row + count + 1, dtype=torch.int32)
+    varlen_plan[(per_row,)](
+        plan, length, segment_length, cu_seqlens, cu_seqlens.stride(0), N=count, TILE=1024
+    )
+    return plan
+
+
 def plan_segments(inputs: LinearInputs, segment_length: int) -> Segments:
-    (batch, length, heads, _), cu_seqlens, plan = inputs.v.shape, inputs.cu_seqlens, _NO_PLAN
-    if cu_seqlens is not None:
-        per_row, count = cdiv(length, segment_length), inputs.packed
-        plan = cu_seqlens.new_empty(_RANGES.value + 2 * per_row + count + 1, dtype=torch.int32)
-        varlen_plan[(per_row,)](
-            plan, length, segment_length, cu_seqlens, cu_seqlens.stride(0), N=count, TILE=1024
-        )
+    (batch, length, heads, _), cu_seqlens = inputs.v.shape, inputs.cu_seqlens
+    plan = _NO_PLAN if cu_seqlens is None else _make_plan(cu_seqlens, length, segment_length)
     return Segments(plan, batch, length, segment_length, heads)
+
+
+@entry_point
+@triton.jit(do_not_specialize=["T", "N"])
+def varlen_positions(
+    plan: tl.tensor, T: tl.tensor, N: tl.tensor, positions: tl.tensor, TILE: tl.constexpr
+) -> None:
+    t, bounds = tl.program_id(0) * TILE + tl.arange(0, TILE), plan + _RANGES + 2
+    n, candidates = tl.zeros_like(t), N
+    while candidates > 1:  # a binary search for each token's sequence
+        half = candidates // 2
+        n, candidates = tl.where(tl.load(bounds + n + half) <= t, n + half, n), candidates - half
+    found = tl.where(t < tl.load(plan + _COVERED), t - tl.load(bounds + n), _UNCOVERED_POSITION)
+    tl.store(positions + t, tl.where(tl.load(plan + _BAD) != 0, BAD_POSITION, found), t < T)
+
+
+def positions_of(cu_seqlens: Tensor, length: int) -> Tensor:
+    """Each token's position in its sequence. Those that are in none get a negative one."""
+    positions, tile = cu_seqlens.new_empty(length, dtype=torch.int32), 256
+    plan = _make_plan(cu_seqlens, length, length)
+    varlen_positions[(cdiv(length, tile),)](plan, length, len(cu_seqlens) - 1, positions, TILE=tile)
+    return positions
 
 
 @entry_point

@@ -1,128 +1,150 @@
-"""The delta rule's chunked backward pass, in the terms of `wy` and `chunk_fwd`.
+"""The gradients of q, k and the gates, for all chunks at once, in the terms of `wy` and `scans`.
 
-`delta_chunk_bwd_state` scans backward in time with G, the gradient of S, held transposed:
-
-    dV = Mᵀ (tail · β K G) + (A M)ᵀ dO
-    G ← total · G + Qᵀ (scale · lead · dO) − Kᵀ (lead · dV)
-
-`delta_chunk_bwd` then takes all chunks at once, each with its own S and G. With
-P = scale · decay · tril(dO Eᵀ) β, and W = decay · (dV Eᵀ) β below the diagonal:
+Each chunk has its own S and G. With P = scale · decay · tril(dO Eᵀ) β, and W = decay · (dV Eᵀ) β
+below the diagonal:
 
     dQ = scale · lead · dO Sᵀ + P K
     dK = tail · β E Gᵀ − lead · dV Sᵀ + Pᵀ Q − (W + Wᵀ) K
 
-It computes Pᵀ and Wᵀ afresh, because Triton up to 3.7.0 can miscompile a transposed result of a dot
-on Hopper.
+Pᵀ and Wᵀ are computed afresh, because Triton up to 3.7.0 can miscompile a transposed result of a
+dot on Hopper. One program takes the value heads that share q and k. It adds up their gradients,
+and then goes back through qk_l2norm while they are still in L2.
 
 Beta scales every term that its token writes, and a token's decay every term that was written
 before it and is read at or after it. Their gradients are sums of those terms, so nothing cancels
-across chunks. Each block of key columns finds partial sums, which `delta_gates_bwd` adds up.
+across chunks. `delta_gates_bwd` adds up the partial sums that each token has of them.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from safeops_kernels.common.gate import decay_between
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.common.primitives import dot, narrow
-from safeops_kernels.common.state_io import load_state, nth_state, store_state
-from safeops_kernels.common.tile_io import Tokens, head_of, load_tile, store_tile, tile_view
-from safeops_kernels.common.varlen import find_chunk, find_sequence
+from safeops_kernels.common.primitives import INTERPRETED, dot, narrow
+from safeops_kernels.common.tile_io import Tokens, head_of
+from safeops_kernels.common.varlen import find_chunk
 from safeops_kernels.delta import wy
-from safeops_kernels.delta.chunk_fwd import load_gate, slots_view, update_state
 
-# For each token, three partial sums of terms: those that its own decay and all earlier ones scale,
-# those that only later ones do, and those that its beta does, without that factor.
-PARTIALS = tl.constexpr(3)
-_READ, _WRITTEN, _D_BETA = map(tl.constexpr, range(3))
+# For each token, four partial sums of terms:
+PARTIALS = tl.constexpr(5)
+_READ_WITHIN = tl.constexpr(4)
+_READ = tl.constexpr(0)  # what it reads, less what its chunk reads of its write
+_BEYOND = tl.constexpr(1)  # what later chunks read of its write, without the factor of its beta
+_WITHIN = tl.constexpr(2)  # the same for its own chunk
+_SPANNING = tl.constexpr(3)  # only the first entry: what passes the whole chunk
 
 
-# fmt: off
-@entry_point
-@triton.jit(do_not_specialize=wy.CHUNK_SIZES)
-def delta_chunk_bwd_state(
-    plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
-    qs: Tokens, ks: Tokens, dos: Tokens, dvs: Tokens, gates: tl.tensor, matrices: tl.tensor,
-    d_final: tl.tensor, d_initial: tl.tensor,  # either may be absent
-    d_states: tl.tensor,  # for Gᵀ at each chunk's end
-    scale: tl.float32, SHAPE: tl.constexpr, C: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr, TMA: tl.constexpr,
-) -> None:
-    # fmt: on
-    blocks: tl.constexpr = (SHAPE.V + BLOCK_V - 1) // BLOCK_V
-    SIZE: tl.constexpr = SHAPE.K * SHAPE.columns
-    head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    sequence, h, column = find_sequence(plan, T, head // H, C), head % H, block * BLOCK_V
-    b, i, j = sequence.b, tl.arange(0, BLOCK_K), column + tl.arange(0, BLOCK_V)
-    G = load_state(nth_state(d_final, head, SIZE), j, i, SHAPE, True)
+class Chunk(NamedTuple):
+    """One chunk of one value head."""
 
-    if sequence.length > 0:
-        q_view = tile_view(head_of(qs, b, h // group, SHAPE.K), sequence, C, BLOCK_K, TMA)
-        k_view = tile_view(head_of(ks, b, h // group, SHAPE.K), sequence, C, BLOCK_K, TMA)
-        do_view = tile_view(head_of(dos, b, h, SHAPE.V), sequence, C, BLOCK_V, TMA)
-        dv_view = tile_view(head_of(dvs, b, h, SHAPE.V), sequence, C, BLOCK_V, TMA)
-        count, first = tl.cdiv(sequence.length, C), h.to(tl.int64) * chunks + sequence.first_chunk
-        gate_view = slots_view(gates, first, count, wy.GATES, 1, C, TMA)
-        matrix_view = slots_view(matrices, first, count, 2 * C, C, C, TMA)
-        for step in tl.range(count, num_stages=STAGES):
-            n = count - 1 - step
-            q, k = load_tile(q_view, n * C, 0), load_tile(k_view, n * C, 0)
-            do = tl.trans(load_tile(do_view, n * C, column))
-            M, AM = load_tile(matrix_view, 2 * n * C, 0), load_tile(matrix_view, (2 * n + 1) * C, 0)
-            after, lead = narrow(G, k.dtype), load_gate(gate_view, n, wy.LEAD)
-            tl.store(wy.matrix_at(d_states, (first + n) * blocks + block, BLOCK_V, BLOCK_K), after)
+    b: Any
+    h: Any
+    first: Any  # its first token, in the row
+    count: Any  # of its tokens, or more
+    slot: Any
+    gates: Any
 
-            dE = narrow(dot(after, tl.trans(k)) * load_gate(gate_view, n, wy.WRITE), k.dtype)
-            dv = dot(dE, M, dot(do, AM) * wy.unit_of(load_gate(gate_view, n, wy.BETA), k.dtype))
-            erased = narrow(dv * -lead, k.dtype)
-            G = update_state(G, gates, first + n, do.to(tl.float32) * (lead * scale), q)
-            G = dot(erased, k, G)
-            store_tile(dv_view, n * C, column, tl.trans(narrow(dv, k.dtype)))
-    store_state(nth_state(d_initial, head, SIZE), j, i, SHAPE, True, G)
+
+@triton.jit
+def _tile(
+    xs: Tokens,
+    chunk: Chunk,
+    h: tl.tensor,
+    column: tl.tensor,
+    D: tl.constexpr,
+    C: tl.constexpr,
+    N: tl.constexpr,
+) -> tl.tuple:
+    """The pointers to a tile of head h, which is D wide, and their mask."""
+    start, _, width = head_of(xs, chunk.b, h, D)
+    stride = xs.time_stride
+    c, d = tl.arange(0, C)[:, None], tl.arange(0, N)[None, :]
+    inside = c < chunk.count
+    if D % N != 0:
+        inside &= d < width - column
+    return start + (chunk.first.to(tl.int64) * stride + column) + (c * stride + d), inside
 
 
 @triton.jit
 def _load(
-    head: tl.tuple, chunk: tl.tuple, column: tl.tensor, C: tl.constexpr, N: tl.constexpr
-) -> tl.tensor:
-    sequence, t = chunk
-    return load_tile(tile_view(head, sequence, C, N, False), t, column)
-
-
-@triton.jit
-def _store(head: tl.tuple, chunk: tl.tuple, column: tl.tensor, x: tl.tensor) -> None:
-    sequence, t = chunk
-    store_tile(tile_view(head, sequence, x.shape[0], x.shape[1], False), t, column, x)
-
-
-@triton.jit
-def _load_state_block(
-    state: tl.tensor,
-    row: tl.tensor,
+    xs: Tokens,
+    chunk: Chunk,
+    h: tl.tensor,
     column: tl.tensor,
-    PADDED: tl.constexpr,
-    M: tl.constexpr,
+    D: tl.constexpr,
+    C: tl.constexpr,
     N: tl.constexpr,
 ) -> tl.tensor:
-    rows = row + tl.arange(0, M)[:, None]
-    at = state + (rows * PADDED.K + column + tl.arange(0, N)[None, :])
-    return tl.load(at) if PADDED.V % M == 0 else tl.load(at, rows < PADDED.V, 0.0)
+    pointers, inside = _tile(xs, chunk, h, column, D, C, N)
+    return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
-def _scores(
-    x: tl.tuple, y: tl.tuple, chunk: tl.tuple, V: tl.constexpr, C: tl.constexpr, N: tl.constexpr
+def _gate(chunk: Chunk, GATE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    return tl.load(wy.gate_at(chunk.gates, chunk.slot, GATE, C) + tl.arange(0, C))
+
+
+@triton.jit
+def _keys(
+    xs: Tokens,
+    chunk: Chunk,
+    h: tl.tensor,
+    column: tl.tensor,
+    NORM: tl.constexpr,
+    TILES: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """X Yᵀ. If V is one block, the compiler reuses the tiles that are already on chip."""
-    total = tl.zeros([C, C], tl.float32)
-    for column in tl.range(0, V, N, num_stages=1):
-        total = dot(_load(x, chunk, column, C, N), tl.trans(_load(y, chunk, column, C, N)), total)
-    return total
+    """A tile of q or k. `_fold` is what is left of its norm."""
+    x = _load(xs, chunk, h, column, TILES.K, TILES.C, WIDTH)
+    if TILES.normalizes:
+        x = (x * _gate(chunk, NORM, TILES.C)[:, None]).to(x.dtype)
+    return x
 
 
 @triton.jit
-def _partial_at(sums: tl.tensor, part: tl.tensor, KIND: tl.constexpr, c: tl.tensor) -> tl.tensor:
-    return sums + (part * PARTIALS + KIND) * c.shape[0] + c
+def _fold(chunk: Chunk, NORM: tl.constexpr, TILES: tl.constexpr) -> tl.tensor:
+    C: tl.constexpr = TILES.C
+    fold = tl.full([C], 1, tl.float32)
+    if TILES.l2norm and not TILES.normalizes:
+        fold = _gate(chunk, NORM, TILES.C).to(tl.float32)
+    return fold
+
+
+@triton.jit
+def _values(
+    held: tl.tuple, sources: tl.tuple, chunk: Chunk, column: tl.tensor, TILES: tl.constexpr
+) -> tl.tuple:
+    """Tiles of dO, dV and E. If V is one block, they are `held` on chip throughout."""
+    if held is None:
+        do = _load(sources[0], chunk, chunk.h, column, TILES.V, TILES.C, TILES.BLOCK_V)
+        dv = _load(sources[1], chunk, chunk.h, column, TILES.V, TILES.C, TILES.BLOCK_V)
+        held = do, dv, _load(sources[2], chunk, chunk.h, column, TILES.V, TILES.C, TILES.BLOCK_V)
+    return held
+
+
+@triton.jit
+def _state_block(
+    states: tl.tensor, chunk: Chunk, row: tl.tensor, column: tl.tensor, TILES: tl.constexpr
+) -> tl.tensor:
+    ROWS: tl.constexpr = TILES.state_rows
+    rows, columns = tl.arange(0, TILES.BLOCK_V)[:, None], tl.arange(0, TILES.BLOCK_K)[None, :]
+    states += (chunk.slot * ROWS + row) * TILES.state_columns + column
+    at = states + (rows * TILES.state_columns + columns)
+    return tl.load(at) if ROWS % TILES.BLOCK_V == 0 else tl.load(at, rows < ROWS - row, 0.0)
+
+
+@triton.jit
+def _add(target: tl.tuple, x: tl.tensor, is_first: tl.tensor) -> None:
+    """Only this program writes there, so the order is fixed. An atomic spares waiting for a load."""
+    at, inside = target
+    if is_first:
+        tl.store(at, x, inside)
+    elif INTERPRETED:  # whose atomics don't take bfloat16
+        tl.store(at, narrow(tl.load(at, inside).to(tl.float32) + x.to(tl.float32), x.dtype), inside)
+    else:
+        tl.atomic_add(at, x, inside, sem="relaxed")
 
 
 @triton.jit
@@ -131,82 +153,193 @@ def _after(x: tl.tensor, earlier: tl.tensor) -> tl.tensor:
     return x + 0 * earlier
 
 
+@triton.jit
+def _scores(
+    held: tl.tuple,
+    sources: tl.tuple,
+    chunk: Chunk,
+    X: tl.constexpr,
+    Y: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tensor:
+    """X Yᵀ, for two of dO, dV and E."""
+    C: tl.constexpr = TILES.C
+    total = tl.zeros([C, C], tl.float32)
+    for column in tl.range(0, TILES.V, TILES.BLOCK_V, num_stages=1):
+        tiles = _values(held, sources, chunk, column, TILES)
+        total = dot(tiles[X], tl.trans(tiles[Y]), total)
+    return total
+
+
+# fmt: off
+@triton.jit
+def _within_chunk(
+    held: tl.tuple, sources: tl.tuple, q: tl.tensor, k: tl.tensor, chunk: Chunk, zero: tl.tensor,
+    sums: tl.tensor, scale: tl.tensor, TILES: tl.constexpr,
+) -> tl.tuple:
+    # fmt: on
+    """P, Pᵀ and −(W + Wᵀ), with the norms of both their tokens. It stores their terms' sums."""
+    C: tl.constexpr = TILES.C
+    dtype: tl.constexpr = q.dtype
+    c = tl.arange(0, C)
+    writer, reader = (zero + c)[:, None], c[None, :]
+    g, k_fold = _gate(chunk, wy.LOG_LEAD, C), _fold(chunk, wy.K_NORM, TILES)
+    write = (_gate(chunk, wy.BETA, C).to(tl.float32) * k_fold)[:, None]
+    decay = decay_between(g[:, None], g[None, :], writer <= reader)
+
+    PT = _scores(held, sources, chunk, 2, 0, TILES) * decay
+    PT *= scale * _fold(chunk, wy.Q_NORM, TILES)[None, :]
+    terms = PT * dot(k, tl.trans(q))
+    PT = narrow(PT * write, dtype)
+    WT = tl.where(writer == reader, 0.0, _scores(held, sources, chunk, 2, 1, TILES) * decay)
+    WT *= -k_fold[None, :]
+    terms += WT * dot(k, tl.trans(k))
+    WT *= write
+    within = k_fold * tl.sum(terms, 1)
+    terms = tl.where(writer == reader, 0.0, terms * write)
+    written, read = tl.sum(terms, 1), tl.sum(terms, 0)
+    tl.store(sums + _WITHIN * C, within)
+    tl.store(sums + _READ_WITHIN * C, read)
+
+    identity = narrow(tl.where(writer == reader, 1.0, 0.0), dtype)
+    P = narrow(dot(identity, tl.trans(PT)), dtype)
+    return P, PT, narrow(dot(identity, tl.trans(narrow(WT, dtype)), WT), dtype), -written
+
+
+@triton.jit
+def _through_norm(
+    xs: Tokens, dxs: Tokens, chunk: Chunk, heads: tl.tuple, NORM: tl.constexpr, TILES: tl.constexpr
+) -> None:
+    """dx has the norm's factor, unless the tiles were normalised. Take away its part along x."""
+    x = _load(xs, chunk, heads[0], 0, TILES.K, TILES.C, TILES.state_columns).to(tl.float32)
+    at, inside = _tile(dxs, chunk, heads[1], 0, TILES.K, TILES.C, TILES.state_columns)
+    dx = tl.load(at, inside, 0.0, cache_modifier=".cg").to(tl.float32)
+    norm = _gate(chunk, NORM, TILES.C).to(tl.float32)
+    dx -= x * (tl.sum(dx * x, 1) * norm * norm)[:, None]
+    if TILES.normalizes:
+        dx *= norm[:, None]
+    tl.store(at, narrow(dx, dxs.data.dtype.element_ty), inside)
+
+
+@triton.jit
+def _prefetch(at: tl.tensor) -> None:
+    """Have L2 fetch the lines at these addresses."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], tl.int32, False, 1)
+
+
+class Tiles(NamedTuple):
+    """`delta_chunk_bwd`'s compile-time options."""
+
+    K: int
+    V: int
+    C: int
+    BLOCK_K: int
+    BLOCK_V: int
+    state_rows: int  # V and K, padded as the scans stored the states
+    state_columns: int
+    l2norm: bool
+    normalizes: bool  # as in `scans.Tiles`
+    prefetch: int
+
+
 # fmt: off
 @entry_point
-@triton.jit(do_not_specialize=wy.CHUNK_SIZES)
+@triton.jit(do_not_specialize=[*wy.CHUNK_SIZES, "members"])
 def delta_chunk_bwd(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
+    members: tl.tensor,  # the value heads that one program takes, which share q and k
     qs: Tokens, ks: Tokens, dos: Tokens, es: Tokens, dvs: Tokens, gates: tl.tensor,
-    states: tl.tensor, d_states: tl.tensor,  # [slots, PADDED.V, PADDED.K]
-    dqs: Tokens, dks: Tokens,  # one head for each value head
-    partials: tl.tensor,  # [slots, blocks, PARTIALS, C] to fill
-    scale: tl.float32, PADDED: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    states: tl.tensor, d_states: tl.tensor,
+    dqs: Tokens, dks: Tokens,  # one head for each program's members
+    partials: tl.tensor,  # [slots, PARTIALS, C] to fill
+    scale: tl.float32, TILES: tl.constexpr,
 ) -> None:
     # fmt: on
-    blocks: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    program, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    number, h, key = program // H, program % H, block * BLOCK_K
+    C: tl.constexpr = TILES.C
+    K: tl.constexpr = TILES.K
+    BLOCK_K: tl.constexpr = TILES.BLOCK_K
+    WHOLE_K: tl.constexpr = TILES.state_columns
+    number, team = tl.program_id(0) // (H // members), tl.program_id(0) % (H // members)
     sequence, t = find_chunk(plan, T, N, number, C)
     if t >= sequence.length:
         return
-    dtype: tl.constexpr = es.data.dtype.element_ty
-    b, slot, c, at = sequence.b, h.to(tl.int64) * chunks + number, tl.arange(0, C), (sequence, t)
-    do, e, dv = head_of(dos, b, h, V), head_of(es, b, h, V), head_of(dvs, b, h, V)
-    size: tl.constexpr = PADDED.V * PADDED.K
-    states, d_states = states + slot * size, d_states + slot * size
-    g, total = tl.load(wy.gate_at(gates, slot, wy.LOG_LEAD, C)), wy.load_log_total(gates, slot, C)
-    beta = tl.load(wy.gate_at(gates, slot, wy.BETA, C)).to(tl.float32)
-    lead = tl.load(wy.gate_at(gates, slot, wy.LEAD, C)).to(tl.float32)
-    tail = tl.exp2((total - g).to(tl.float32))
-    q = _load(head_of(qs, b, h // group, K), at, key, C, BLOCK_K)
-    k = _load(head_of(ks, b, h // group, K), at, key, C, BLOCK_K)
+    b, first, count = sequence.b, sequence.start + t, sequence.length - t
+    sources, c = (dos, dvs, es), tl.arange(0, C)
+    for member in tl.range(members, disable_licm=True):
+        h = team * members + tl.cast(member, tl.int32)
+        # The compiler doesn't know that this is 0. So it can't hoist what would then spill.
+        zero = h // H
+        chunk = Chunk(b, h, first, count + zero, h.to(tl.int64) * chunks + number, gates)
+        held = None
+        if TILES.V <= TILES.BLOCK_V:
+            held = _values(None, sources, chunk, 0, TILES)
+        whole_q = _keys(qs, chunk, h // group, 0, wy.Q_NORM, TILES, WHOLE_K)
+        whole_k = _keys(ks, chunk, h // group, 0, wy.K_NORM, TILES, WHOLE_K)
+        SIZE: tl.constexpr = TILES.state_rows * TILES.state_columns
+        lines = tl.arange(0, SIZE // 64) * 64
+        if TILES.prefetch & 1:
+            _prefetch(states + chunk.slot * SIZE + lines)
+            _prefetch(d_states + chunk.slot * SIZE + lines)
+        sums = partials + chunk.slot * (PARTIALS * C) + c
+        P, PT, W, read = _within_chunk(
+            held, sources, whole_q, whole_k, chunk, zero, sums, scale, TILES
+        )
+        if TILES.prefetch & 2:
+            later, h2 = number, h + 1
+            if member == members - 1:
+                ahead = tl.minimum(tl.program_id(0) + 264, tl.num_programs(0) - 1)
+                later, h2 = ahead // (H // members), ahead % (H // members) * members
+            s2, t2 = find_chunk(plan, T, N, later, C)
+            ln = tl.arange(0, 128)
+            tt = (s2.start + t2 + ln // 2).to(tl.int64)
+            for z in tl.static_range(3):
+                _prefetch(head_of(sources[z], s2.b, h2, 128)[0] + tt * sources[z].time_stride + ln % 2 * 64)
+            _prefetch(head_of(qs, s2.b, h2 // group, 128)[0] + tt * qs.time_stride + ln % 2 * 64)
+            _prefetch(head_of(ks, s2.b, h2 // group, 128)[0] + tt * ks.time_stride + ln % 2 * 64)
+            _prefetch(wy.gate_at(gates, h2.to(tl.int64) * chunks + later, 0, C) + ln % 16 * 32)
 
-    # The inter-chunk terms, which pass through a state.
-    dq, spanning = tl.zeros([C, BLOCK_K], tl.float32), 0.0
-    erased, dk = dq, dq
-    for column in tl.range(0, V, BLOCK_V, num_stages=1):
-        x, y = _load(do, at, column, C, BLOCK_V), _load(dv, at, column, C, BLOCK_V)
-        z = _load(e, at, column, C, BLOCK_V)
-        S = _load_state_block(states, column, key, PADDED, BLOCK_V, BLOCK_K)
-        G = _load_state_block(d_states, column, key, PADDED, BLOCK_V, BLOCK_K)
-        spanning += tl.sum(S.to(tl.float32) * G.to(tl.float32))
-        dq, erased, dk = dot(x, S, dq), dot(y, S, erased), dot(z, G, dk)
-    written = tail * tl.sum(dk * k.to(tl.float32), 1)
-    read = lead * (scale * tl.sum(dq * q.to(tl.float32), 1) - tl.sum(erased * k.to(tl.float32), 1))
-    lead, tail = _after(lead, read), _after(tail, written)
-    dq, dk = dq * (lead * scale)[:, None], dk * (tail * beta)[:, None] - erased * lead[:, None]
-    read += tl.where(c == C - 1, spanning * tl.exp2(total.to(tl.float32)), 0.0)
+        g, log_total = _gate(chunk, wy.LOG_LEAD, C), wy.load_log_total(gates, chunk.slot, C)
+        by_q, by_k = _gate(chunk, wy.READ, C).to(tl.float32), _gate(chunk, wy.ERASE, C).to(tl.float32)
+        write = _gate(chunk, wy.WRITE, C).to(tl.float32)
+        beyond = tl.zeros([C], tl.float32)
+        spanning = tl.zeros([BLOCK_K], tl.float32) if TILES.prefetch & 4 else 0.0
+        for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
+            q = _keys(qs, chunk, h // group, key, wy.Q_NORM, TILES, BLOCK_K)
+            k = _keys(ks, chunk, h // group, key, wy.K_NORM, TILES, BLOCK_K)
+            dq = tl.zeros([C, BLOCK_K], tl.float32)
+            erased, dk = dq, dq
+            for column in tl.range(0, TILES.V, TILES.BLOCK_V, num_stages=1):
+                do, dv, e = _values(held, sources, chunk, column, TILES)
+                S = _state_block(states, chunk, column, key, TILES)
+                G = _state_block(d_states, chunk, column, key, TILES)
+                if TILES.prefetch & 4:
+                    spanning += wy.diagonal(dot(tl.trans(S), G))
+                elif not TILES.prefetch & 8:
+                    spanning += tl.sum(S.to(tl.float32) * G.to(tl.float32))
+                dq, erased, dk = dot(do, S, dq), dot(dv, S, erased), dot(e, G, dk)
+            beyond += tl.sum(dk * k.to(tl.float32), 1)
+            read += by_k * tl.sum(erased * k.to(tl.float32), 1)
+            read += by_q * tl.sum(dq * q.to(tl.float32), 1)
+            dk = dk * _after(write, beyond)[:, None] + erased * _after(by_k, read)[:, None]
+            dq = narrow(dot(P, k, dq * _after(by_q, read)[:, None]), q.dtype)
+            dk = narrow(dot(W, k, dot(PT, q, dk)), q.dtype)
+            _add(_tile(dqs, chunk, team, key, TILES.K, C, BLOCK_K), dq, member == 0)
+            _add(_tile(dks, chunk, team, key, TILES.K, C, BLOCK_K), dk, member == 0)
 
-    # The intra-chunk terms, with a row for each token that reads.
-    own = c[:, None] == c[None, :]
-    weights = decay_between(g[None, :], g[:, None], c[None, :] <= c[:, None]) * beta[None, :]
-    P = _scores(do, e, at, V, C, BLOCK_V) * weights
-    dq = narrow(dot(narrow(P * scale, dtype), k, dq), dtype)
-    W = tl.where(own, 0.0, _scores(dv, e, at, V, C, BLOCK_V) * -weights)
-    dk = dot(narrow(W, dtype), k, dk)
+        tail = tl.exp2((log_total - g).to(tl.float32)) * _fold(chunk, wy.K_NORM, TILES)
+        tl.store(sums + _READ * C, read)
+        tl.store(sums + _BEYOND * C, beyond * tail)
+        if TILES.prefetch & 4:
+            spanning = tl.sum(spanning)
+        tl.store(sums + _SPANNING * C, spanning * tl.exp2(log_total.to(tl.float32)), c == 0)
+        tl.debug_barrier()  # all of this member's gradients are written
 
-    # The same terms, with a row for each token that writes.
-    g = _after(g, read)
-    weights = decay_between(g[:, None], g[None, :], c[:, None] <= c[None, :])
-    P = _scores(e, do, at, V, C, BLOCK_V) * weights
-    terms = P * dot(k, tl.trans(q)) * scale
-    dk = dot(narrow(P * (beta * scale)[:, None], dtype), q, dk)
-    W = tl.where(own, 0.0, _scores(e, dv, at, V, C, BLOCK_V) * -weights)
-    terms += W * dot(k, tl.trans(k))
-    dk = dot(narrow(W * beta[:, None], dtype), k, dk)
-    d_beta = written + tl.sum(terms, 1)
-    terms = tl.where(own, 0.0, terms)
-    read -= beta * tl.sum(terms, 1)
-    read += tl.sum(terms * beta[:, None], 0)
-
-    # Stores come last: after one, the compiler would load each tile again.
-    part = slot * blocks + block
-    tl.store(_partial_at(partials, part, _WRITTEN, c), written * beta)
-    tl.store(_partial_at(partials, part, _D_BETA, c), d_beta)
-    tl.store(_partial_at(partials, part, _READ, c), read)
-    _store(head_of(dqs, b, h, K), at, key, dq)
-    _store(head_of(dks, b, h, K), at, key, narrow(dk, dtype))
+    if TILES.l2norm and not TILES.prefetch & 16:
+        h = team * members
+        chunk = Chunk(b, h, first, count, h.to(tl.int64) * chunks + number, gates)
+        _through_norm(qs, dqs, chunk, (h // group, team), wy.Q_NORM, TILES)
+        _through_norm(ks, dks, chunk, (h // group, team), wy.K_NORM, TILES)
 
 
 # fmt: off
@@ -214,23 +347,22 @@ def delta_chunk_bwd(
 @triton.jit(do_not_specialize=wy.CHUNK_SIZES)
 def delta_gates_bwd(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
-    partials: tl.tensor,
+    gates: tl.tensor, partials: tl.tensor,
     d_log_decay: tl.tensor, d_beta: tl.tensor,  # [B, H, T] to fill
-    C: tl.constexpr, BLOCKS: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     # fmt: on
     number, h = tl.program_id(0) // H, tl.program_id(0) % H
     sequence, t = find_chunk(plan, T, N, number, C)
-    if t < sequence.length:
-        c, read = tl.arange(0, C), tl.zeros([C], tl.float32)
-        written, weighed = read, read
-        for block in tl.static_range(BLOCKS):
-            part = (h.to(tl.int64) * chunks + number) * BLOCKS + block
-            read += tl.load(_partial_at(partials, part, _READ, C - 1 - c))
-            written += tl.load(_partial_at(partials, part, _WRITTEN, c - 1), c > 0, 0.0)
-            weighed += tl.load(_partial_at(partials, part, _D_BETA, c))
-        spanned = tl.flip(tl.cumsum(read, 0), 0) + tl.cumsum(written, 0)
-        offset = (sequence.b.to(tl.int64) * H + h) * T + sequence.start + t + c
-        live = c < sequence.length - t
-        tl.store(d_log_decay + offset, spanned, live)
-        tl.store(d_beta + offset, weighed, live)
+    if t >= sequence.length:
+        return
+    slot, c = h.to(tl.int64) * chunks + number, tl.arange(0, C)
+    sums, betas = partials + slot * (PARTIALS * C), wy.gate_at(gates, slot, wy.BETA, C)
+    read = tl.load(sums + _READ * C + C - 1 - c) + tl.load(sums + _READ_WITHIN * C + C - 1 - c)
+    read = tl.flip(tl.cumsum(read, 0), 0)
+    written = tl.load(sums + _BEYOND * C + c - 1, c > 0, 0.0)
+    written = tl.cumsum(written * tl.load(betas + c - 1, c > 0, 0.0).to(tl.float32), 0)
+    offset = (sequence.b.to(tl.int64) * H + h) * T + sequence.start + t + c
+    live = c < sequence.length - t
+    tl.store(d_log_decay + offset, read + written + tl.load(sums + _SPANNING * C), live)
+    tl.store(d_beta + offset, tl.load(sums + _BEYOND * C + c) + tl.load(sums + _WITHIN * C + c), live)

@@ -1,8 +1,9 @@
-"""The delta rule's tile sizes, from a fixed table, and the size of its WY buffer.
+"""The delta rule's tile sizes, from a fixed table; where to split time; the size of its WY buffer.
 
 This file imports without Triton, because a graph sizes that buffer without knowing the GPU.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor
 from safeops_kernels.common.hardware import Hardware, cdiv, next_power_of_2
 
 NARROWEST_BLOCK_V = 16
-GATES = 4  # numbers that the WY buffer holds for each token
+GATES = 8  # numbers that the WY buffer holds for each token
+MOST_MEMBERS = 4
 
 
 class Scan(NamedTuple):
-    """For `delta_chunk_fwd` and `delta_chunk_bwd_state`."""
+    """For the kernels that carry a state through time."""
 
     block_v: int
     stages: int
@@ -27,6 +29,7 @@ class Blocks(NamedTuple):
 
     block_k: int
     block_v: int
+    prefetch: int = 0
 
 
 class Config(NamedTuple):
@@ -60,25 +63,89 @@ def block_k_for(key_dim: int) -> int:
     return max(64, next_power_of_2(key_dim))
 
 
-def choose(gpu: Hardware, dtype: torch.dtype, key_dim: int, value_dim: int, heads: int) -> Config:
-    """`heads` counts those of all sequences.
+def choose(gpu: Hardware, dtype: torch.dtype, key_dim: int) -> Config:
+    table = LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES
+    return table[dtype.itemsize, block_k_for(key_dim)]
 
-    Time can't be split as it is without beta, so only the state's width can fill the GPU.
+
+def members_of(group: int) -> int:
+    """How many of a GQA group's value heads one program of a chunk takes in turn."""
+    return max(count for count in range(1, MOST_MEMBERS + 1) if group % count == 0)
+
+
+class Job(NamedTuple):
+    """What a schedule depends on."""
+
+    dtype: torch.dtype
+    key_dim: int
+    value_dim: int
+    length: int
+    scans: int  # in one row of the batch: the heads, and in a backward pass twice as many
+    rows: int
+    packed: int  # the number of packed sequences, or 0
+    decays: bool
+
+
+class Schedule(NamedTuple):
+    scan: Scan
+    segment_length: int  # the whole length if time isn't split
+    parts: int = 1  # of each segment, in state passing
+
+
+# Times, in units of one chunk of a scan with the table's tiles.
+_WIDE_CHUNK = 1.7
+_SCAN_START = 4  # making descriptors, loading the state and filling the pipeline
+_MAPPED_CHUNK = 0.55  # a chunk of `delta_segment_map`
+_PASSING_LAUNCHES = 10
+_PASSING_STEP = 1.5  # a step of `delta_state_passing`
+_SPLIT_MARGIN = 1.1  # splitting also takes memory and host time, so it must win clearly
+_PART_CHUNKS, _MOST_PARTS = 32, 4
+
+
+@lru_cache(maxsize=4096)
+def schedule(gpu: Hardware, job: Job) -> Schedule:
+    """The quicker of two ways to fill the GPU: narrower states, or time split into segments.
+
+    The host doesn't know how long packed sequences are, so it allows for one that fills the row.
     """
-    row = dtype.itemsize, block_k_for(key_dim)
-    config = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[row]
-    if config.gradients == _LARGE and value_dim <= _SMALL.block_v:
-        config = config._replace(gradients=_SMALL)
-    width = config.scan.block_v
+    config, slots, scans = choose(gpu, job.dtype, job.key_dim), gpu.multiprocessors, job.scans
+    chunks, widest = cdiv(job.length, config.chunk), config.scan
+    in_16_bits = job.dtype.itemsize == 2
 
-    def fits(block_v: int) -> bool:
-        return heads * cdiv(value_dim, block_v) <= gpu.multiprocessors
+    def programs(scan: Scan) -> int:
+        return job.rows * scans * cdiv(job.value_dim, scan.block_v)
 
-    if gpu.fits_large_tiles and row == (2, 128) and value_dim > width and not fits(width):
-        return config._replace(scan=WIDE_SCAN)
-    while dtype.itemsize == 2 and width > NARROWEST_BLOCK_V and fits(width // 2):
-        width //= 2
-    return config._replace(scan=config.scan._replace(block_v=width))
+    def fits(scan: Scan) -> bool:
+        return programs(scan) * max(job.packed, 1) <= slots
+
+    if gpu.fits_large_tiles and in_16_bits and block_k_for(job.key_dim) == 128:
+        widest = WIDE_SCAN if job.value_dim > widest.block_v else widest
+    whole = config.scan if fits(config.scan) else widest
+    while in_16_bits and whole.block_v > NARROWEST_BLOCK_V:
+        if not fits(half := whole._replace(block_v=whole.block_v // 2)):
+            break
+        whole = half
+
+    def split(count: int) -> Schedule:
+        each = cdiv(chunks, count)
+        return Schedule(widest, each * config.chunk, min(cdiv(each, _PART_CHUNKS), _MOST_PARTS))
+
+    def time(count: int) -> float:
+        scan = whole if count == 1 else widest
+        each = chunks / count * (_WIDE_CHUNK if scan == WIDE_SCAN else 1) + _SCAN_START
+        if count == 1:
+            return cdiv(programs(scan), slots) * each
+        # Heads that decay spare about half of the maps' work.
+        columns = (job.value_dim + job.key_dim) / config.scan.block_v / (2 if job.decays else 1)
+        mapped = job.rows * scans * columns * chunks * (count - 1) / count / slots
+        parts = split(count).parts
+        passing = max(_MAPPED_CHUNK * mapped, chunks / count / parts) + _PASSING_LAUNCHES
+        passing += _PASSING_STEP * (count - 1) * parts
+        return (cdiv(programs(scan) * count, slots) * each + passing) * _SPLIT_MARGIN
+
+    most = min(chunks, slots // programs(widest))
+    count = min(sorted({1, max(most, 1), *(2**n for n in range(most.bit_length()))}), key=time)
+    return Schedule(whole, job.length) if count == 1 else split(count)
 
 
 def count_chunks(v: Tensor, packed: int, chunk: int) -> int:

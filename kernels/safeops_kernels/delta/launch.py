@@ -1,14 +1,14 @@
 """The forward and backward passes of the delta rule. Their kernels run in this order:
 
-    l2norm_fwd               with qk_l2norm
     varlen_plan              for packed sequences
     delta_wy_fwd             the WY (UT) transform of every chunk, unless the forward pass kept it
-    delta_chunk_fwd          the forward pass itself; or in the backward pass, each chunk's state
-    delta_chunk_bwd_state    the gradient of each chunk's state, and dv
+    delta_segment_map        if time is split, and then delta_state_passing
+    delta_chunk_fwd          the forward pass itself; or
+    delta_chunk_bwd_states   each chunk's state and its gradient, and dv
     delta_chunk_bwd          dq and dk, for all chunks at once
+    l2norm_gqa_bwd           only to finish the sum over a large GQA group
     delta_gates_bwd          the gradients of log_decay and beta
     varlen_fill              for packed sequences
-    l2norm_gqa_bwd           in the backward pass, with qk_l2norm or GQA
 
 A forward pass over a few tokens is fused_recurrent_fwd. No kernel uses atomics: every run gives the
 same bits.
@@ -17,17 +17,26 @@ same bits.
 import torch
 from torch import Tensor
 
-from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs, StateShape
-from safeops_kernels.common import l2norm, recurrent, varlen
-from safeops_kernels.common.hardware import cdiv
+from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs
+from safeops_kernels.common import hardware, l2norm, recurrent, varlen
+from safeops_kernels.common.hardware import next_power_of_2
 from safeops_kernels.common.launch import launcher
-from safeops_kernels.common.padding import honouring_status
-from safeops_kernels.common.primitives import ABSENT, or_absent
+from safeops_kernels.common.padding import gather_states, honouring_status
+from safeops_kernels.common.primitives import or_absent
 from safeops_kernels.common.state_io import row_arguments
-from safeops_kernels.common.tile_io import allocate, as_input, as_output, copy_back, read_qkv
+from safeops_kernels.common.tile_io import (
+    allocate,
+    as_input,
+    as_output,
+    copy_back,
+    read_qkv,
+    with_known_strides,
+)
 from safeops_kernels.delta import chunk_bwd, configs, wy
-from safeops_kernels.delta.chunk_bwd import PARTIALS
-from safeops_kernels.delta.chunk_fwd import delta_chunk_fwd, run_scan
+from safeops_kernels.delta.chunk_scan import delta_chunk_bwd_states, delta_chunk_fwd
+from safeops_kernels.delta.scans import tiles_for
+from safeops_kernels.delta.segments import count_segments
+from safeops_kernels.delta.state_passing import pass_states
 
 
 def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
@@ -35,30 +44,54 @@ def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
         honouring_status(_chunk_forward, inputs, outputs)
         return
     recurrent.forward(inputs, outputs)
-    if inputs.wy is not None:
+    if inputs.kept is not None:
         _fill_wy(inputs)  # for the backward pass, which always goes by chunks
 
 
 @launcher
 def _fill_wy(inputs: LinearInputs) -> None:
-    wy.transform(inputs, l2norm.forward(inputs, read_qkv(inputs)))
+    wy.transform(inputs, read_qkv(inputs))
+
+
+def _schedule(inputs: LinearInputs, directions: int) -> configs.Schedule:
+    (batch, length, heads, _), (K, V, _), v = inputs.v.shape, inputs.state_shape, inputs.v
+    decays = inputs.log_decay is not None
+    job = configs.Job(v.dtype, K, V, length, directions * heads, batch, inputs.packed, decays)
+    return configs.schedule(hardware.describe(v.device), job)
+
+
+def _scan_launch(chunked: wy.Chunked, schedule: configs.Schedule) -> tuple[int, dict[str, object]]:
+    """The programs for one direction, and the keywords of a kernel that scans segments."""
+    row, tiles = chunked.row, tiles_for(chunked, schedule.scan)
+    count = count_segments(row.batch, row.length, chunked.inputs.packed, schedule.segment_length)
+    return count * row.heads * tiles.blocks, chunked.arguments | {
+        "L": schedule.segment_length,
+        "R": schedule.parts,
+        "vs": chunked.tokens.v,
+        "matrices": chunked.matrices,
+        "TILES": tiles,
+        "num_warps": schedule.scan.warps,
+    }
 
 
 @launcher
 def _chunk_forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
-    chunked = wy.transform(inputs, l2norm.forward(inputs, read_qkv(inputs)))
-    out = as_output(outputs.out)
-    run_scan(
-        delta_chunk_fwd,
-        chunked,
-        vs=chunked.tokens.v,
+    chunked, schedule = wy.transform(inputs, read_qkv(inputs)), _schedule(inputs, 1)
+    initial, rows = or_absent(inputs.initial_state), row_arguments(inputs)
+    if inputs.state_rows is not None and schedule.segment_length < chunked.row.length:
+        # One segment would read a state while another overwrites it.
+        initial, rows["sources"] = gather_states(initial, inputs.state_rows.sources), None
+    (boundaries,) = pass_states(chunked, schedule, (chunked.tokens.v, initial))
+    out, (programs, arguments) = as_output(outputs.out), _scan_launch(chunked, schedule)
+    delta_chunk_fwd[(programs,)](
+        **arguments,
+        **rows,
         outs=out,
-        initial=or_absent(inputs.initial_state),
+        initial=initial,
+        boundaries=boundaries,
         final=or_absent(outputs.final_state),
-        states=None,
-        **row_arguments(inputs),
     )
-    varlen.fill_outputs(chunked.segments, inputs, outputs._replace(out=out.data))
+    varlen.fill_outputs(chunked.row, inputs, outputs._replace(out=out.data))
     copy_back(out, outputs.out)
 
 
@@ -83,56 +116,56 @@ def _chunk_backward(
     inputs: LinearInputs, d_out: Tensor, d_final: Tensor | None, gradients: LinearGradients
 ) -> None:
     """Both gates' gradients must be float32, and laid out in memory as [B, H, T]."""
-    given, do, shape = read_qkv(inputs), as_input(d_out), inputs.state_shape
-    chunked = wy.transform(inputs, l2norm.forward(inputs, given), reuse=True)
-    found, errors = l2norm.new_gradients(inputs, gradients), allocate(d_out)
-    config, slots = chunked.config, chunked.slots
+    given, do, (K, V, _) = read_qkv(inputs), as_input(d_out), inputs.state_shape
+    chunked, schedule = wy.transform(inputs, given, reuse=True), _schedule(inputs, 2)
+    initial, d_final = or_absent(inputs.initial_state), or_absent(d_final)
+    boundaries, d_boundaries = pass_states(chunked, schedule, (given.v, initial), (do, d_final))
 
-    # The two scans store every chunk's state and its gradient, padded to their whole tiles.
-    value_rows = cdiv(shape.V, config.scan.block_v) * config.scan.block_v
-    padded = StateShape(configs.block_k_for(shape.K), value_rows, value_rows)
-    states, d_states = (inputs.v.new_empty(slots, padded.V, padded.K) for _ in range(2))
-    run_scan(
-        delta_chunk_fwd,
-        chunked,
-        vs=given.v,
-        outs=errors,
-        initial=or_absent(inputs.initial_state),
-        final=ABSENT,
-        states=states,
-        **row_arguments(inputs),
-    )
-    run_scan(
-        chunk_bwd.delta_chunk_bwd_state,
-        chunked,
-        dos=do,
-        dvs=found.v,
-        d_final=or_absent(d_final),
+    slots, chunk, members = chunked.slots, chunked.config.chunk, configs.members_of(inputs.group)
+    found, errors = l2norm.new_gradients(gradients, inputs.group // members), allocate(d_out)
+    # The scans store every chunk's state and its gradient, padded to their whole tiles.
+    scan, blocks = tiles_for(chunked, schedule.scan), chunked.config.gradients
+    rows, columns = scan.blocks * scan.BLOCK_V, scan.BLOCK_K
+    states, d_states = (inputs.v.new_empty(slots, rows, columns) for _ in range(2))
+    shared = {"dos": do, "es": errors, "dvs": found.v, "states": states, "d_states": d_states}
+    programs, arguments = _scan_launch(chunked, schedule)
+    delta_chunk_bwd_states[(2 * programs,)](
+        **arguments,
+        **shared,
+        initial=initial,
+        boundaries=boundaries,
+        d_final=d_final,
+        d_boundaries=d_boundaries,
         d_initial=or_absent(gradients.initial_state),
-        d_states=d_states,
     )
 
-    blocks = cdiv(shape.K, config.gradients.block_k)
-    partials = d_out.new_empty(slots, blocks, PARTIALS.value, config.chunk, dtype=torch.float32)
-    chunk_bwd.delta_chunk_bwd[(slots * blocks,)](
-        **chunked.arguments,
-        dos=do,
-        es=errors,
-        dqs=found.q,
-        dks=found.k,
-        dvs=found.v,
-        states=states,
-        d_states=d_states,
+    partials = d_out.new_empty(slots, chunk_bwd.PARTIALS.value, chunk, dtype=torch.float32)
+    chunk_bwd.delta_chunk_bwd[(slots // members,)](
+        **with_known_strides(chunked.arguments | shared | {"dqs": found.q, "dks": found.k}),
+        members=members,
         partials=partials,
-        PADDED=padded,
-        K=shape.K,
-        V=shape.V,
-        BLOCK_K=config.gradients.block_k,
-        BLOCK_V=config.gradients.block_v,
+        scale=inputs.scale,
+        TILES=chunk_bwd.Tiles(
+            K=K,
+            V=V,
+            C=chunk,
+            BLOCK_K=blocks.block_k,
+            BLOCK_V=min(blocks.block_v, max(64, next_power_of_2(V))),
+            state_rows=rows,
+            state_columns=columns,
+            l2norm=inputs.qk_l2norm,
+            normalizes=scan.normalizes,
+            prefetch=blocks.prefetch,
+        ),
     )
-    d_gates = {"d_log_decay": gradients.log_decay, "d_beta": gradients.beta}
     chunk_bwd.delta_gates_bwd[(slots,)](
-        **chunked.sizes, **d_gates, partials=partials, BLOCKS=blocks, num_warps=1
+        **chunked.sizes,
+        gates=chunked.gates,
+        partials=partials,
+        d_log_decay=gradients.log_decay,
+        d_beta=gradients.beta,
+        C=chunk,
+        num_warps=1,
     )
-    varlen.fill_gradients(chunked.segments, found, gradients)
-    l2norm.backward(inputs, given, found, gradients)
+    varlen.fill_gradients(chunked.row, found, gradients)
+    l2norm.backward(None, found, gradients)

@@ -20,8 +20,9 @@ import triton
 import triton.language as tl
 
 from safeops_kernels.common import state_io
+from safeops_kernels.common.l2norm import normalized, norms_at
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.common.primitives import dot, first_column, narrow, only_if
+from safeops_kernels.common.primitives import dot, first_column, given, narrow, only_if
 from safeops_kernels.common.tile_io import Tokens, head_of, load_tile, store_tile, tile_view
 from safeops_kernels.common.varlen import SEGMENT_SIZES, find_segment, span_of
 from safeops_kernels.linear.decay import (
@@ -104,6 +105,7 @@ def linear_chunk_fwd(
     targets: tl.tensor,
     decays: tl.tensor,  # from `decay.cumsum`, or None
     denominators: tl.tensor,  # [B, H, T] to fill, or None not to normalize
+    norms: tl.tensor,  # see `l2norm`; to fill unless it is absent, or None without qk_l2norm
     scale: tl.float32,
     eps: tl.float32,
     group: tl.tensor,  # GQA: value heads for each head of q and k
@@ -143,6 +145,15 @@ def linear_chunk_fwd(
                 t = tl.cast(n, tl.int32) * C
                 q, k = load_tile(q_view, t, 0), load_tile(k_view, t, 0)
                 v = load_tile(v_view, t, column)
+                if norms is not None:
+                    q, q_norms = normalized(q)
+                    k, k_norms = normalized(k)
+                    at = norms_at(norms, b * (H // group) + h // group, T, 0) + span.start + t + c
+                    keeps = only_if(
+                        given(norms) & (column == 0) & (h % group == 0), c < span.length - t
+                    )
+                    tl.store(at, q_norms, keeps)
+                    tl.store(at + T, k_norms, keeps)
                 decay = None
                 if decays is not None:
                     decay = load_decay(decays, span, t, False, C)
@@ -153,8 +164,8 @@ def linear_chunk_fwd(
                 if denominators is not None:
                     live = t + c < span.length
                     denominator = scale * tl.sum(_output(q, Z, A, ones, decay), 1) + eps
-                    at = denominators + span.offset + t + c
-                    tl.store(at, denominator, only_if(column == 0, live))
+                    place = denominators + span.offset + t + c
+                    tl.store(place, denominator, only_if(column == 0, live))
                     factor = (scale / tl.where(live, denominator, 1.0))[:, None]
                 o = _output(q, S, A, v, decay) * factor
                 store_tile(o_view, t, column, narrow(o, v.dtype))

@@ -1,7 +1,7 @@
 """The forward and backward passes of linear attention. Their kernels run in this order:
 
     varlen_plan              for packed sequences, finds each segment's spans
-    l2norm_fwd               with qk_l2norm
+    l2norm_fwd               only if the backward pass needs norms that the forward one didn't find
     linear_normalize_bwd     in the backward pass, with normalize
     linear_decay_cumsum      with log_decay
     linear_segment_state     if time is split, and then linear_state_passing
@@ -36,8 +36,15 @@ SMALLEST_DIVISOR = 2.0**-40
 def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
     if recurrent.suits(inputs):
         recurrent.forward(inputs, outputs)
+        if inputs.kept is not None:
+            _keep_norms(inputs)  # for the backward pass, which always goes by chunks
     else:
         honouring_status(_chunk_forward, inputs, outputs)
+
+
+@launcher
+def _keep_norms(inputs: LinearInputs) -> None:
+    l2norm.find_norms(read_qkv(inputs), l2norm.kept_norms(inputs))
 
 
 @launcher
@@ -47,7 +54,9 @@ def _chunk_forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
     widest = configs.for_scan(gpu, inputs, transposed=False, accumulators=inputs.normalize)
     config, step = configs.schedule(gpu, widest, batch * heads, length, shape.V, inputs.packed)
     segments, blocks = varlen.plan_segments(inputs, step), cdiv(shape.V, config.block_v)
-    q, k, v = l2norm.forward(inputs, read_qkv(inputs))
+    (q, k, v), norms = read_qkv(inputs), l2norm.kept_norms(inputs)
+    if norms is not None and inputs.packed:
+        norms.zero_()  # an op's result must be the same on every run, past the last offset too
     decays, out = decay.cumsum(inputs, segments), as_output(outputs.out)
 
     initial, rows = or_absent(inputs.initial_state), row_arguments(inputs)
@@ -68,6 +77,7 @@ def _chunk_forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
         final=or_absent(outputs.final_state),
         decays=decays,
         denominators=outputs.denominator,
+        norms=or_absent(norms) if inputs.qk_l2norm else None,
         scale=inputs.scale,
         eps=inputs.eps,
         group=inputs.group,
@@ -111,7 +121,7 @@ def _backward_in_float32(
     """For normalize: d_out over a long sequence's denominators is far below float16's range."""
     q, k, v = inputs.q.float(), inputs.k.float(), inputs.v.float()
     dq, dk, dv, out = map(torch.empty_like, (q, k, v, v))
-    inputs, (batch, length, heads, _) = inputs._replace(q=q, k=k, v=v), v.shape
+    inputs, (batch, length, heads, _) = inputs._replace(q=q, k=k, v=v, kept=None), v.shape
     outputs = LinearOutputs(out, None, v.new_empty(batch, heads, length))
     forward(inputs, outputs)
     backward(inputs, outputs, d_out.float(), d_final, gradients._replace(q=dq, k=dk, v=dv))
@@ -157,10 +167,11 @@ def _chunk_backward(
     scans, dv_scan, step = _plan_scans(inputs, accumulators)
     segments, interval = varlen.plan_segments(inputs, step), configs.checkpoint_interval(inputs)
 
-    given, do, dd = read_qkv(inputs), as_input(d_out), None
-    tokens = l2norm.forward(inputs, given)
+    tokens, do, dd, norms = read_qkv(inputs), as_input(d_out), None, l2norm.kept_norms(inputs)
+    if inputs.qk_l2norm and norms is None:
+        norms = l2norm.find_norms(tokens)
     if outputs is not None and outputs.denominator is not None:
-        do, dd = normalize.backward(inputs, tokens, do, outputs.out, outputs.denominator)
+        do, dd = normalize.backward(inputs, tokens, norms, do, outputs.out, outputs.denominator)
     decays = decay.cumsum(inputs, segments)
 
     S = Source(tokens.k, tokens.v, or_absent(inputs.initial_state))
@@ -176,8 +187,10 @@ def _chunk_backward(
         d_states = d_states._replace(checkpoints=d_kept)
         dots = kept.new_empty(scans.blocks(inputs), 2, batch, heads, length)
 
-    backward = Backward(inputs, segments, tokens, do, dd, decays, states, d_states, dots, interval)
-    found = l2norm.new_gradients(inputs, gradients)
+    backward = Backward(
+        inputs, segments, tokens, do, dd, decays, norms, states, d_states, dots, interval
+    )
+    found = l2norm.new_gradients(gradients, inputs.group)
     run_scans(backward, scans, found)
     if dv_scan is not None:
         run_scans(backward._replace(d_denominators=None, dots=None), dv_scan, found)
@@ -186,4 +199,4 @@ def _chunk_backward(
     elif d_gate is not None:
         decay_bwd.per_head(backward, d_gate)
     varlen.fill_gradients(segments, found, gradients)
-    l2norm.backward(inputs, given, found, gradients)
+    l2norm.backward(tokens if inputs.qk_l2norm else None, found, gradients)

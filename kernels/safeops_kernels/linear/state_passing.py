@@ -15,6 +15,7 @@ from torch import Tensor
 from safeops_kernels.args import LinearInputs
 from safeops_kernels.common import hardware, state_io
 from safeops_kernels.common.hardware import cdiv
+from safeops_kernels.common.l2norm import normalized
 from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import ABSENT, first_column, given, in_two_columns, only_if
 from safeops_kernels.common.tile_io import Tokens, head_of, load_tile, tile_view
@@ -51,6 +52,7 @@ def linear_segment_state(
     count: tl.tensor,
     SHAPE: tl.constexpr,
     DECAY_K: tl.constexpr,  # rather than v
+    L2NORM: tl.constexpr,
     C: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
@@ -94,6 +96,8 @@ def linear_segment_state(
             for n in tl.range(chunks, num_stages=STAGES):
                 t = tl.where(reverse, chunks - 1 - n, n) * C
                 k, v = load_tile(k_view, t, 0), load_tile(v_view, t, column)
+                if L2NORM:
+                    k = normalized(k)[0]
                 decay = None
                 if decays is not None:
                     decay = load_decay(decays, span, t, reverse, C)
@@ -177,6 +181,7 @@ def pass_states(
         group=inputs.group,
         directions=directions,
         SHAPE=shape,
+        L2NORM=inputs.qk_l2norm,
         DECAY_K=round_like is not None and decays is not None,
     )
     linear_state_passing[(directions * batch * heads * cdiv(size, block),)](

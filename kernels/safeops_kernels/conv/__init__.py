@@ -1,0 +1,1 @@
+"""The short causal convolution over whole sequences."""

@@ -1,0 +1,3 @@
+from safeops.conv.api import causal_conv1d
+
+__all__ = ["causal_conv1d"]

@@ -1,0 +1,20 @@
+"""The parts of a recurrent layer, each as few kernels as it can be. `nn` and `hf` share them.
+
+Their ops run only on the kernels. Elsewhere, and in an exported program, each function here is the
+PyTorch or the public blocks that define it.
+"""
+
+from safeops.fused.convolved import convolved_delta_rule, rule_inputs
+from safeops.fused.decode import can_step, step_layer
+from safeops.fused.gates import compute_gates
+from safeops.fused.norm import can_normalize, gated_rms_norm
+
+__all__ = [
+    "can_normalize",
+    "can_step",
+    "compute_gates",
+    "convolved_delta_rule",
+    "gated_rms_norm",
+    "rule_inputs",
+    "step_layer",
+]

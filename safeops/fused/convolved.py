@@ -1,0 +1,113 @@
+"""The delta rule behind its convolutions, as one op.
+
+The backward pass convolves again. That takes a fiftieth of the layer's time, and spares a quarter
+of what it would save.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from safeops._backend import Backend, autocast_dtype
+from safeops._ops import define_op, save_records, saved_records
+from safeops.conv import ops as conv_ops
+from safeops.conv.api import convolve
+from safeops.fused.choice import on_kernels
+from safeops.linear import linear_attention
+from safeops.linear import ops as linear_ops
+from safeops_kernels.args import ConvInputs, Unconvolved
+from safeops_kernels.delta.configs import wy_bytes
+
+
+class Rule(NamedTuple):
+    log_decay: Tensor
+    beta: Tensor
+    key_dim: int
+    cu_seqlens: Tensor | None
+    positions: Tensor | None  # if given, the convolutions restart by these alone
+
+
+def rule_inputs(qkv: list[Tensor], key_dim: int, value_heads: int) -> list[Tensor]:
+    """q, k and v with their channels split into heads."""
+    sizes = key_dim, key_dim, qkv[2].shape[2] // value_heads
+    return [x.reshape(*x.shape[:2], x.shape[2] // n, n) for x, n in zip(qkv, sizes, strict=True)]
+
+
+def _convolutions(tokens: Unconvolved, rule: Rule) -> list[ConvInputs]:
+    cu_seqlens = rule.cu_seqlens if rule.positions is None else None
+    pairs = zip(tokens[:3], tokens[3:], strict=True)
+    return [ConvInputs(x, weight, None, True, cu_seqlens, rule.positions) for x, weight in pairs]
+
+
+def convolved_delta_rule(
+    tokens: Unconvolved,
+    log_decay: Tensor,
+    beta: Tensor,
+    key_dim: int,
+    *,
+    cu_seqlens: Tensor | None,
+    positions: Tensor | None = None,
+    backend: Backend,
+) -> Tensor:
+    """`linear_attention` with `qk_l2norm`, of q, k and v after `causal_conv1d` with SiLU."""
+    rule, (q, k, v) = Rule(log_decay, beta, key_dim, cu_seqlens, positions), tokens[:3]
+    if (
+        torch.is_grad_enabled()
+        and any(x.requires_grad for x in (*tokens, log_decay, beta))
+        and q.dtype == k.dtype == v.dtype == (autocast_dtype(v.device) or v.dtype)
+        and on_kernels(backend, v, key_dim, v.shape[2] // beta.shape[2])
+    ):
+        return _forward(tokens, rule)[0]
+    qkv = [convolve(inputs, backend) for inputs in _convolutions(tokens, rule)]
+    options: dict[str, Any] = {"cu_seqlens": cu_seqlens, "qk_l2norm": True, "backend": backend}
+    qkv = rule_inputs(qkv, key_dim, beta.shape[2])
+    return linear_attention(*qkv, log_decay=log_decay, beta=beta, **options)[0]
+
+
+def _convolved_call(tokens: Unconvolved, rule: Rule) -> linear_ops.Call:
+    qkv = [conv_ops.forward(inputs, "triton") for inputs in _convolutions(tokens, rule)]
+    q, k, v = rule_inputs(qkv, rule.key_dim, rule.beta.shape[2])
+    gates: dict[str, Any] = {"log_decay": rule.log_decay, "beta": rule.beta}
+    return linear_ops.Call(
+        q, k, v, **gates, cu_seqlens=rule.cu_seqlens, qk_l2norm=True, backend="triton"
+    )
+
+
+def _save(ctx: Any, results: tuple[Tensor, Tensor], tokens: Unconvolved, rule: Rule) -> None:
+    save_records(ctx, tokens, rule, linear_ops.Saved(systems=results[1]))
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> dict[str, Tensor]:
+    if d_out is None:
+        return {}
+    tokens, rule, saved = saved_records(ctx)
+    *d_qkv, _d_state, d_log_decay, d_beta = linear_ops.backward(
+        d_out, None, _convolved_call(tokens, rule), saved, True
+    )
+    gradients = {"log_decay": d_log_decay, "beta": d_beta}
+    for name, inputs in zip("qkv", _convolutions(tokens, rule), strict=True):
+        d_x, d_weight, _d_bias = conv_ops.backward(d_qkv.pop(0).flatten(2), inputs, "triton")
+        gradients |= {name: d_x, f"{name}_weight": d_weight}
+    return gradients
+
+
+def _new_results(tokens: Unconvolved, rule: Rule) -> tuple[Tensor, Tensor]:
+    out = tokens.v.new_empty(*rule.beta.shape, tokens.v.shape[2] // rule.beta.shape[2])
+    packed = 0 if rule.cu_seqlens is None else rule.cu_seqlens.shape[0] - 1
+    return out, out.new_empty(wy_bytes(out, packed), dtype=torch.uint8)
+
+
+@define_op(
+    "convolved_delta_rule(Tensor q, Tensor k, Tensor v, Tensor q_weight, Tensor k_weight, "
+    "Tensor v_weight, Tensor log_decay, Tensor beta, SymInt key_dim, Tensor? cu_seqlens, "
+    "Tensor? positions) -> (Tensor, Tensor)",
+    fake=_new_results,
+    setup_context=_save,
+    backward=_differentiate,
+)
+def _forward(tokens: Unconvolved, rule: Rule) -> tuple[Tensor, Tensor]:
+    """out, and the WY buffer."""
+    out, _, _, systems = linear_ops.forward(_convolved_call(tokens, rule), True)
+    return out, systems

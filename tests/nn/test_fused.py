@@ -1,0 +1,157 @@
+"""A layer's fused kernels, against the PyTorch that defines them."""
+
+import copy
+
+import pytest
+import torch
+
+from safeops import CacheIndex, fused
+from safeops.fused import decode
+from safeops.nn import GatedDeltaNet
+from safeops_kernels.args import GatedNorm, Gates
+from tests.helpers import DEVICE, KERNEL_DTYPES, assert_near, needs_triton, randn, short_id, spy
+
+pytestmark = needs_triton
+every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
+
+
+def assert_matches(function, inputs):
+    """`function(backend, *inputs)` returns a list, which is compared with all its gradients."""
+    found, seeds = [], None
+    for backend, tensors in ("triton", inputs), ("torch", [x.double() for x in inputs]):
+        leaves = [x.detach().requires_grad_() for x in tensors]
+        results = function(backend, *leaves)
+        seeds = seeds or [torch.randn_like(x) for x in results]
+        cast = [seed.to(x.dtype) for seed, x in zip(seeds, results, strict=True)]
+        found.append([*results, *torch.autograd.grad(results, leaves, cast)])
+    for result, wanted in zip(*found, strict=True):
+        assert_near(result, wanted)
+
+
+@every_dtype
+@pytest.mark.parametrize("with_beta", [False, True])
+def test_gates(dtype, with_beta):
+    def gates(backend, *tensors):
+        log_decay, beta = fused.compute_gates(Gates(*tensors, beta_limit=2), backend)
+        return [log_decay, beta] if with_beta else [log_decay]
+
+    step, logit = (3 * randn(2, 35, 19, 2, dtype=dtype)).unbind(3)
+    assert_matches(gates, [step, randn(19), randn(19, dtype=dtype), logit][: 3 + with_beta])
+
+
+def test_each_decay_is_accurate_however_small():
+    step, zero = torch.linspace(-60, 100, 161, device=DEVICE).view(1, -1, 1), randn(1) * 0
+    found, _ = fused.compute_gates(Gates(step, zero, zero), "triton")
+    expected = -torch.nn.functional.softplus(step.double(), threshold=200)
+    torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=0)
+
+
+@every_dtype
+@pytest.mark.parametrize(("size", "gated"), [(8, False), (100, True), (128, True), (256, True)])
+def test_gated_norm(dtype, size, gated):
+    def norm(backend, x, weight, gate=None):
+        return [fused.gated_rms_norm(x, GatedNorm(weight, 1e-3, gate), backend)]
+
+    x, gate = randn(2, 19, 3, 2 * size, dtype=dtype).chunk(2, 3)
+    assert_matches(norm, [x, randn(size), gate][: 2 + gated])
+
+
+def make_layers(dtype=torch.float32, **options):
+    """The layer on the kernels, and the same in float64 on the PyTorch path."""
+    options = {"num_value_heads": 4, "key_dim": 16, "value_dim": 8} | options
+    layer = GatedDeltaNet(24, 2, **options, device=DEVICE, dtype=dtype, backend="triton")
+    torch.nn.init.normal_(layer.norm.weight)
+    exact = copy.deepcopy(layer).double()
+    exact.backend = "torch"
+    return layer, exact
+
+
+@pytest.mark.quick_cases("True-*")
+@pytest.mark.parametrize("dtype", [torch.float32], ids=short_id)
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_layers_gradients(dtype, packed):
+    x, d_y = randn(2, 1 if packed else 2, 21, 24)
+    offsets = torch.tensor([0, 2, 2, 19], device=DEVICE) if packed else None
+    found = []
+    for layer in make_layers(negative_eigenvalues=True):
+        leaf = x.to(layer.norm.weight.dtype).requires_grad_()
+        y = layer(leaf, cu_seqlens=offsets)
+        found.append([y, *torch.autograd.grad(y, [leaf, *layer.parameters()], d_y.to(y.dtype))])
+    for result, wanted in zip(*found, strict=True):
+        assert_near(result, wanted, times=2)
+
+
+def test_the_convolutions_results_are_not_saved():
+    layer, saved = make_layers()[0], set()
+
+    def note(x):
+        if x.shape[:2] == (1, 13) and x.numel() >= 13 * 32:
+            saved.add(x.data_ptr())
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        y = layer(randn(1, 13, 24))
+    assert y.requires_grad
+    assert len(saved) == 5  # the projected q, k, v and gate, and the norm's input
+
+
+@pytest.mark.quick_cases("plain-float32")
+@every_dtype
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"conv_size": 1, "num_value_heads": 2, "negative_eigenvalues": True},
+        {"conv_size": 5, "key_dim": 60, "value_dim": 100, "num_value_heads": 6},
+        {"key_dim": 128, "value_dim": 128},
+        {"key_dim": 256, "value_dim": 136, "num_value_heads": 2},
+    ],
+    ids=short_id,
+)
+@torch.no_grad()
+def test_a_decode_step_is_one_op(dtype, options):
+    (layer, exact), x = make_layers(dtype, **options), randn(3, 4, 24, dtype=dtype)
+    cache, exact_cache = layer.make_cache(5, 8), exact.make_cache(5, 8)
+    for each in cache, exact_cache:
+        each.states.fill_(1)  # which a sequence that starts at 0 must not see
+        each.history.fill_(1)
+    rows = torch.tensor([3, 0, 4], device=DEVICE)
+    with spy(decode, "_step") as step:
+        for t, positions in enumerate([[0, -1, 0], [1, 0, -1], [2, 1, 1], [3, 2, 0]]):
+            index = CacheIndex(torch.tensor(positions, device=DEVICE)[:, None], rows)
+            token = x[:, t : t + 1].where(index.positions[..., None] >= 0, torch.nan)
+            y, expected = layer(token, cache, index), exact(token.double(), exact_cache, index)
+            assert_near(y, expected.nan_to_num(), times=2)
+    assert step.call_count == 4
+    assert_near(cache.states, exact_cache.states, dtype)
+    assert_near(cache.history, exact_cache.history, dtype)
+    assert torch.equal(cache.next_positions, exact_cache.next_positions)
+
+
+@pytest.mark.parametrize("ahead", ["both", "history"])
+@torch.no_grad()
+def test_a_refused_step_changes_nothing(like_cuda, ahead):
+    layer, x = make_layers()[0], randn(2, 1, 24)
+    cache, zeros = layer.make_cache(2, 8), torch.zeros(2, 1, dtype=torch.int64, device=DEVICE)
+    layer(x, cache, zeros)
+    positions = zeros + 1
+    if ahead == "both":
+        positions[0] = 5
+    else:
+        moved = torch.tensor([[1], [-1]], device=DEVICE)
+        cache.convolve(randn(2, 1, 96), randn(96, 4), moved)
+    before = [buffer[0].clone() for buffer in (cache.states, cache.history, cache.next_positions)]
+    y = layer(x, cache, positions)
+    assert y[0].isnan().all()
+    assert y[1].isfinite().all()
+    after = [buffer[0] for buffer in (cache.states, cache.history, cache.next_positions)]
+    assert all(map(torch.equal, before, after))
+    with pytest.raises(IndexError):
+        cache.check()
+
+
+def test_there_is_no_backward_through_a_decode_step():
+    layer = make_layers()[0]
+    y = layer(randn(1, 1, 24), layer.make_cache(1, 8), torch.zeros(1, device=DEVICE).long())
+    with pytest.raises(RuntimeError, match="for inference"):
+        y.sum().backward()
