@@ -49,9 +49,7 @@ class LinearInputs(NamedTuple):
     qk_l2norm: bool
     beta: Tensor | None = None  # [B, T, HV], for the delta rule
     state_rows: StateRows | None = None
-    # Bytes that a forward pass fills for the backward one: with beta the WY buffer, and otherwise
-    # the norms of q and k.
-    kept: Tensor | None = None
+    wy: Tensor | None = None  # see `delta.wy`: bytes that a forward pass fills for the backward one
 
     @property
     def state_shape(self) -> StateShape:

@@ -96,13 +96,13 @@ def attend(call: Call) -> tuple[Tensor, Tensor | None]:
         return attend_dtensors(attend, call)
     if torch.compiler.is_compiling():
         call = call._replace(scale=constant(call.scale), eps=constant(call.eps))
-    out, final_state, _, _ = ops.forward(call, _keeps_systems(call, tensors))
+    out, final_state, _, _ = ops.forward(call, _trains_delta_kernels(call, tensors))
     return out, final_state if call.output_final_state else None
 
 
-def _keeps_systems(call: Call, tensors: tuple[Tensor | None, ...]) -> bool:
-    """Whether the forward pass should keep its WY buffer, or its norms, for the backward one."""
-    if (call.beta is None and not call.qk_l2norm) or not torch.is_grad_enabled():
+def _trains_delta_kernels(call: Call, tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether the forward pass should keep its WY buffer for the backward one."""
+    if call.beta is None or not torch.is_grad_enabled():
         return False
     if call.q.dtype == torch.float64 or is_exporting():
         return False

@@ -1,11 +1,9 @@
 """The registered ops: they allocate the results, and have a back end fill them.
 
 An op can't return None, so a result that nobody wants is an empty tensor. The schemas
-call what the kernels keep for the backward pass `systems`: the delta rule's WY buffer, or without
-beta, the norms of q and k.
+call the delta rule's WY buffer `systems`.
 """
 
-import math
 import warnings
 from functools import cache
 from typing import Any, NamedTuple, Protocol
@@ -45,7 +43,7 @@ class Call(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """The results that the backward pass needs: two with normalize, and the kernels' own."""
+    """The results that the backward pass needs: two with normalize, and one with beta."""
 
     out: Tensor | None = None
     denominator: Tensor | None = None
@@ -157,7 +155,7 @@ def backward(
     d_out: Tensor, d_final: Tensor | None, call: Call, saved: Saved, decay_needs_gradient: bool
 ) -> tuple[Tensor, ...]:
     """The gradients of q, k, v, initial_state, log_decay and beta."""
-    inputs = _as_inputs(call)._replace(normalize=saved.out is not None, kept=saved.systems)
+    inputs = _as_inputs(call)._replace(normalize=saved.out is not None, wy=saved.systems)
     backend, swapped = _select_backend(inputs, call.backend), call.head_first
     results = _new_gradients(d_out, d_final, call, saved, decay_needs_gradient)
     dq, dk, dv, d_initial, d_log_decay, d_beta = results
@@ -216,8 +214,7 @@ def _new_results(call: Call, keep_systems: bool) -> tuple[Tensor, ...]:
     packed = 0 if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
     final_state = v.new_empty(state_shape(call) if call.output_final_state else 0, dtype=wide)
     scalars = (v.shape[0], v.shape[2], v.shape[1]) if call.normalize else 0
-    kept = 8 * math.prod(call.q.shape[:3]) if call.beta is None else wy_bytes(v, packed)
-    systems = v.new_empty(kept if keep_systems else 0, dtype=torch.uint8)
+    systems = v.new_empty(wy_bytes(v, packed) if keep_systems else 0, dtype=torch.uint8)
     return _new_like(call.v), final_state, v.new_empty(scalars, dtype=wide), systems
 
 
@@ -232,7 +229,7 @@ def _new_results(call: Call, keep_systems: bool) -> tuple[Tensor, ...]:
 )
 @planned
 def forward(call: Call, keep_systems: bool) -> tuple[Tensor, ...]:
-    """out and the final state; and for the backward pass, the denominators and `systems`."""
+    """out and the final state; and for the backward pass, the denominators and the WY buffer."""
     inputs = _as_inputs(call)
     backend, (_, length, heads, _) = _select_backend(inputs, call.backend), inputs.v.shape
     if heads > MOST_PLAUSIBLE_HEADS and length < heads:
@@ -243,8 +240,8 @@ def forward(call: Call, keep_systems: bool) -> tuple[Tensor, ...]:
             stacklevel=1,
         )
     out, final_state, denominator, systems = results = _new_results(call, keep_systems)
-    if keep_systems and (call.beta is not None or call.qk_l2norm) and backend is not torch_chunk:
-        inputs = inputs._replace(kept=systems)
+    if keep_systems and call.beta is not None and backend is not torch_chunk:
+        inputs = inputs._replace(wy=systems)
     elif keep_systems:
         systems.zero_()
     outputs = LinearOutputs(

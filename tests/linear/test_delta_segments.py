@@ -119,5 +119,5 @@ def test_a_state_cache_is_read_before_it_is_overwritten(monkeypatch, like_cuda):
     [(32768, 8, 1, True), (32768, 32, 1, True), (4096, 32, 8, False), (512, 8, 1, False)],
 )
 def test_time_is_split_only_to_fill_the_gpu(length, heads, rows, splits):
-    job = configs.Job(torch.bfloat16, 128, 128, length, heads, rows, packed=0, decays=True)
+    job = configs.Job(torch.bfloat16, 128, 128, length, heads, 1, rows, packed=0, decays=True)
     assert (configs.schedule(H100, job).segment_length < length) == splits

@@ -11,7 +11,7 @@ APPEND_TILE = 4096  # numbers
 APPEND_PROGRAMS_PER_MULTIPROCESSOR = 8
 CONV_DECODE_TILE = 1, 512  # tokens, channels
 CONV_PREFILL_TILE = 32, 64
-LAYER_STEP_TILE, LAYER_STEP_WARPS = 16384, 4  # elements of a state that a program holds
+LAYER_STEP_TILE = 16384  # elements of a state that a program holds at once
 LEAST_PAGES, MOST_PAGES, PAGES_PER_WARP = 512, 2048, 128  # that a program validates at a time
 
 

@@ -2,23 +2,22 @@
 
     y = x / sqrt(Σ x² + eps)
 
-No normalised q or k is ever stored. A kernel that loads whole rows finds their norms itself, and
-a forward pass keeps those for the backward one, which loads blocks of columns.
+The kernels take the norms from the diagonals of Q Qᵀ and K Kᵀ, and scale their products by them.
+Only the backward pass without beta normalises copies first: its scans load q and k in blocks of
+columns, and have no registers to spare.
 
 With GQA (grouped value heads, or fla's GVA), value head h reads head h // group of q and k, which
 are never repeated in memory. Where the kernels leave a gradient of q and k for each value head,
 one more adds up each group's, and goes back through the norm.
 """
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from safeops_kernels.args import L2NORM_EPS, LinearGradients, LinearInputs
 from safeops_kernels.common import tile_io
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.common.primitives import narrow
+from safeops_kernels.common.primitives import diagonal, dot, narrow
 from safeops_kernels.common.tile_io import QKV, Tokens
 
 _L2NORM_EPS = tl.constexpr(L2NORM_EPS)
@@ -40,47 +39,34 @@ def scale_rows(x: tl.tensor, factors: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def normalized(x: tl.tensor) -> tl.tuple:
-    """A tile of whole rows, and their inverse norms."""
-    factors = inverse_norm_of(tl.sum(x.to(tl.float32) * x.to(tl.float32), 1))
-    return scale_rows(x, factors), factors
+def with_norms(x: tl.tensor) -> tl.tuple:
+    """A tile of whole rows, and the factors that are still to normalise them.
 
-
-@triton.jit
-def norms_at(norms: tl.tensor, head: tl.tensor, T: tl.tensor, of_k: tl.tensor) -> tl.tensor:
-    """In a [B · H, 2, T] tensor of q's and k's inverse norms."""
-    return norms + (2 * head.to(tl.int64) + of_k) * T
+    In float16 a factor could take what it scales out of range, so there the tile gets them.
+    """
+    factors = inverse_norm_of(diagonal(dot(x, tl.trans(x))))
+    if x.dtype == tl.float16:
+        x, factors = scale_rows(x, factors), tl.full(factors.shape, 1, tl.float32)
+    return x, factors
 
 
 @entry_point
 @triton.jit(do_not_specialize=["T", "H"])
 def l2norm_fwd(
-    T: tl.tensor,
-    H: tl.tensor,
-    qs: Tokens,
-    ks: Tokens,
-    norms: tl.tensor,
-    D: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    T: tl.tensor, H: tl.tensor, xs: Tokens, ys: Tokens, D: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> None:
     block = tile_io.find_block(T, H, BLOCK_D)
-    for of_k in tl.static_range(2):
-        x = tile_io.load_block(ks if of_k else qs, block, block.h, D)
-        at = norms_at(norms, block.b * H + block.h, T, of_k) + block.t
-        tl.store(at, inverse_norm_of(tl.sum(x * x, 1)), block.live)
+    x = tile_io.load_block(xs, block, block.h, D)
+    tile_io.store_block(ys, block, D, x * inverse_norm(x, 1))
 
 
-def kept_norms(inputs: LinearInputs) -> Tensor | None:
-    """Where a forward pass without beta keeps them, if it does."""
-    return None if inputs.kept is None or not inputs.qk_l2norm else inputs.kept.view(torch.float32)
-
-
-def find_norms(tokens: QKV, norms: Tensor | None = None) -> Tensor:
-    """In a pass of their own, for a forward pass that went token by token, or kept nothing."""
-    if norms is None:
-        norms = tokens.q.data.new_empty(2, *tokens.q.data.shape[:3], dtype=torch.float32)
-    tile_io.launch_tokenwise(l2norm_fwd, tokens.q, qs=tokens.q, ks=tokens.k, norms=norms)
-    return norms
+def normalized_copies(inputs: LinearInputs, given: QKV) -> QKV:
+    if not inputs.qk_l2norm:
+        return given
+    q, k = tile_io.allocate(given.q.data), tile_io.allocate(given.k.data)
+    tile_io.launch_tokenwise(l2norm_fwd, q, xs=given.q, ys=q)
+    tile_io.launch_tokenwise(l2norm_fwd, k, xs=given.k, ys=k)
+    return QKV(q, k, given.v)
 
 
 @entry_point

@@ -96,3 +96,9 @@ def offsets(
 ) -> tl.tensor:
     """A tile's element offsets, in 64 bits: tensors may hold more than 2³¹ elements."""
     return rows.to(tl.int64)[:, None] * row_stride + columns.to(tl.int64)[None, :] * column_stride
+
+
+@triton.jit
+def diagonal(X: tl.tensor) -> tl.tensor:
+    c = tl.arange(0, X.shape[0])
+    return tl.sum(tl.where(c[:, None] == c[None, :], X, 0.0), 1)

@@ -153,11 +153,11 @@ class Sequence(NamedTuple):
 @triton.jit
 def find_sequence(plan: tl.tensor, T: tl.tensor, n: tl.tensor, C: tl.tensor) -> Sequence:
     """Sequence n, which is empty if any offset is bad."""
-    b, start, end, first_chunk = n, tl.zeros_like(n), T, n * tl.cdiv(T, C)
+    b, start, end, first_chunk = n, n * 0, T, n * tl.cdiv(T, C)
     if given(plan):
         bounds, good = plan + _RANGES + 2 + n, tl.load(plan + _BAD) == 0
         start, end = tl.where(good, tl.load(bounds), 0), tl.where(good, tl.load(bounds + 1), 0)
-        b, first_chunk = tl.zeros_like(n), start // C + n
+        b, first_chunk = n * 0, start // C + n
     return Sequence(b, start, end - start, first_chunk)
 
 
@@ -166,7 +166,7 @@ def _search(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, number: tl.tensor, C: tl.tensor, GAP: tl.constexpr
 ) -> tl.tensor:
     """The last packed sequence n whose offset // C + GAP · n is at most `number`."""
-    n, above = tl.zeros_like(number), N
+    n, above = number * 0, N
     while above - n > 1:
         middle = n + (above - n) // 2
         begun = find_sequence(plan, T, middle, C).start // C + GAP * middle <= number

@@ -6,13 +6,10 @@ below the diagonal:
     dQ = scale · lead · dO Sᵀ + P K
     dK = tail · β E Gᵀ − lead · dV Sᵀ + Pᵀ Q − (W + Wᵀ) K
 
-Pᵀ and Wᵀ are computed afresh, because Triton up to 3.7.0 can miscompile a transposed result of a
-dot on Hopper. One program takes the value heads that share q and k. It adds up their gradients,
-and then goes back through qk_l2norm while they are still in L2.
-
-Beta scales every term that its token writes, and a token's decay every term that was written
-before it and is read at or after it. Their gradients are sums of those terms, so nothing cancels
-across chunks. `delta_gates_bwd` adds up the partial sums that each token has of them.
+Pᵀ and Wᵀ are transposed by a product with the identity, because Triton up to 3.7.0 can miscompile a
+product whose left operand is a transposed result. One program takes the value heads that share q
+and k. It adds up their gradients, and then goes back through qk_l2norm while they are still in L2.
+It also leaves the sums that `gates_bwd` needs.
 """
 
 from typing import Any, NamedTuple
@@ -22,18 +19,10 @@ import triton.language as tl
 
 from safeops_kernels.common.gate import decay_between
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.common.primitives import INTERPRETED, dot, narrow
+from safeops_kernels.common.primitives import INTERPRETED, diagonal, dot, narrow
 from safeops_kernels.common.tile_io import Tokens, head_of
 from safeops_kernels.common.varlen import find_chunk
-from safeops_kernels.delta import wy
-
-# For each token, four partial sums of terms:
-PARTIALS = tl.constexpr(5)
-_READ_WITHIN = tl.constexpr(4)
-_READ = tl.constexpr(0)  # what it reads, less what its chunk reads of its write
-_BEYOND = tl.constexpr(1)  # what later chunks read of its write, without the factor of its beta
-_WITHIN = tl.constexpr(2)  # the same for its own chunk
-_SPANNING = tl.constexpr(3)  # only the first entry: what passes the whole chunk
+from safeops_kernels.delta import gates_bwd, layout
 
 
 class Chunk(NamedTuple):
@@ -83,7 +72,7 @@ def _load(
 
 @triton.jit
 def _gate(chunk: Chunk, GATE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return tl.load(wy.gate_at(chunk.gates, chunk.slot, GATE, C) + tl.arange(0, C))
+    return tl.load(layout.gate_at(chunk.gates, chunk.slot, GATE, C) + tl.arange(0, C))
 
 
 @triton.jit
@@ -137,7 +126,7 @@ def _state_block(
 
 @triton.jit
 def _add(target: tl.tuple, x: tl.tensor, is_first: tl.tensor) -> None:
-    """Only this program writes there, so the order is fixed. An atomic spares waiting for a load."""
+    """Only this program writes there, so the order is fixed. An atomic waits for no load."""
     at, inside = target
     if is_first:
         tl.store(at, x, inside)
@@ -183,27 +172,26 @@ def _within_chunk(
     dtype: tl.constexpr = q.dtype
     c = tl.arange(0, C)
     writer, reader = (zero + c)[:, None], c[None, :]
-    g, k_fold = _gate(chunk, wy.LOG_LEAD, C), _fold(chunk, wy.K_NORM, TILES)
-    write = (_gate(chunk, wy.BETA, C).to(tl.float32) * k_fold)[:, None]
+    g, k_fold = _gate(chunk, layout.LOG_LEAD, C), _fold(chunk, layout.K_NORM, TILES)
+    write = (_gate(chunk, layout.BETA, C).to(tl.float32) * k_fold)[:, None]
     decay = decay_between(g[:, None], g[None, :], writer <= reader)
 
     PT = _scores(held, sources, chunk, 2, 0, TILES) * decay
-    PT *= scale * _fold(chunk, wy.Q_NORM, TILES)[None, :]
+    PT *= scale * _fold(chunk, layout.Q_NORM, TILES)[None, :]
     terms = PT * dot(k, tl.trans(q))
     PT = narrow(PT * write, dtype)
     WT = tl.where(writer == reader, 0.0, _scores(held, sources, chunk, 2, 1, TILES) * decay)
     WT *= -k_fold[None, :]
     terms += WT * dot(k, tl.trans(k))
     WT *= write
-    within = k_fold * tl.sum(terms, 1)
-    terms = tl.where(writer == reader, 0.0, terms * write)
-    written, read = tl.sum(terms, 1), tl.sum(terms, 0)
-    tl.store(sums + _WITHIN * C, within)
-    tl.store(sums + _READ_WITHIN * C, read)
+    tl.store(sums + gates_bwd.OWN * C, diagonal(terms))
+    terms = tl.where(writer == reader, 0.0, terms)
+    tl.store(sums + gates_bwd.WITHIN * C, tl.sum(terms, 1))
+    tl.store(sums + gates_bwd.READ_WITHIN * C, tl.sum(terms * write, 0))
 
     identity = narrow(tl.where(writer == reader, 1.0, 0.0), dtype)
     P = narrow(dot(identity, tl.trans(PT)), dtype)
-    return P, PT, narrow(dot(identity, tl.trans(narrow(WT, dtype)), WT), dtype), -written
+    return P, PT, narrow(dot(identity, tl.trans(narrow(WT, dtype)), WT), dtype)
 
 
 @triton.jit
@@ -221,13 +209,6 @@ def _through_norm(
     tl.store(at, narrow(dx, dxs.data.dtype.element_ty), inside)
 
 
-@triton.jit
-def _prefetch(at: tl.tensor) -> None:
-    """Have L2 fetch the lines at these addresses."""
-    if not INTERPRETED:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], tl.int32, False, 1)
-
-
 class Tiles(NamedTuple):
     """`delta_chunk_bwd`'s compile-time options."""
 
@@ -240,12 +221,11 @@ class Tiles(NamedTuple):
     state_columns: int
     l2norm: bool
     normalizes: bool  # as in `scans.Tiles`
-    prefetch: int
 
 
 # fmt: off
 @entry_point
-@triton.jit(do_not_specialize=[*wy.CHUNK_SIZES, "members"])
+@triton.jit(do_not_specialize=[*layout.CHUNK_SIZES, "members"])
 def delta_chunk_bwd(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
     members: tl.tensor,  # the value heads that one program takes, which share q and k
@@ -274,49 +254,25 @@ def delta_chunk_bwd(
         held = None
         if TILES.V <= TILES.BLOCK_V:
             held = _values(None, sources, chunk, 0, TILES)
-        whole_q = _keys(qs, chunk, h // group, 0, wy.Q_NORM, TILES, WHOLE_K)
-        whole_k = _keys(ks, chunk, h // group, 0, wy.K_NORM, TILES, WHOLE_K)
-        SIZE: tl.constexpr = TILES.state_rows * TILES.state_columns
-        lines = tl.arange(0, SIZE // 64) * 64
-        if TILES.prefetch & 1:
-            _prefetch(states + chunk.slot * SIZE + lines)
-            _prefetch(d_states + chunk.slot * SIZE + lines)
-        sums = partials + chunk.slot * (PARTIALS * C) + c
-        P, PT, W, read = _within_chunk(
-            held, sources, whole_q, whole_k, chunk, zero, sums, scale, TILES
-        )
-        if TILES.prefetch & 2:
-            later, h2 = number, h + 1
-            if member == members - 1:
-                ahead = tl.minimum(tl.program_id(0) + 264, tl.num_programs(0) - 1)
-                later, h2 = ahead // (H // members), ahead % (H // members) * members
-            s2, t2 = find_chunk(plan, T, N, later, C)
-            ln = tl.arange(0, 128)
-            tt = (s2.start + t2 + ln // 2).to(tl.int64)
-            for z in tl.static_range(3):
-                _prefetch(head_of(sources[z], s2.b, h2, 128)[0] + tt * sources[z].time_stride + ln % 2 * 64)
-            _prefetch(head_of(qs, s2.b, h2 // group, 128)[0] + tt * qs.time_stride + ln % 2 * 64)
-            _prefetch(head_of(ks, s2.b, h2 // group, 128)[0] + tt * ks.time_stride + ln % 2 * 64)
-            _prefetch(wy.gate_at(gates, h2.to(tl.int64) * chunks + later, 0, C) + ln % 16 * 32)
+        whole_q = _keys(qs, chunk, h // group, 0, layout.Q_NORM, TILES, WHOLE_K)
+        whole_k = _keys(ks, chunk, h // group, 0, layout.K_NORM, TILES, WHOLE_K)
+        sums = partials + chunk.slot * (gates_bwd.PARTIALS * C) + c
+        P, PT, W = _within_chunk(held, sources, whole_q, whole_k, chunk, zero, sums, scale, TILES)
 
-        g, log_total = _gate(chunk, wy.LOG_LEAD, C), wy.load_log_total(gates, chunk.slot, C)
-        by_q, by_k = _gate(chunk, wy.READ, C).to(tl.float32), _gate(chunk, wy.ERASE, C).to(tl.float32)
-        write = _gate(chunk, wy.WRITE, C).to(tl.float32)
-        beyond = tl.zeros([C], tl.float32)
-        spanning = tl.zeros([BLOCK_K], tl.float32) if TILES.prefetch & 4 else 0.0
+        by_q = _gate(chunk, layout.READ, C).to(tl.float32)
+        by_k = _gate(chunk, layout.ERASE, C).to(tl.float32)
+        write = _gate(chunk, layout.WRITE, C).to(tl.float32)
+        read, beyond, spanning = tl.zeros([C], tl.float32), tl.zeros([C], tl.float32), 0.0
         for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
-            q = _keys(qs, chunk, h // group, key, wy.Q_NORM, TILES, BLOCK_K)
-            k = _keys(ks, chunk, h // group, key, wy.K_NORM, TILES, BLOCK_K)
+            q = _keys(qs, chunk, h // group, key, layout.Q_NORM, TILES, BLOCK_K)
+            k = _keys(ks, chunk, h // group, key, layout.K_NORM, TILES, BLOCK_K)
             dq = tl.zeros([C, BLOCK_K], tl.float32)
             erased, dk = dq, dq
             for column in tl.range(0, TILES.V, TILES.BLOCK_V, num_stages=1):
                 do, dv, e = _values(held, sources, chunk, column, TILES)
                 S = _state_block(states, chunk, column, key, TILES)
                 G = _state_block(d_states, chunk, column, key, TILES)
-                if TILES.prefetch & 4:
-                    spanning += wy.diagonal(dot(tl.trans(S), G))
-                elif not TILES.prefetch & 8:
-                    spanning += tl.sum(S.to(tl.float32) * G.to(tl.float32))
+                spanning += tl.sum(S.to(tl.float32) * G.to(tl.float32))
                 dq, erased, dk = dot(do, S, dq), dot(dv, S, erased), dot(e, G, dk)
             beyond += tl.sum(dk * k.to(tl.float32), 1)
             read += by_k * tl.sum(erased * k.to(tl.float32), 1)
@@ -327,42 +283,13 @@ def delta_chunk_bwd(
             _add(_tile(dqs, chunk, team, key, TILES.K, C, BLOCK_K), dq, member == 0)
             _add(_tile(dks, chunk, team, key, TILES.K, C, BLOCK_K), dk, member == 0)
 
-        tail = tl.exp2((log_total - g).to(tl.float32)) * _fold(chunk, wy.K_NORM, TILES)
-        tl.store(sums + _READ * C, read)
-        tl.store(sums + _BEYOND * C, beyond * tail)
-        if TILES.prefetch & 4:
-            spanning = tl.sum(spanning)
-        tl.store(sums + _SPANNING * C, spanning * tl.exp2(log_total.to(tl.float32)), c == 0)
+        tl.store(sums + gates_bwd.READ_BEFORE * C, read)
+        tl.store(sums + gates_bwd.BEYOND * C, beyond)
+        tl.store(sums + gates_bwd.SPANNING * C, spanning, c == 0)
         tl.debug_barrier()  # all of this member's gradients are written
 
-    if TILES.l2norm and not TILES.prefetch & 16:
+    if TILES.l2norm:
         h = team * members
         chunk = Chunk(b, h, first, count, h.to(tl.int64) * chunks + number, gates)
-        _through_norm(qs, dqs, chunk, (h // group, team), wy.Q_NORM, TILES)
-        _through_norm(ks, dks, chunk, (h // group, team), wy.K_NORM, TILES)
-
-
-# fmt: off
-@entry_point
-@triton.jit(do_not_specialize=wy.CHUNK_SIZES)
-def delta_gates_bwd(
-    plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
-    gates: tl.tensor, partials: tl.tensor,
-    d_log_decay: tl.tensor, d_beta: tl.tensor,  # [B, H, T] to fill
-    C: tl.constexpr,
-) -> None:
-    # fmt: on
-    number, h = tl.program_id(0) // H, tl.program_id(0) % H
-    sequence, t = find_chunk(plan, T, N, number, C)
-    if t >= sequence.length:
-        return
-    slot, c = h.to(tl.int64) * chunks + number, tl.arange(0, C)
-    sums, betas = partials + slot * (PARTIALS * C), wy.gate_at(gates, slot, wy.BETA, C)
-    read = tl.load(sums + _READ * C + C - 1 - c) + tl.load(sums + _READ_WITHIN * C + C - 1 - c)
-    read = tl.flip(tl.cumsum(read, 0), 0)
-    written = tl.load(sums + _BEYOND * C + c - 1, c > 0, 0.0)
-    written = tl.cumsum(written * tl.load(betas + c - 1, c > 0, 0.0).to(tl.float32), 0)
-    offset = (sequence.b.to(tl.int64) * H + h) * T + sequence.start + t + c
-    live = c < sequence.length - t
-    tl.store(d_log_decay + offset, read + written + tl.load(sums + _SPANNING * C), live)
-    tl.store(d_beta + offset, tl.load(sums + _BEYOND * C + c) + tl.load(sums + _WITHIN * C + c), live)
+        _through_norm(qs, dqs, chunk, (h // group, team), layout.Q_NORM, TILES)
+        _through_norm(ks, dks, chunk, (h // group, team), layout.K_NORM, TILES)

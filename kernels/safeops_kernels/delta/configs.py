@@ -29,7 +29,6 @@ class Blocks(NamedTuple):
 
     block_k: int
     block_v: int
-    prefetch: int = 0
 
 
 class Config(NamedTuple):
@@ -42,8 +41,8 @@ class Config(NamedTuple):
 _FLOAT32, _SMALL, _LARGE = Blocks(32, 32), Blocks(64, 64), Blocks(64, 128)
 # By (bytes per element, BLOCK_K).
 LARGE_TILES = {
-    (2, 64): Config(64, Scan(64, 3), _LARGE, 128),
-    (2, 128): Config(64, Scan(64, 3), _LARGE, 128),
+    (2, 64): Config(64, Scan(64, 3), _LARGE, 168),
+    (2, 128): Config(64, Scan(64, 3), _LARGE, 168),
     (2, 256): Config(64, Scan(64, 2), _LARGE),
     (4, 64): Config(32, Scan(32, 2), _FLOAT32),
     (4, 128): Config(32, Scan(32, 2), _FLOAT32),
@@ -80,7 +79,8 @@ class Job(NamedTuple):
     key_dim: int
     value_dim: int
     length: int
-    scans: int  # in one row of the batch: the heads, and in a backward pass twice as many
+    heads: int
+    directions: int  # in time: 1, or in a backward pass 2
     rows: int
     packed: int  # the number of packed sequences, or 0
     decays: bool
@@ -92,14 +92,29 @@ class Schedule(NamedTuple):
     parts: int = 1  # of each segment, in state passing
 
 
-# Times, in units of one chunk of a scan with the table's tiles.
-_WIDE_CHUNK = 1.7
+# Times, in units of one chunk of a forward scan with the table's tiles.
+_WIDE_CHUNK = 1.5
 _SCAN_START = 4  # making descriptors, loading the state and filling the pipeline
-_MAPPED_CHUNK = 0.55  # a chunk of `delta_segment_map`
-_PASSING_LAUNCHES = 10
-_PASSING_STEP = 1.5  # a step of `delta_state_passing`
+_MAPPED_CHUNK = 0.45  # a chunk of `delta_segment_map`, for each direction
+_PASSING_LAUNCHES = 8
+_PASSING_STEP = 0.8  # a step of `delta_state_passing`
 _SPLIT_MARGIN = 1.1  # splitting also takes memory and host time, so it must win clearly
-_PART_CHUNKS, _MOST_PARTS = 32, 4
+_PART_CHUNKS, _MOST_PARTS = 32, 8
+_MOST_SPLIT_KEY_DIM = 128  # a wider transition matrix doesn't fit on chip
+
+
+def _unsplit_scan(gpu: Hardware, job: Job, table: Scan, widest: Scan) -> Scan:
+    """With the state's columns shared among more programs, while multiprocessors stand idle."""
+    scans = (job.packed or job.rows) * job.heads * job.directions
+
+    def fits(block_v: int) -> bool:
+        return scans * cdiv(job.value_dim, block_v) <= gpu.multiprocessors
+
+    if not fits(width := table.block_v):
+        return widest
+    while job.dtype.itemsize == 2 and width > NARROWEST_BLOCK_V and fits(width // 2):
+        width //= 2
+    return table._replace(block_v=width)
 
 
 @lru_cache(maxsize=4096)
@@ -108,44 +123,33 @@ def schedule(gpu: Hardware, job: Job) -> Schedule:
 
     The host doesn't know how long packed sequences are, so it allows for one that fills the row.
     """
-    config, slots, scans = choose(gpu, job.dtype, job.key_dim), gpu.multiprocessors, job.scans
-    chunks, widest = cdiv(job.length, config.chunk), config.scan
-    in_16_bits = job.dtype.itemsize == 2
+    config, slots = choose(gpu, job.dtype, job.key_dim), gpu.multiprocessors
+    table, chunks = config.scan, cdiv(job.length, config.chunk)
+    row = job.dtype.itemsize, block_k_for(job.key_dim)
+    is_wide = gpu.fits_large_tiles and row == (2, 128) and job.value_dim > table.block_v
+    widest, scans = WIDE_SCAN if is_wide else table, job.rows * job.heads * job.directions
 
-    def programs(scan: Scan) -> int:
-        return job.rows * scans * cdiv(job.value_dim, scan.block_v)
-
-    def fits(scan: Scan) -> bool:
-        return programs(scan) * max(job.packed, 1) <= slots
-
-    if gpu.fits_large_tiles and in_16_bits and block_k_for(job.key_dim) == 128:
-        widest = WIDE_SCAN if job.value_dim > widest.block_v else widest
-    whole = config.scan if fits(config.scan) else widest
-    while in_16_bits and whole.block_v > NARROWEST_BLOCK_V:
-        if not fits(half := whole._replace(block_v=whole.block_v // 2)):
-            break
-        whole = half
-
-    def split(count: int) -> Schedule:
-        each = cdiv(chunks, count)
-        return Schedule(widest, each * config.chunk, min(cdiv(each, _PART_CHUNKS), _MOST_PARTS))
-
-    def time(count: int) -> float:
-        scan = whole if count == 1 else widest
-        each = chunks / count * (_WIDE_CHUNK if scan == WIDE_SCAN else 1) + _SCAN_START
+    def time(found: Schedule) -> float:
+        count, each = cdiv(job.length, found.segment_length), found.segment_length / config.chunk
+        waves = cdiv(scans * count * cdiv(job.value_dim, found.scan.block_v), slots)
+        scanning = waves * (each * (_WIDE_CHUNK if found.scan == WIDE_SCAN else 1) + _SCAN_START)
         if count == 1:
-            return cdiv(programs(scan), slots) * each
+            return scanning
         # Heads that decay spare about half of the maps' work.
-        columns = (job.value_dim + job.key_dim) / config.scan.block_v / (2 if job.decays else 1)
-        mapped = job.rows * scans * columns * chunks * (count - 1) / count / slots
-        parts = split(count).parts
-        passing = max(_MAPPED_CHUNK * mapped, chunks / count / parts) + _PASSING_LAUNCHES
-        passing += _PASSING_STEP * (count - 1) * parts
-        return (cdiv(programs(scan) * count, slots) * each + passing) * _SPLIT_MARGIN
+        blocks = (job.value_dim + job.key_dim) / table.block_v / (2 if job.decays else 1)
+        mapping = _MAPPED_CHUNK * job.directions * scans * blocks * each * (count - 1) / slots
+        chaining = _PASSING_STEP * (count - 1) * found.parts
+        passing = _PASSING_LAUNCHES + max(mapping, each / found.parts) + chaining
+        return (scanning + passing) * _SPLIT_MARGIN
 
-    most = min(chunks, slots // programs(widest))
-    count = min(sorted({1, max(most, 1), *(2**n for n in range(most.bit_length()))}), key=time)
-    return Schedule(whole, job.length) if count == 1 else split(count)
+    choices = [Schedule(_unsplit_scan(gpu, job, table, widest), job.length)]
+    for scan in (widest, table) if job.key_dim <= _MOST_SPLIT_KEY_DIM else ():
+        most = min(chunks, slots // (scans * cdiv(job.value_dim, scan.block_v)))
+        for count in sorted({most, *(2**n for n in range(most.bit_length()))} - {0, 1}):
+            each = cdiv(chunks, count)
+            parts = min(cdiv(each, _PART_CHUNKS), _MOST_PARTS)
+            choices.append(Schedule(scan, each * config.chunk, parts))
+    return min(choices, key=time)
 
 
 def count_chunks(v: Tensor, packed: int, chunk: int) -> int:

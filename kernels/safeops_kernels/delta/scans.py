@@ -28,9 +28,9 @@ from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.common.primitives import LOG2_E, dot, narrow
 from safeops_kernels.common.tile_io import Tokens, head_of, load_tile, store_tile, tile_view
 from safeops_kernels.common.varlen import Sequence
-from safeops_kernels.delta import configs, wy
+from safeops_kernels.delta import configs, layout
 
-SCAN_SIZES = [*wy.CHUNK_SIZES, "L", "R"]  # for do_not_specialize
+SCAN_SIZES = [*layout.CHUNK_SIZES, "L", "R"]  # for do_not_specialize
 
 
 class Tiles(NamedTuple):
@@ -47,7 +47,7 @@ class Tiles(NamedTuple):
     normalizes: bool  # each tile of q and k, because the gates don't hold their norms
 
 
-def tiles_for(chunked: wy.Chunked, scan: configs.Scan) -> Tiles:
+def tiles_for(chunked: layout.Chunked, scan: configs.Scan) -> Tiles:
     (K, V, _), v = chunked.inputs.state_shape, chunked.inputs.v
     return Tiles(
         K=K,
@@ -115,7 +115,7 @@ def _slots_view(
 @triton.jit
 def _gate(view: tl.core.base_value, n: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
     """One gate of chunk n, as [1, C]."""
-    return load_tile(view, n * wy.GATES + GATE, 0).to(tl.float32)
+    return load_tile(view, n * layout.GATES + GATE, 0).to(tl.float32)
 
 
 @triton.jit
@@ -125,7 +125,7 @@ def _keys(
     """Chunk n of q or k."""
     x = load_tile(view, n * TILES.C, 0)
     if TILES.normalizes:
-        norms = wy.gate_at(task.gates, task.first_slot + n, NORM, TILES.C)
+        norms = layout.gate_at(task.gates, task.first_slot + n, NORM, TILES.C)
         x = (x * tl.load(norms + tl.arange(0, TILES.C))[:, None]).to(x.dtype)
     return x
 
@@ -134,15 +134,14 @@ def _keys(
 def _unit(task: Task, n: tl.tensor, like: tl.tensor) -> tl.tensor:
     unit = 1.0
     if like.dtype == tl.float16:
-        scalars = wy.gate_at(task.gates, task.first_slot + n, wy.SCALARS, like.shape[0])
-        unit = tl.load(scalars + wy.UNIT)
+        unit = tl.load(layout.gate_at(task.gates, task.first_slot + n, layout.UNIT, like.shape[0]))
     return unit
 
 
 @triton.jit
 def _update(S: tl.tensor, task: Task, n: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """total · S + X Y."""
-    log_total = wy.load_log_total(task.gates, task.first_slot + n, y.shape[0])
+    log_total = layout.load_log_total(task.gates, task.first_slot + n, y.shape[0])
     if y.dtype == tl.float32:
         kept, lost = split_decay(log_total.to(tl.float32) / LOG2_E)
         S = S * kept + dot(x, y, S * lost)
@@ -164,7 +163,7 @@ def scan_forward(
     ROWS: tl.constexpr = TILES.blocks * TILES.BLOCK_V
     if task.tokens.length > 0:
         k_view, v_view = _key_view(task, task.ks, TILES), _value_view(task, vs, TILES)
-        gate_view = _slots_view(task, task.gates, wy.GATES, 1, C, TILES)
+        gate_view = _slots_view(task, task.gates, layout.GATES, 1, C, TILES)
         matrix_view = _slots_view(task, task.matrices, 2 * C, C, C, TILES)
         if outs is not None:
             out_view = _value_view(task, outs, TILES)
@@ -174,19 +173,19 @@ def scan_forward(
             q_view = _key_view(task, task.qs, TILES)
         for step in tl.range(tl.cdiv(task.tokens.length, C), num_stages=TILES.stages):
             n = tl.cast(step, tl.int32)
-            k, v = _keys(task, k_view, n, wy.K_NORM, TILES), load_tile(v_view, n * C, task.column)
+            k, v = _keys(task, k_view, n, layout.K_NORM, TILES), load_tile(v_view, n * C, task.column)
             before = narrow(S, k.dtype)
             if states is not None:
                 store_tile(state_view, n * ROWS + task.column, 0, before)
-            R = dot(before, tl.trans(k)) * _gate(gate_view, n, wy.ERASE)
+            R = dot(before, tl.trans(k)) * _gate(gate_view, n, layout.ERASE)
             R = narrow(R + tl.trans(v).to(tl.float32), k.dtype)
             E = dot(R, tl.trans(load_tile(matrix_view, 2 * n * C, 0)))
             out = E
             if states is None and outs is not None:
-                q, unit = _keys(task, q_view, n, wy.Q_NORM, TILES), _unit(task, n, k)
-                out = dot(before, tl.trans(q)) * (_gate(gate_view, n, wy.READ) * (1 / unit))
+                q, unit = _keys(task, q_view, n, layout.Q_NORM, TILES), _unit(task, n, k)
+                out = dot(before, tl.trans(q)) * (_gate(gate_view, n, layout.READ) * (1 / unit))
                 out = dot(R, tl.trans(load_tile(matrix_view, (2 * n + 1) * C, 0)), out) * unit
-            S = _update(S, task, n, E * _gate(gate_view, n, wy.WRITE), k)
+            S = _update(S, task, n, E * _gate(gate_view, n, layout.WRITE), k)
             if outs is not None:
                 store_tile(out_view, n * C, task.column, tl.trans(narrow(out, k.dtype)))
     return S
@@ -202,26 +201,26 @@ def scan_backward(
     if task.tokens.length > 0:
         q_view, k_view = _key_view(task, task.qs, TILES), _key_view(task, task.ks, TILES)
         do_view, count = _value_view(task, dos, TILES), tl.cdiv(task.tokens.length, C)
-        gate_view = _slots_view(task, task.gates, wy.GATES, 1, C, TILES)
+        gate_view = _slots_view(task, task.gates, layout.GATES, 1, C, TILES)
         matrix_view = _slots_view(task, task.matrices, 2 * C, C, C, TILES)
         if dvs is not None:
             dv_view = _value_view(task, dvs, TILES)
             state_view = _slots_view(task, d_states, ROWS, TILES.BLOCK_V, TILES.BLOCK_K, TILES)
         for step in tl.range(count, num_stages=TILES.stages):
             n = count - 1 - step
-            q = _keys(task, q_view, n, wy.Q_NORM, TILES)
-            k = _keys(task, k_view, n, wy.K_NORM, TILES)
+            q = _keys(task, q_view, n, layout.Q_NORM, TILES)
+            k = _keys(task, k_view, n, layout.K_NORM, TILES)
             do = tl.trans(load_tile(do_view, n * C, task.column))
             M, AM = load_tile(matrix_view, 2 * n * C, 0), load_tile(matrix_view, (2 * n + 1) * C, 0)
             after = narrow(G, k.dtype)
             if dvs is not None:
                 store_tile(state_view, n * ROWS + task.column, 0, after)
-            dE = dot(after, tl.trans(k)) * _gate(gate_view, n, wy.WRITE)
+            dE = dot(after, tl.trans(k)) * _gate(gate_view, n, layout.WRITE)
             # The term of zero gives this the layout of a product's result. Without it, the compiler
             # takes dO through shared memory twice.
-            read = do.to(tl.float32) * _gate(gate_view, n, wy.READ) + 0 * dE
+            read = do.to(tl.float32) * _gate(gate_view, n, layout.READ) + 0 * dE
             dv = dot(narrow(dE, k.dtype), M, dot(do, AM) * _unit(task, n, k))
-            erased = narrow(dv * _gate(gate_view, n, wy.ERASE), k.dtype)
+            erased = narrow(dv * _gate(gate_view, n, layout.ERASE), k.dtype)
             G = dot(erased, k, _update(G, task, n, read, q))
             if dvs is not None:
                 store_tile(dv_view, n * C, task.column, tl.trans(narrow(dv, k.dtype)))

@@ -23,10 +23,10 @@ from torch import Tensor
 from safeops_kernels.args import StateShape
 from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.common.primitives import ABSENT, dot, offsets
+from safeops_kernels.common.primitives import ABSENT, dot, offsets, only_if
 from safeops_kernels.common.state_io import load_state, nth_state, store_state
 from safeops_kernels.common.tile_io import Tokens
-from safeops_kernels.delta import configs, segments, wy
+from safeops_kernels.delta import configs, segments, layout
 from safeops_kernels.delta.scans import (
     SCAN_SIZES,
     make_task,
@@ -38,7 +38,7 @@ from safeops_kernels.delta.segments import Cut, find_boundary, segment_of, some_
 
 _UNDERFLOWS = tl.constexpr(-150.0)  # 2 to this power is 0 in float32
 _SEARCHED = tl.constexpr(128)  # chunks at a time
-_CHAINED_COLUMNS = 16
+_CHAINED_COLUMNS = 32
 
 
 class Maps(NamedTuple):
@@ -81,7 +81,7 @@ def _remembered(
     while (done < count) & (fewest > count):
         back = done + tl.arange(0, _SEARCHED)
         slots = first_slot + tl.where(reverse, back, count - 1 - back)
-        terms = tl.load(wy.gate_at(gates, slots, wy.SCALARS, C) + wy.LOG_GAIN, back < count, 0.0)
+        terms = tl.load(layout.gate_at(gates, slots, layout.UNIT, C) + layout.LOG_GAIN, back < count, 0.0)
         sums = log_gain + tl.cumsum(terms.to(tl.float32), 0)
         fewest = tl.min(tl.where(sums <= _UNDERFLOWS, back, count)) + 1
         done, log_gain = done + _SEARCHED, log_gain + tl.sum(terms.to(tl.float32))
@@ -148,6 +148,12 @@ def delta_segment_map(
         store_state(maps.states + place * (TILES.K * TILES.V), j, i, STATE, True, S)
 
 
+@triton.jit
+def _order(step: tl.tensor, cut: Cut, R: tl.tensor, reverse: tl.tensor) -> tl.tensor:
+    """Which of a sequence's parts comes at this step of its chain."""
+    return tl.where(reverse, cut.segments - 2 - step // R, step // R).to(tl.int64) * R + step % R
+
+
 # fmt: off
 @entry_point
 @triton.jit(do_not_specialize=["T", "N", "H", "L", "R"])
@@ -169,28 +175,31 @@ def delta_state_passing(
         if reverse:
             maps = backward
     i, j = tl.arange(0, BLOCK_K), block * BLOCK_V + tl.arange(0, BLOCK_V)
-    rows, columns = (i < K)[:, None], (j < V)[None, :]
-    STEP: tl.constexpr = min(BLOCK_K, 8192 // BLOCK_K * 2)
-    earlier = maps.states
-    for step in range((cut.segments - 1) * R):
-        index = tl.where(reverse, cut.segments - 2 - step // R, step // R)
-        place = _place(cut, index, step % R, R) * H + h
-        state = maps.states + place * (K * V)
-        if tl.load(maps.linked + place) != 0:
-            S = tl.load(state + offsets(i, V, j, 1), rows & columns, 0.0)
-            for first in tl.range(0, K, STEP, num_stages=1):
-                d = first + tl.arange(0, STEP)
-                at = maps.transitions + place * (K * K) + offsets(i, K, d, 1)
-                transition = tl.load(at, rows & (d < K)[None, :], 0.0)
-                before = tl.load(earlier + offsets(d, V, j, 1), (d < K)[:, None] & columns, 0.0)
-                S = dot(transition, before, S)
-            tl.store(state + offsets(i, V, j, 1), S, rows & columns)
-            tl.debug_barrier()  # the next step reads it
-        earlier = state
+    steps, first = (cut.segments - 1) * R, _place(cut, 0, 0, R) * H + h
+    at, inside = offsets(i, V, j, 1), (i < K)[:, None] & (j < V)[None, :]
+    square, in_square = offsets(i, K, i, 1), (i < K)[:, None] & (i < K)[None, :]
+
+    # Each step loads what the next needs. A part that no later one links to holds garbage.
+    S, place = tl.zeros([BLOCK_K, BLOCK_V], tl.float32), first
+    own, transition, linked = S, tl.zeros([BLOCK_K, BLOCK_K], tl.float32), steps < 0
+    next_linked = linked
+    for step in range(-1, steps):
+        next_place = first + _order(step + 1, cut, R, reverse) * H
+        later = maps.linked + first + _order(step + 2, cut, R, reverse) * H
+        later_linked = tl.load(later, step + 2 < steps, 0) != 0
+        next_own = tl.load(maps.states + next_place * (K * V) + at, only_if(step + 1 < steps, inside), 0.0)
+        next_transition = tl.load(maps.transitions + next_place * (K * K) + square, only_if(next_linked, in_square), 0.0)
+        if linked:
+            S = dot(transition, S, own)
+            tl.store(maps.states + place * (K * V) + at, S, inside)
+        else:
+            S = own
+        own, transition, place = next_own, next_transition, next_place
+        linked, next_linked = next_linked, later_linked
 
 
 def pass_states(
-    chunked: wy.Chunked, schedule: configs.Schedule, *sources: tuple[Tokens, Tensor]
+    chunked: layout.Chunked, schedule: configs.Schedule, *sources: tuple[Tokens, Tensor]
 ) -> list[Tensor]:
     """The boundaries' states, for `entering_state`. They are absent unless time is split.
 

@@ -21,7 +21,6 @@ from torch import Tensor
 from safeops_kernels.args import LinearInputs
 from safeops_kernels.common import state_io, varlen
 from safeops_kernels.common.hardware import cdiv
-from safeops_kernels.common.l2norm import norms_at, scale_rows
 from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import ABSENT, dot, narrow, only_if
 from safeops_kernels.common.tile_io import QKV, Tokens, head_of, load_tile, store_tile, tile_view
@@ -58,7 +57,6 @@ class Backward(NamedTuple):
     do: Tokens  # with normalize, the numerator's gradient
     d_denominators: Tensor | None
     decays: Tensor | None
-    norms: Tensor | None  # see `l2norm`
     states: States
     d_states: States
     dots: Tensor | None = None  # to fill for `decay_bwd.per_token`
@@ -100,7 +98,6 @@ def _chunk(
     S: tl.tensor,
     Z: tl.tensor,
     decays: tl.tensor,
-    norms: tl.tuple,
     d_denominators: tl.tensor,
     dots: tl.tensor,
     residuals: tl.tensor,
@@ -113,21 +110,6 @@ def _chunk(
     if x_view is not None:
         x = load_tile(x_view, t, column)
     c = tl.arange(0, C)
-    factor = scale
-    if norms is not None:
-        # For dq and dk, v and x are blocks of q and k. For dv, q and k are whole, and their norms
-        # go on v and on the result, which pass through registers anyway.
-        v_norms = tl.load(norms[0] + span.start + t + c, c < span.length - t, 0.0)
-        x_norms = tl.load(norms[1] + span.start + t + c, c < span.length - t, 0.0)
-        if v.dtype == tl.float16:  # whose range that could leave
-            q = scale_rows(q, tl.where(role == DV, x_norms, 1.0))
-            k = scale_rows(k, tl.where(role == DV, v_norms, 1.0))
-            v_norms = tl.where(role == DV, 1.0, v_norms)
-        else:
-            factor = (scale * tl.where(role == DV, x_norms, 1.0))[:, None]
-        v = scale_rows(v, v_norms)
-        if x_view is not None:
-            x = scale_rows(x, x_norms)
     ahead = c * tl.where(role == DQ, 1, -1)
     decay = None
     if decays is not None:
@@ -160,7 +142,7 @@ def _chunk(
         within = tl.sum(tl.where(c[:, None] == c[None, :], 0.0, A) * dot(x, tl.trans(v)), 1)
         wanted = only_if(role != DV, t + c < span.length)
         tl.store(dots + span.offset + t + c, across + within, wanted)
-    o = add_intra_chunk(A, v, o) * factor
+    o = add_intra_chunk(A, v, o) * scale
     if residuals is None:
         store_tile(o_view, t, column, narrow(o, v.dtype))
     else:
@@ -213,7 +195,6 @@ def linear_chunk_bwd(
     states: States,
     d_states: States,
     decays: tl.tensor,
-    norms: tl.tensor,  # or None without qk_l2norm
     d_denominators: tl.tensor,  # [B, H, T], or None
     dots: tl.tensor,  # to fill for `decay_bwd.per_token`, or None
     residuals: tl.tensor,  # [blocks, B, H, T] to fill with q · dq in place of dq, or None
@@ -254,11 +235,6 @@ def linear_chunk_bwd(
     else:
         heads, direction = _Heads(k, q, do, head_of(dvs, b, h, SHAPE.V), v), d_states
 
-    own_norms = None
-    if norms is not None:  # v's and x's
-        key_head, v_is_k = b * (H // group) + h // group, (role == DQ).to(tl.int32)
-        own_norms = norms_at(norms, key_head, T, v_is_k), norms_at(norms, key_head, T, 1 - v_is_k)
-
     for sequence in tl.range(segment.first, segment.last + 1, disable_licm=True):
         span = varlen.span_of(segment, sequence)
         views = (
@@ -293,7 +269,7 @@ def linear_chunk_bwd(
                 t = start + tl.where(reverse, count - 1 - n, n) * C
                 S, Z = _chunk(
                     views, x_view, span, t, column, role, S, Z,
-                    decays, own_norms, d_denominators, dots, residuals, scale, C,
+                    decays, d_denominators, dots, residuals, scale, C,
                 )  # fmt: skip
 
         if tl.where(reverse, span.opens, span.closes) & (role != DV):
@@ -325,7 +301,6 @@ def run_scans(
         dqs=results.q,
         dks=results.k,
         dvs=results.v,
-        norms=backward.norms,
         d_denominators=backward.d_denominators,
         dots=backward.dots,
         residuals=residuals,

@@ -20,9 +20,9 @@ import triton
 import triton.language as tl
 
 from safeops_kernels.common import state_io
-from safeops_kernels.common.l2norm import normalized, norms_at
+from safeops_kernels.common.l2norm import scale_rows, with_norms
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.common.primitives import dot, first_column, given, narrow, only_if
+from safeops_kernels.common.primitives import dot, first_column, narrow, only_if
 from safeops_kernels.common.tile_io import Tokens, head_of, load_tile, store_tile, tile_view
 from safeops_kernels.common.varlen import SEGMENT_SIZES, find_segment, span_of
 from safeops_kernels.linear.decay import (
@@ -105,11 +105,11 @@ def linear_chunk_fwd(
     targets: tl.tensor,
     decays: tl.tensor,  # from `decay.cumsum`, or None
     denominators: tl.tensor,  # [B, H, T] to fill, or None not to normalize
-    norms: tl.tensor,  # see `l2norm`; to fill unless it is absent, or None without qk_l2norm
     scale: tl.float32,
     eps: tl.float32,
     group: tl.tensor,  # GQA: value heads for each head of q and k
     SHAPE: tl.constexpr,  # a `StateShape`
+    L2NORM: tl.constexpr,
     C: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
@@ -145,29 +145,28 @@ def linear_chunk_fwd(
                 t = tl.cast(n, tl.int32) * C
                 q, k = load_tile(q_view, t, 0), load_tile(k_view, t, 0)
                 v = load_tile(v_view, t, column)
-                if norms is not None:
-                    q, q_norms = normalized(q)
-                    k, k_norms = normalized(k)
-                    at = norms_at(norms, b * (H // group) + h // group, T, 0) + span.start + t + c
-                    keeps = only_if(
-                        given(norms) & (column == 0) & (h % group == 0), c < span.length - t
-                    )
-                    tl.store(at, q_norms, keeps)
-                    tl.store(at + T, k_norms, keeps)
                 decay = None
                 if decays is not None:
                     decay = load_decay(decays, span, t, False, C)
+                factor = tl.full([C], scale, tl.float32)
+                if L2NORM:
+                    # A key's norm can go on its value, and a query's on its output.
+                    k, k_norms = with_norms(k)
+                    v = scale_rows(v, k_norms)
+                    if denominators is not None:
+                        ones = narrow(first_column(k_norms), v.dtype)
+                    q, q_norms = with_norms(q)
+                    factor *= q_norms
                 written = decay_to_end(v, decay)  # early, so that v doesn't sit in registers
 
                 A = mask_scores(dot(q, tl.trans(k)), decay, visible)
-                factor = scale
                 if denominators is not None:
                     live = t + c < span.length
-                    denominator = scale * tl.sum(_output(q, Z, A, ones, decay), 1) + eps
-                    place = denominators + span.offset + t + c
-                    tl.store(place, denominator, only_if(column == 0, live))
-                    factor = (scale / tl.where(live, denominator, 1.0))[:, None]
-                o = _output(q, S, A, v, decay) * factor
+                    denominator = factor * tl.sum(_output(q, Z, A, ones, decay), 1) + eps
+                    at = denominators + span.offset + t + c
+                    tl.store(at, denominator, only_if(column == 0, live))
+                    factor /= tl.where(live, denominator, 1.0)
+                o = _output(q, S, A, v, decay) * factor[:, None]
                 store_tile(o_view, t, column, narrow(o, v.dtype))
                 if denominators is not None:
                     Z = update_state(Z, tl.trans(k), decay_to_end(ones, decay), decay)

@@ -18,7 +18,6 @@ from torch import Tensor
 from safeops_kernels.common import hardware, tile_io
 from safeops_kernels.common.gate import FORGETS_ALL
 from safeops_kernels.common.hardware import cdiv
-from safeops_kernels.common.l2norm import normalized
 from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import dot, given
 from safeops_kernels.common.state_io import load_state, state_at_edge
@@ -135,7 +134,6 @@ def linear_decay_bwd_per_head(
     partials: tl.tensor,  # one for each program
     group: tl.tensor,
     SHAPE: tl.constexpr,
-    L2NORM: tl.constexpr,
     C: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
@@ -165,8 +163,6 @@ def linear_decay_bwd_per_head(
         for n in tl.range(tl.cdiv(span.length, C), num_stages=STAGES):
             t = tl.cast(n, tl.int32) * C
             q, k = load_tile(q_view, t, 0), load_tile(k_view, t, 0)
-            if L2NORM:
-                q, k = normalized(q)[0], normalized(k)[0]
             v, do = load_tile(v_view, t, column), load_tile(do_view, t, column)
             decay = load_decay(decays, span, t, False, C)
             count = tl.minimum(C, span.length - t)
@@ -208,6 +204,6 @@ def per_head(backward: Backward, gradient: Tensor) -> None:
     sizes = segments.batch * segments.per_row, segments.heads, cdiv(shape.V, config.block_v)
     partials = inputs.v.new_empty(sizes, dtype=torch.float32)
     linear_decay_bwd_per_head[(partials.numel(),)](
-        **backward.arguments, **config.arguments, partials=partials, SHAPE=shape, L2NORM=inputs.qk_l2norm
+        **backward.arguments, **config.arguments, partials=partials, SHAPE=shape
     )
     gradient.copy_(partials.sum((0, 2)) * inputs.scale)

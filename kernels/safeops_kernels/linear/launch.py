@@ -1,7 +1,7 @@
 """The forward and backward passes of linear attention. Their kernels run in this order:
 
     varlen_plan              for packed sequences, finds each segment's spans
-    l2norm_fwd               only if the backward pass needs norms that the forward one didn't find
+    l2norm_fwd               in the backward pass, with qk_l2norm
     linear_normalize_bwd     in the backward pass, with normalize
     linear_decay_cumsum      with log_decay
     linear_segment_state     if time is split, and then linear_state_passing
@@ -36,34 +36,26 @@ SMALLEST_DIVISOR = 2.0**-40
 def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
     if recurrent.suits(inputs):
         recurrent.forward(inputs, outputs)
-        if inputs.kept is not None:
-            _keep_norms(inputs)  # for the backward pass, which always goes by chunks
     else:
         honouring_status(_chunk_forward, inputs, outputs)
-
-
-@launcher
-def _keep_norms(inputs: LinearInputs) -> None:
-    l2norm.find_norms(read_qkv(inputs), l2norm.kept_norms(inputs))
 
 
 @launcher
 def _chunk_forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
     (batch, length, heads, _), shape = inputs.v.shape, inputs.state_shape
     gpu = hardware.describe(inputs.v.device)
-    widest = configs.for_scan(gpu, inputs, transposed=False, accumulators=inputs.normalize)
+    crowded = inputs.normalize or (inputs.qk_l2norm and inputs.log_decay is not None)
+    widest = configs.for_scan(gpu, inputs, transposed=False, accumulators=crowded)
     config, step = configs.schedule(gpu, widest, batch * heads, length, shape.V, inputs.packed)
     segments, blocks = varlen.plan_segments(inputs, step), cdiv(shape.V, config.block_v)
-    (q, k, v), norms = read_qkv(inputs), l2norm.kept_norms(inputs)
-    if norms is not None and inputs.packed:
-        norms.zero_()  # an op's result must be the same on every run, past the last offset too
+    q, k, v = read_qkv(inputs)
     decays, out = decay.cumsum(inputs, segments), as_output(outputs.out)
 
     initial, rows = or_absent(inputs.initial_state), row_arguments(inputs)
     if inputs.state_rows is not None and (step < length or (inputs.normalize and blocks > 1)):
         # One program would read a state, or its sum of keys, while another overwrites it.
         initial, rows["sources"] = gather_states(initial, inputs.state_rows.sources), None
-    boundaries, _ = pass_states(inputs, segments, decays, Source(k, v, initial))
+    boundaries, _ = pass_states(inputs, segments, decays, Source(k, v, initial), l2norm=inputs.qk_l2norm)
     linear_chunk_fwd[(segments.tasks * blocks,)](
         **segments.arguments,
         **config.arguments,
@@ -77,11 +69,11 @@ def _chunk_forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
         final=or_absent(outputs.final_state),
         decays=decays,
         denominators=outputs.denominator,
-        norms=or_absent(norms) if inputs.qk_l2norm else None,
         scale=inputs.scale,
         eps=inputs.eps,
         group=inputs.group,
         SHAPE=shape,
+        L2NORM=inputs.qk_l2norm,
     )
     varlen.fill_outputs(segments, inputs, outputs._replace(out=out.data))
     copy_back(out, outputs.out)
@@ -121,7 +113,7 @@ def _backward_in_float32(
     """For normalize: d_out over a long sequence's denominators is far below float16's range."""
     q, k, v = inputs.q.float(), inputs.k.float(), inputs.v.float()
     dq, dk, dv, out = map(torch.empty_like, (q, k, v, v))
-    inputs, (batch, length, heads, _) = inputs._replace(q=q, k=k, v=v, kept=None), v.shape
+    inputs, (batch, length, heads, _) = inputs._replace(q=q, k=k, v=v), v.shape
     outputs = LinearOutputs(out, None, v.new_empty(batch, heads, length))
     forward(inputs, outputs)
     backward(inputs, outputs, d_out.float(), d_final, gradients._replace(q=dq, k=dk, v=dv))
@@ -167,11 +159,10 @@ def _chunk_backward(
     scans, dv_scan, step = _plan_scans(inputs, accumulators)
     segments, interval = varlen.plan_segments(inputs, step), configs.checkpoint_interval(inputs)
 
-    tokens, do, dd, norms = read_qkv(inputs), as_input(d_out), None, l2norm.kept_norms(inputs)
-    if inputs.qk_l2norm and norms is None:
-        norms = l2norm.find_norms(tokens)
+    given, do, dd = read_qkv(inputs), as_input(d_out), None
+    tokens = l2norm.normalized_copies(inputs, given)
     if outputs is not None and outputs.denominator is not None:
-        do, dd = normalize.backward(inputs, tokens, norms, do, outputs.out, outputs.denominator)
+        do, dd = normalize.backward(inputs, tokens, do, outputs.out, outputs.denominator)
     decays = decay.cumsum(inputs, segments)
 
     S = Source(tokens.k, tokens.v, or_absent(inputs.initial_state))
@@ -187,9 +178,7 @@ def _chunk_backward(
         d_states = d_states._replace(checkpoints=d_kept)
         dots = kept.new_empty(scans.blocks(inputs), 2, batch, heads, length)
 
-    backward = Backward(
-        inputs, segments, tokens, do, dd, decays, norms, states, d_states, dots, interval
-    )
+    backward = Backward(inputs, segments, tokens, do, dd, decays, states, d_states, dots, interval)
     found = l2norm.new_gradients(gradients, inputs.group)
     run_scans(backward, scans, found)
     if dv_scan is not None:
@@ -199,4 +188,4 @@ def _chunk_backward(
     elif d_gate is not None:
         decay_bwd.per_head(backward, d_gate)
     varlen.fill_gradients(segments, found, gradients)
-    l2norm.backward(tokens if inputs.qk_l2norm else None, found, gradients)
+    l2norm.backward(given if inputs.qk_l2norm else None, found, gradients)

@@ -50,12 +50,7 @@ def linear_normalize_bwd(
 
 
 def backward(
-    inputs: LinearInputs,
-    tokens: QKV,
-    norms: Tensor | None,
-    do: Tokens,
-    out: Tensor,
-    denominators: Tensor,
+    inputs: LinearInputs, tokens: QKV, do: Tokens, out: Tensor, denominators: Tensor
 ) -> tuple[Tokens, Tensor]:
     """The gradients of the numerator and of the denominator."""
     dn, dd = tile_io.allocate(do.data), torch.empty_like(denominators)
@@ -69,14 +64,12 @@ def backward(
         dds=dd,
     )
     if inputs.v.dtype == torch.bfloat16:
-        missed = torch.add(_trial_scan(inputs, tokens, norms, dn, dd), dd, alpha=inputs.eps)
+        missed = torch.add(_trial_scan(inputs, tokens, dn, dd), dd, alpha=inputs.eps)
         dd.addcdiv_(missed, denominators, value=-1)
     return dn, dd
 
 
-def _trial_scan(
-    inputs: LinearInputs, tokens: QKV, norms: Tensor | None, dn: Tokens, dd: Tensor
-) -> Tensor:
+def _trial_scan(inputs: LinearInputs, tokens: QKV, dn: Tokens, dd: Tensor) -> Tensor:
     """q · dq for each token, as [B, H, T]."""
     (batch, length, heads, _), shape = inputs.v.shape, inputs.state_shape
     gpu = hardware.describe(inputs.v.device)
@@ -88,7 +81,7 @@ def _trial_scan(
     boundaries, _ = pass_states(inputs, segments, decays, source, round_like=config)
 
     states, scans = States(initial, boundaries), Scans(DQ.value, 1, config)
-    trial = Backward(inputs, segments, tokens, dn, dd, decays, norms, states, d_states=states)
+    trial = Backward(inputs, segments, tokens, dn, dd, decays, states, d_states=states)
     residuals = dd.new_empty(scans.blocks(inputs), batch, heads, length)
     run_scans(trial, scans, tokens, residuals)  # it stores no dq
     return residuals.sum(0)

@@ -15,7 +15,7 @@ from torch import Tensor
 from safeops_kernels.args import LinearInputs
 from safeops_kernels.common import hardware, state_io
 from safeops_kernels.common.hardware import cdiv
-from safeops_kernels.common.l2norm import normalized
+from safeops_kernels.common.l2norm import scale_rows, with_norms
 from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import ABSENT, first_column, given, in_two_columns, only_if
 from safeops_kernels.common.tile_io import Tokens, head_of, load_tile, tile_view
@@ -97,7 +97,8 @@ def linear_segment_state(
                 t = tl.where(reverse, chunks - 1 - n, n) * C
                 k, v = load_tile(k_view, t, 0), load_tile(v_view, t, column)
                 if L2NORM:
-                    k = normalized(k)[0]
+                    k, norms = with_norms(k)
+                    v = scale_rows(v, norms)
                 decay = None
                 if decays is not None:
                     decay = load_decay(decays, span, t, reverse, C)
@@ -106,7 +107,7 @@ def linear_segment_state(
                 if NORMALIZE:
                     live = t + c < span.length
                     e = tl.load(extra + span.offset + t + c, only_if(given(extra), live), 1.0)
-                    e = in_two_columns(e, v.dtype)
+                    e = in_two_columns(norms if L2NORM else e, v.dtype)
                     Z = update_state(Z, kT, e if DECAY_K else decay_to_end(e, decay), decay)
                 S = update_state(S, kT, v if DECAY_K else decay_to_end(v, decay), decay)
 
@@ -151,6 +152,7 @@ def pass_states(
     forward: Source,
     backward: Source | None = None,
     *,
+    l2norm: bool = False,
     round_like: configs.Config | None = None,
 ) -> tuple[Tensor, Tensor]:
     """S and G at each boundary, as [B · boundaries per row, H, K, columns], or absent if none.
@@ -181,7 +183,7 @@ def pass_states(
         group=inputs.group,
         directions=directions,
         SHAPE=shape,
-        L2NORM=inputs.qk_l2norm,
+        L2NORM=l2norm,
         DECAY_K=round_like is not None and decays is not None,
     )
     linear_state_passing[(directions * batch * heads * cdiv(size, block),)](
