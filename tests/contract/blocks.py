@@ -16,6 +16,7 @@ from safeops import (
     Segments,
     StateCache,
     TokenFSM,
+    causal_conv1d,
     linear_attention,
     sample,
     scan,
@@ -94,6 +95,32 @@ class DeltaRule(Linear):
 def delta_rule_inputs(length):
     q, k, v, state, *others = linear_option_inputs(length)
     return q - 1, k - 1, v, state[..., :8].clone(), *others, randn(1, length, 2).sigmoid()
+
+
+class Convolution(Linear):
+    def forward(self, x, weight, bias, cu_seqlens):
+        options = {"activation": "silu", "cu_seqlens": cu_seqlens, "backend": self.backend}
+        return causal_conv1d(x, weight, bias, **options)
+
+
+def convolution_inputs(length):
+    return randn(1, length, 8), randn(8, 3), randn(8), linear_option_inputs(length)[-1]
+
+
+class FusedLayer(nn.Module):
+    """On its kernels, where its parts are ops of their own."""
+
+    def __init__(self, cached):
+        super().__init__()
+        self.layer = GatedDeltaNet(
+            32, 1, num_value_heads=2, key_dim=16, device=DEVICE, backend="triton"
+        )
+        self.cache = self.layer.make_cache(2**12, 8) if cached else None
+
+    def forward(self, x, where):
+        if self.cache is None:
+            return self.layer(x, cu_seqlens=where)
+        return self.layer(x[:, :1], self.cache, CacheIndex(where.positions[:, :1], where.rows))
 
 
 class Segmenter(nn.Module):
@@ -339,6 +366,8 @@ BLOCKS = {
     "ChatSegmenter": Block(Chat, chat_inputs),
     "layers": Block(partial(Layers, cached=False), training_inputs, differentiable=True),
     "layers-cached": Block(partial(Layers, cached=True), serving_inputs, has_cache=True),
+    "GatedDeltaNet-triton": Block(partial(FusedLayer, False), training_inputs, differentiable=True),
+    "GatedDeltaNet-step-triton": Block(partial(FusedLayer, True), serving_inputs, has_cache=True),
     "Decoder": Block(build_decoder, decoder_inputs, has_cache=True),
     "Decoder-paged": Block(PagedDecoder, paged_decoder_inputs, has_cache=True),
 }
@@ -352,6 +381,9 @@ for name in ("torch", "triton"):
         ),
         f"linear_attention-delta-{name}": Block(
             partial(DeltaRule, name), delta_rule_inputs, differentiable=True
+        ),
+        f"causal_conv1d-{name}": Block(
+            partial(Convolution, name), convolution_inputs, differentiable=True
         ),
         f"KVCache-{name}": Block(partial(build_cache, name), cache_inputs, has_cache=True),
         f"KVCache-paged-{name}": Block(partial(Paged, name), paged_inputs, has_cache=True),

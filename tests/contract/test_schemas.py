@@ -71,6 +71,26 @@ SCHEMAS = [
     "sample(Tensor logits, Tensor seeds, Tensor? temperature, Tensor? top_k, Tensor? top_p, "
     'Tensor? min_p, Tensor? positions, Tensor? allowed, str backend="auto") -> Tensor',
     "project(Tensor x, Tensor[] weights) -> Tensor[]",
+    "causal_conv1d(Tensor x, Tensor weight, Tensor? bias, bool silu, Tensor? cu_seqlens, "
+    "Tensor? positions, str backend) -> Tensor",
+    "causal_conv1d_backward(Tensor d_y, Tensor x, Tensor weight, Tensor? bias, bool silu, "
+    "Tensor? cu_seqlens, Tensor? positions, str backend) -> (Tensor, Tensor, Tensor)",
+    "convolved_delta_rule(Tensor q, Tensor k, Tensor v, Tensor q_weight, Tensor k_weight, "
+    "Tensor v_weight, Tensor log_decay, Tensor beta, SymInt key_dim, Tensor? cu_seqlens, "
+    "Tensor? positions) -> (Tensor, Tensor)",
+    "gated_rms_norm(Tensor x, Tensor norm_weight, float eps, Tensor? gate) -> Tensor",
+    "gated_rms_norm_backward(Tensor d_y, Tensor x, Tensor norm_weight, float eps, Tensor? gate) "
+    "-> (Tensor, Tensor, Tensor)",
+    "gates(Tensor step, Tensor log_rate, Tensor step_bias, Tensor? beta_logit, int beta_limit) -> "
+    "(Tensor, Tensor)",
+    "gates_backward(Tensor d_log_decay, Tensor d_beta, Tensor step, Tensor log_rate, "
+    "Tensor step_bias, Tensor? beta_logit, int beta_limit) -> (Tensor, Tensor, Tensor, Tensor)",
+    "state_step_layer(Tensor(a0!) states, Tensor(a1!) next_positions, Tensor(a2!) last_stamps, "
+    "Tensor(a3!) history, Tensor(a4!) history_positions, Tensor(a5!) history_stamps, "
+    "Tensor(a6!) fault, Tensor positions, Tensor? rows, Tensor? stamps, Tensor q, Tensor k, "
+    "Tensor v, Tensor q_weight, Tensor k_weight, Tensor v_weight, Tensor step, Tensor log_rate, "
+    "Tensor step_bias, Tensor beta_logit, int beta_limit, Tensor norm_weight, float eps, "
+    "Tensor gate) -> Tensor",
 ]
 # The arguments that format 2 added.
 ADDED = {

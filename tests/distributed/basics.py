@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from safeops import linear_attention
 from safeops.distributed import HeadParallel, TimeParallel
-from safeops.nn import LinearAttention
+from safeops.nn import GatedDeltaNet, LinearAttention
 from tests.distributed.ranks import make_inputs, run_checks
 from tests.helpers import assert_near
 
@@ -34,12 +34,12 @@ def check_dtensors_by_batch_time_and_heads():
 
 def check_a_layer_by_heads_and_by_time():
     mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
-    reference = LinearAttention(16, 2, decay="gated", dtype=torch.float64)
-    x = torch.randn(2, 8, 16, dtype=torch.float64)
-    by_heads = parallelize_module(copy.deepcopy(reference), mesh, HeadParallel())
-    by_time = parallelize_module(copy.deepcopy(reference), mesh, TimeParallel())
-    assert_near(by_heads(x), reference(x))
-    assert_near(by_time(x.chunk(2, 1)[rank]), reference(x).chunk(2, 1)[rank])
+    x, wide = torch.randn(2, 8, 16, dtype=torch.float64), {"dtype": torch.float64}
+    for reference in LinearAttention(16, 2, decay="gated", **wide), GatedDeltaNet(16, 2, **wide):
+        by_heads = parallelize_module(copy.deepcopy(reference), mesh, HeadParallel())
+        by_time = parallelize_module(copy.deepcopy(reference), mesh, TimeParallel())
+        assert_near(by_heads(x), reference(x))
+        assert_near(by_time(x.chunk(2, 1)[rank]), reference(x).chunk(2, 1)[rank])
 
 
 if __name__ == "__main__":

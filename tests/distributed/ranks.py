@@ -13,9 +13,9 @@ from tests.helpers import assert_near
 BACKEND = os.environ.get("COMPILE_BACKEND", "inductor")
 
 
-def run_checks(names):
+def run_checks(names, backend="gloo"):
     """Runs a script's `check_` functions, or those named on the command line."""
-    dist.init_process_group("gloo", timeout=timedelta(minutes=5))
+    dist.init_process_group(backend, timeout=timedelta(minutes=5))
     for name in sys.argv[1:] or [name for name in names if name.startswith("check_")]:
         torch.manual_seed(0)
         torch.compiler.reset()

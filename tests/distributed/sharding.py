@@ -55,7 +55,7 @@ def check_every_pair_of_placements():
     for n, placements in enumerate(map(list, product([BATCH, TIME, HEADS, NONE], repeat=2))):
         if placements != [TIME, TIME]:
             for decay in ("head", "token"):
-                beta = TIME not in placements and decay == "token"
+                beta = decay == "token"
                 options = {"normalize": not beta and n % 2 == 0}
                 inputs = make_inputs(9, heads=(4, 8), batch=3, decay=decay, beta=beta, **options)
                 compare(linear_attention, inputs, placements, **options)
@@ -109,8 +109,7 @@ def check_refusals():
     for placements, settings, options, error, words in (
         ([HEADS, HEADS], {}, {}, ValueError, "divide evenly"),
         ([TIME, TIME], {}, {}, ValueError, "one dimension"),
-        ([TIME, NONE], {"beta": True}, {}, NotImplementedError, "delta rule"),
-        ([TIME, NONE], {"batch": 1}, packed, NotImplementedError, "-inf"),
+        ([TIME, NONE], {"batch": 1}, packed, NotImplementedError, "no initial or final states"),
         ([BATCH, NONE], {"batch": 1}, packed, ValueError, "no batch to shard"),
         ([BATCH, NONE], {}, {"log_decay": -torch.ones(2, 9, 4)}, TypeError, "must be a DTensor"),
     ):

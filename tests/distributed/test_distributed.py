@@ -12,10 +12,11 @@ ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs distributed")
 
 
-def run_ranks(script, ranks, backend="eager"):
+def run_ranks(script, ranks, backend="eager", *, gpus=False):
     launch = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launch, f"--nproc-per-node={ranks}", "-m", f"tests.distributed.{script}"]
-    settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "COMPILE_BACKEND": backend}
+    settings = {"OMP_NUM_THREADS": "1", "COMPILE_BACKEND": backend}
+    settings |= {"NCCL_SOCKET_IFNAME": "lo"} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
     settings["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     process = subprocess.run(
         [sys.executable, "-m", *command],
@@ -26,6 +27,12 @@ def run_ranks(script, ranks, backend="eager"):
     )
     assert process.returncode == 0, process.stdout + process.stderr
     assert process.stdout.count("all checks passed") == ranks
+
+
+@pytest.mark.cuda
+def test_time_parallel_over_nccl():
+    """One GPU is one rank, but every collective and kernel of the path runs."""
+    run_ranks("nccl", 1, "inductor", gpus=True)
 
 
 def test_each_way_to_shard_on_two_ranks():

@@ -12,7 +12,14 @@ from tests.helpers import (
     needs_triton,
     short_id,
 )
-from tests.linear.cases import EVERYTHING, assert_matches_when_long, make_call, on, split_every
+from tests.linear.cases import (
+    EVERYTHING,
+    assert_matches_when_long,
+    make_call,
+    on,
+    split_delta_rule,
+    split_every,
+)
 
 pytestmark = needs_triton
 every_size = pytest.mark.parametrize("size", [64, 128, 256])
@@ -83,9 +90,33 @@ def test_delta_rule(play_gpu, size, dtype, width):
     """The widest state that a GPU takes, and each that a part-filled one narrows it to."""
     if width is not None and dtype == torch.float32:
         pytest.skip("float32 has one width")
-    play_gpu(1 if width is None else 6 * size // width)
-    options = {"decay": "token", "beta": 2, "offsets": [0, 30, 30, 390]}
-    assert_matches_when_long(on("triton"), make_call((1, 400, 2, size, size), dtype, **options))
+    for directions in 1, 2:  # a backward pass has twice the scans
+        play_gpu(1 if width is None else directions * 6 * size // width)
+        options = {"decay": "token", "beta": 2, "offsets": [0, 30, 30, 390], "group": 2}
+        call = make_call((1, 400, 1, size, size), dtype, **options, qk_l2norm=width != 32)
+        assert_matches_when_long(on("triton"), call)
+
+
+@every_dtype
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.cuda
+def test_delta_rule_in_segments(play_gpu, size, dtype, monkeypatch):
+    play_gpu(1)
+    split_delta_rule(monkeypatch, 8, parts=2)
+    options = {"decay": "token", "beta": 0.1, "offsets": [0, 30, 30, 1590], "qk_l2norm": True}
+    call = make_call((1, 1600, 1, size, size), dtype, **options, group=2)
+    call["log_decay"] /= 16
+    assert_matches_when_long(on("triton"), call)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.cuda
+def test_the_portable_twins_of_hoppers_kernels(size, monkeypatch):
+    monkeypatch.setattr("safeops_kernels.delta.hopper.serves", lambda *_: False)
+    options = {"decay": "token", "beta": 2, "qk_l2norm": True, "group": 2}
+    assert_matches_when_long(
+        on("triton"), make_call((2, 400, 2, size, size), torch.bfloat16, **options)
+    )
 
 
 @pytest.mark.quick_cases("small-(80,72)-wide")

@@ -95,6 +95,33 @@ def test_the_ends_of_betas_range(backend, beta):
     assert_matches(on(backend), call | {"beta": torch.full_like(call["beta"], beta)})
 
 
+@quick_on_triton()
+@every_dtype
+@pytest.mark.parametrize("size", [1e-3, 300.0])
+def test_qk_l2norm_of_very_short_and_very_long_vectors(backend, dtype, size):
+    call = make_call((1, 70, 1, 24, 12), dtype, beta=1, decay="token", qk_l2norm=True, group=2)
+    assert_matches(on(backend), call | {name: call[name] * size for name in "qk"})
+
+
+@quick_on_triton()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_id)
+def test_a_decay_can_damp_keys_that_are_too_long(backend, dtype):
+    """Undecayed, such a chunk's system would overflow."""
+    call = make_call((1, 70, 1, 16, 16), dtype, beta=1, decay="token")
+    call |= {"k": call["k"][:, [0] * 70] * 3, "beta": torch.ones_like(call["beta"])}
+    call["log_decay"] -= 4
+    assert_near(on(backend)(**call)[0], reference.linear_attention(**call)[0])
+
+
+@quick_on_triton()
+@pytest.mark.parametrize("group", [4, 5, 8])
+def test_groups_that_one_program_takes_whole_or_not(backend, group):
+    options = {"beta": 1, "decay": "token", "qk_l2norm": True, "offsets": [0, 3, 66]}
+    assert_matches(
+        on(backend), make_call((1, 70, 2, 16, 16), torch.bfloat16, group=group, **options)
+    )
+
+
 def test_small_betas_dont_underflow_float16(backend):
     call = make_call((1, 64, 1, 128, 16), torch.float16, beta=2e-4, state=False, qk_l2norm=True)
     call["v"] *= 100

@@ -18,6 +18,7 @@ from tests.linear.cases import (
 )
 
 pytestmark = pytest.mark.cuda
+DELTA = {"decay": "token", "beta": 1, "qk_l2norm": True, "group": 3}
 every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
 
 
@@ -54,6 +55,37 @@ def test_it_equals_its_slices_run_apart(shape, packed):
     expected = last_head(*(y[-1:, start:, -1:].clone() for y in (x, log_decay)), 0)
     for result, wanted in zip(results, expected, strict=True):
         assert_near(result, wanted, torch.bfloat16, times=1 + (result.ndim == 1))
+
+
+@pytest.mark.parametrize("shape", [(1, 2**19 + 70, 34, 128), (4400, 16, 16, 16)], ids=short_id)
+def test_the_delta_rule_equals_its_slices_run_apart(shape):
+    require_memory(60)
+    x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+    gates = torch.rand(shape[:3], device="cuda")
+
+    def last_head(x, gates):
+        leaves = [y.detach().requires_grad_() for y in (x, x, x, gates / -64, gates)]
+        out, state = on("triton", qk_l2norm=True)(*leaves[:3], log_decay=leaves[3], beta=leaves[4])
+        results = [out, *torch.autograd.grad(out, leaves, x)]
+        return [state[-1, -1].clone(), *(y[-1, :, -1].clone() for y in results)]
+
+    expected = last_head(x[-1:, :, -1:].clone(), gates[-1:, :, -1:].clone())
+    for result, wanted in zip(last_head(x, gates), expected, strict=True):
+        assert_near(result, wanted, torch.bfloat16, times=1 + (result.ndim == 1))
+
+
+@every_dtype
+def test_each_rate_of_decay_in_a_long_delta_rule(dtype):
+    """Rate by rate, with time split as the schedule has it. The slowest heads never forget."""
+    rates = torch.tensor([20, 3, 0.05, 0.01, 1e-3, 0], device="cuda")
+    call = make_call((1, 12_000, len(rates), 128, 128), dtype, beta=1, qk_l2norm=True)
+    call["log_decay"] = -rates * (0.5 + torch.rand_like(call["beta"]))
+    results, seeds = differentiate(on("triton"), call)
+    expected, _ = differentiate(on("torch"), call, seeds, wide=True)
+    for name, result in results.items():
+        axis, times = 1 if name.endswith("state") else 2, 1 + (name in ("log_decay", "beta"))
+        for ours, theirs in zip(result.unbind(axis), expected[name].unbind(axis), strict=True):
+            assert_near(ours, theirs, dtype, times=times, name=name)
 
 
 def test_more_than_65535_packed_sequences():
@@ -100,7 +132,7 @@ def test_each_rate_of_decay_over_many_tokens(dtype, decay, monkeypatch):
             assert_near(ours, theirs, dtype, times=1 + (name == "log_decay"), name=name)
 
 
-@pytest.mark.parametrize("options", [{}, {"decay": "head"}, EVERYTHING], ids=short_id)
+@pytest.mark.parametrize("options", [{}, {"decay": "head"}, EVERYTHING, DELTA], ids=short_id)
 @pytest.mark.parametrize("packed", [False, True])
 def test_every_run_gives_the_same_bits(options, packed):
     offsets = mixed_offsets(15, 400) if packed else None
@@ -114,7 +146,13 @@ def test_every_run_gives_the_same_bits(options, packed):
 
 @pytest.mark.parametrize(
     ("size", "head_first", "options"),
-    [(8, False, {}), (64, True, {}), (64, True, EVERYTHING), (64, False, {"decay": "head"})],
+    [
+        (8, False, {}),
+        (64, True, {}),
+        (64, True, EVERYTHING),
+        (64, False, {"decay": "head"}),
+        (64, False, DELTA),
+    ],
     ids=short_id,
 )
 @pytest.mark.parametrize("packed", [False, True])

@@ -45,7 +45,7 @@ def _in_place(x: Tensor) -> Tokens | None:
     batch_stride, time_stride, head_stride, last_stride = x.stride()
     # An axis of size 1 may have any stride, so it gets an aligned one.
     batch_stride = batch_stride if batch > 1 else ALIGNMENT
-    time_stride = time_stride if length > 1 else ALIGNMENT
+    time_stride = time_stride if length > 1 else heads * width
     head_stride = head_stride if heads > 1 else ALIGNMENT
     sizes = width | batch_stride | time_stride | head_stride
     if last_stride != 1 or sizes % ALIGNMENT or not is_aligned(x):

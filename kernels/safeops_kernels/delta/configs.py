@@ -122,6 +122,7 @@ def schedule(gpu: Hardware, job: Job) -> Schedule:
     """The quicker of two ways to fill the GPU: narrower states, or time split into segments.
 
     The host doesn't know how long packed sequences are, so it allows for one that fills the row.
+    But they may well fill the GPU as they are, so it never cuts them short.
     """
     config, slots = choose(gpu, job.dtype, job.key_dim), gpu.multiprocessors
     table, chunks = config.scan, cdiv(job.length, config.chunk)
@@ -144,7 +145,8 @@ def schedule(gpu: Hardware, job: Job) -> Schedule:
 
     choices = [Schedule(_unsplit_scan(gpu, job, table, widest), job.length)]
     for scan in (widest, table) if job.key_dim <= _MOST_SPLIT_KEY_DIM else ():
-        most = min(chunks, slots // (scans * cdiv(job.value_dim, scan.block_v)))
+        most = slots // (scans * cdiv(job.value_dim, scan.block_v))
+        most = min(most, chunks // (_PART_CHUNKS if job.packed > 1 else 1))
         for count in sorted({most, *(2**n for n in range(most.bit_length()))} - {0, 1}):
             each = cdiv(chunks, count)
             parts = min(cdiv(each, _PART_CHUNKS), _MOST_PARTS)

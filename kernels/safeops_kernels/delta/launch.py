@@ -1,17 +1,19 @@
 """The forward and backward passes of the delta rule. Their kernels run in this order:
 
     varlen_plan              for packed sequences
-    delta_wy_fwd             the WY (UT) transform of every chunk, unless the forward pass kept it
+    delta_gates_fwd          These three fill the WY buffer, with the UT transform of every chunk.
+    delta_wy_fwd             The backward pass skips them if the forward pass kept it.
+    delta_wy_finish
     delta_segment_map        if time is split, and then delta_state_passing
-    delta_chunk_fwd          the forward pass itself; or
+    delta_chunk_fwd          the forward pass itself; or for the backward pass, the rest:
     delta_chunk_bwd_states   each chunk's state and its gradient, and dv
     delta_chunk_bwd          dq and dk, for all chunks at once
-    l2norm_gqa_bwd           only to finish the sum over a large GQA group
     delta_gates_bwd          the gradients of log_decay and beta
     varlen_fill              for packed sequences
+    l2norm_gqa_bwd           only to finish the sum over a GQA group of more than four heads
 
-A forward pass over a few tokens is fused_recurrent_fwd. No kernel uses atomics: every run gives the
-same bits.
+A forward pass over a few tokens is fused_recurrent_fwd. No two programs add to one place, so every
+run gives the same bits.
 """
 
 from functools import partial
@@ -20,31 +22,21 @@ import torch
 from torch import Tensor
 
 from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs
-from safeops_kernels.common import hardware, l2norm, recurrent, varlen
+from safeops_kernels.common import hardware, l2norm, recurrent, tile_io, varlen
 from safeops_kernels.common.gate import cumsum_dtype
 from safeops_kernels.common.hardware import cdiv, next_power_of_2
 from safeops_kernels.common.launch import launcher
 from safeops_kernels.common.padding import gather_states, honouring_status
-from safeops_kernels.common.primitives import INTERPRETED, or_absent
+from safeops_kernels.common.primitives import or_absent
 from safeops_kernels.common.state_io import row_arguments
-from safeops_kernels.common.tile_io import (
-    QKV,
-    allocate,
-    strided,
-    as_input,
-    as_output,
-    copy_back,
-    read_qkv,
-    with_known_strides,
-)
-from safeops_kernels.delta import chunk_bwd, configs, gates_bwd, gates_fwd, layout, wy
+from safeops_kernels.common.tile_io import as_input, as_output, copy_back, with_known_strides
+from safeops_kernels.delta import chunk_bwd, configs, gates_bwd, gates_fwd, hopper, scans, wy
 from safeops_kernels.delta.chunk_scan import delta_chunk_bwd_states, delta_chunk_fwd
-from safeops_kernels.delta.scans import tiles_for
+from safeops_kernels.delta.layout import Chunked
 from safeops_kernels.delta.segments import count_segments
 from safeops_kernels.delta.state_passing import pass_states
 
-_GATED_HEADS, _FINISHED_SLOTS = 8, 16
-WY = True
+_GATED_HEADS, _FINISHED_SLOTS = 8, 16  # that one program takes
 
 
 def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
@@ -58,53 +50,59 @@ def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
 
 @launcher
 def _fill_wy(inputs: LinearInputs) -> None:
-    _transform(inputs, read_qkv(inputs))
+    _transform(_in_chunks(inputs))
 
 
-def _uses_gluon(gpu: hardware.Hardware, inputs: LinearInputs) -> bool:
-    """Whether the kernels in `hopper` serve this call. The interpreter can't run Gluon."""
-    fits = inputs.v.dtype == torch.bfloat16 and inputs.state_shape.K <= 128
-    return fits and gpu.generation == 9 and gpu.fits_large_tiles and not INTERPRETED
-
-
-def _transform(inputs: LinearInputs, tokens: QKV, *, reuse: bool = False) -> layout.Chunked:
-    """Fill the WY buffer, `inputs.wy` or a new one. With `reuse`, a given one is filled already."""
-    v, K, packed, gpu = inputs.v, inputs.state_shape.K, inputs.packed, hardware.describe(inputs.v.device)
-    (_, length, heads, _), config = v.shape, configs.choose(gpu, v.dtype, K)
-    chunk, size = config.chunk, configs.wy_bytes(v, packed, config.chunk)
+def _in_chunks(inputs: LinearInputs) -> Chunked:
+    """Its WY buffer is `inputs.wy`, or a new one."""
+    v, (_, length, heads, _) = inputs.v, inputs.v.shape
+    config = configs.choose(hardware.describe(v.device), v.dtype, inputs.state_shape.K)
+    chunk, size = config.chunk, configs.wy_bytes(v, inputs.packed, config.chunk)
     buffer = v.new_empty(size, dtype=torch.uint8) if inputs.wy is None else inputs.wy
-    slots = heads * configs.count_chunks(v, packed, chunk)
+    slots = heads * configs.count_chunks(v, inputs.packed, chunk)
     middle = slots * 2 * chunk * chunk * v.dtype.itemsize
     matrices = buffer[:middle].view(v.dtype).view(slots, 2, chunk, chunk)
     gates = buffer[middle:size].view(cumsum_dtype(v.dtype)).view(slots, configs.GATES, chunk)
     row = varlen.plan_segments(inputs, length)
-    chunked = layout.Chunked(inputs, config, row, tokens, gates, matrices)
-    if reuse and inputs.wy is not None:
-        return chunked
+    return Chunked(inputs, config, row, tile_io.read_qkv(inputs), gates, matrices)
 
-    shared = chunked.arguments | {"matrices": matrices, "scale": inputs.scale, "K": K}
-    shared["BLOCK_K"] = configs.block_k_for(K)
-    given_gates = strided("bth", log_decay=inputs.log_decay, beta=inputs.beta)
+
+def _transform(chunked: Chunked) -> None:
+    """Fill the WY buffer."""
+    inputs, slots, heads, chunk = (
+        chunked.inputs,
+        chunked.slots,
+        chunked.row.heads,
+        chunked.config.chunk,
+    )
+    given_gates = tile_io.strided("bth", log_decay=inputs.log_decay, beta=inputs.beta)
     gates_fwd.delta_gates_fwd[(slots // heads * cdiv(heads, _GATED_HEADS),)](
         **chunked.sizes,
         **given_gates | {"log_decay": or_absent(inputs.log_decay)},
-        gates=gates,
+        gates=chunked.gates,
         C=chunk,
         HEADS=_GATED_HEADS,
     )
-    first = with_known_strides(shared) | {"L2NORM": inputs.qk_l2norm}
-    if _uses_gluon(gpu, inputs) and WY:
+    K, gpu = inputs.state_shape.K, hardware.describe(inputs.v.device)
+    shared = chunked.arguments | {"matrices": chunked.matrices, "scale": inputs.scale}
+    shared |= {"K": K, "BLOCK_K": configs.block_k_for(K)}
+    if hopper.serves(gpu, inputs.v.dtype, K):
         from safeops_kernels.delta.hopper.wy import PROGRAMS, REGISTERS, delta_wy_fwd_hopper
 
         members = configs.members_of(inputs.group)
-        programs = min(slots // members, PROGRAMS * gpu.multiprocessors)
-        delta_wy_fwd_hopper[(programs,)](**first, members=members, maxnreg=REGISTERS)
+        delta_wy_fwd_hopper[(min(slots // members, PROGRAMS * gpu.multiprocessors),)](
+            **with_known_strides(shared),
+            members=members,
+            L2NORM=inputs.qk_l2norm,
+            maxnreg=REGISTERS,
+        )
     else:
-        wy.delta_wy_fwd[(slots,)](**first, C=chunk, maxnreg=config.wy_registers)
+        registers = chunked.config.wy_registers
+        wy.delta_wy_fwd[(slots,)](**shared, C=chunk, L2NORM=inputs.qk_l2norm, maxnreg=registers)
     wy.delta_wy_finish[(cdiv(slots, _FINISHED_SLOTS),)](**shared, C=chunk, SLOTS=_FINISHED_SLOTS)
-    if size < len(buffer):
-        buffer[size:].zero_()  # an op's result must be the same on every run
-    return chunked
+    size = configs.wy_bytes(inputs.v, inputs.packed, chunk)
+    if inputs.wy is not None and size < len(inputs.wy):
+        inputs.wy[size:].zero_()  # an op's result must be the same on every run
 
 
 def _schedule(inputs: LinearInputs, directions: int) -> configs.Schedule:
@@ -114,9 +112,9 @@ def _schedule(inputs: LinearInputs, directions: int) -> configs.Schedule:
     return configs.schedule(hardware.describe(v.device), job)
 
 
-def _scan_launch(chunked: layout.Chunked, schedule: configs.Schedule) -> tuple[int, dict[str, object]]:
+def _scan_launch(chunked: Chunked, schedule: configs.Schedule) -> tuple[int, dict[str, object]]:
     """The programs for one direction, and the keywords of a kernel that scans segments."""
-    row, tiles = chunked.row, tiles_for(chunked, schedule.scan)
+    row, tiles = chunked.row, scans.tiles_for(chunked, schedule.scan)
     count = count_segments(row.batch, row.length, chunked.inputs.packed, schedule.segment_length)
     return count * row.heads * tiles.blocks, chunked.arguments | {
         "L": schedule.segment_length,
@@ -130,7 +128,8 @@ def _scan_launch(chunked: layout.Chunked, schedule: configs.Schedule) -> tuple[i
 
 @launcher
 def _chunk_forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
-    chunked, schedule = _transform(inputs, read_qkv(inputs)), _schedule(inputs, 1)
+    chunked, schedule = _in_chunks(inputs), _schedule(inputs, 1)
+    _transform(chunked)
     initial, rows = or_absent(inputs.initial_state), row_arguments(inputs)
     if inputs.state_rows is not None and schedule.segment_length < chunked.row.length:
         # One segment would read a state while another overwrites it.
@@ -170,54 +169,63 @@ def _chunk_backward(
     inputs: LinearInputs, d_out: Tensor, d_final: Tensor | None, gradients: LinearGradients
 ) -> None:
     """Both gates' gradients must be float32, and laid out in memory as [B, H, T]."""
-    given, do, (K, V, _) = read_qkv(inputs), as_input(d_out), inputs.state_shape
-    chunked, schedule = _transform(inputs, given, reuse=True), _schedule(inputs, 2)
+    chunked, schedule, do = _in_chunks(inputs), _schedule(inputs, 2), as_input(d_out)
+    if inputs.wy is None:
+        _transform(chunked)
     initial, d_final = or_absent(inputs.initial_state), or_absent(d_final)
-    boundaries, d_boundaries = pass_states(chunked, schedule, (given.v, initial), (do, d_final))
+    boundaries = pass_states(chunked, schedule, (chunked.tokens.v, initial), (do, d_final))
 
-    slots, chunk, members = chunked.slots, chunked.config.chunk, configs.members_of(inputs.group)
-    found, errors = l2norm.new_gradients(gradients, inputs.group // members), allocate(d_out)
     # The scans store every chunk's state and its gradient, padded to their whole tiles.
-    scan, blocks = tiles_for(chunked, schedule.scan), chunked.config.gradients
-    rows, columns = scan.blocks * scan.BLOCK_V, scan.BLOCK_K
-    states, d_states = (inputs.v.new_empty(slots, rows, columns) for _ in range(2))
-    shared = {"dos": do, "es": errors, "dvs": found.v, "states": states, "d_states": d_states}
+    tiles = scans.tiles_for(chunked, schedule.scan)
+    padded = chunked.slots, tiles.blocks * tiles.BLOCK_V, tiles.BLOCK_K
+    found = l2norm.new_gradients(gradients, inputs.group // configs.members_of(inputs.group))
+    scanned = {"dos": do, "es": tile_io.allocate(d_out), "dvs": found.v}
+    states = {"states": d_out.new_empty(padded), "d_states": d_out.new_empty(padded)}
     programs, arguments = _scan_launch(chunked, schedule)
     delta_chunk_bwd_states[(2 * programs,)](
-        **arguments,
-        **shared,
+        **arguments | scanned | states,
         initial=initial,
-        boundaries=boundaries,
+        boundaries=boundaries[0],
         d_final=d_final,
-        d_boundaries=d_boundaries,
+        d_boundaries=boundaries[1],
         d_initial=or_absent(gradients.initial_state),
     )
+    del boundaries
+    _differentiate(chunked, tiles, scanned | states | {"dqs": found.q, "dks": found.k}, gradients)
+    varlen.fill_gradients(chunked.row, found, gradients)
+    l2norm.backward(None, found, gradients)
 
-    tiles = chunk_bwd.Tiles(
-        K=K,
-        V=V,
-        C=chunk,
-        BLOCK_K=blocks.block_k,
-        BLOCK_V=min(blocks.block_v, max(64, next_power_of_2(V))),
-        state_rows=rows,
-        state_columns=columns,
-        l2norm=inputs.qk_l2norm,
-        normalizes=scan.normalizes,
-    )
-    gpu, kernel = hardware.describe(d_out.device), chunk_bwd.delta_chunk_bwd[(slots // members,)]
-    parts = gates_bwd.Parts()
-    if _uses_gluon(gpu, inputs) and V <= 128:
+
+def _differentiate(
+    chunked: Chunked, scan: scans.Tiles, tensors: dict[str, object], gradients: LinearGradients
+) -> None:
+    """The gradients of q, k and the gates, from what the scans have stored."""
+    inputs, slots, blocks = chunked.inputs, chunked.slots, chunked.config.gradients
+    members, gpu = configs.members_of(inputs.group), hardware.describe(inputs.v.device)
+    kernel, parts = chunk_bwd.delta_chunk_bwd[(slots // members,)], gates_bwd.Parts()
+    if hopper.serves(gpu, inputs.v.dtype, scan.K, scan.V):
         from safeops_kernels.delta.hopper.chunk_bwd import PARTS, WORKERS, delta_chunk_bwd_hopper
 
         programs, parts = min(slots // members, gpu.multiprocessors), PARTS
         kernel = partial(delta_chunk_bwd_hopper[(programs,)], num_warps=WORKERS)
-    partials = d_out.new_empty(slots, gates_bwd.PARTIALS.value, parts.room, chunk, dtype=torch.float32)
+    sums = slots, gates_bwd.PARTIALS.value, parts.room, scan.C
+    partials = inputs.v.new_empty(sums, dtype=torch.float32)
     kernel(
-        **with_known_strides(chunked.arguments | shared | {"dqs": found.q, "dks": found.k}),
+        **with_known_strides(chunked.arguments | tensors),
         members=members,
         partials=partials,
         scale=inputs.scale,
-        TILES=tiles,
+        TILES=chunk_bwd.Tiles(
+            K=scan.K,
+            V=scan.V,
+            C=scan.C,
+            BLOCK_K=blocks.block_k,
+            BLOCK_V=min(blocks.block_v, max(64, next_power_of_2(scan.V))),
+            state_rows=scan.blocks * scan.BLOCK_V,
+            state_columns=scan.BLOCK_K,
+            l2norm=inputs.qk_l2norm,
+            normalizes=scan.normalizes,
+        ),
     )
     gates_bwd.delta_gates_bwd[(slots,)](
         **chunked.sizes,
@@ -225,10 +233,8 @@ def _chunk_backward(
         partials=partials,
         d_log_decay=gradients.log_decay,
         d_beta=gradients.beta,
-        C=chunk,
+        C=scan.C,
         PARTS=parts,
         FOLDS=not scan.normalizes,
         num_warps=1,
     )
-    varlen.fill_gradients(chunked.row, found, gradients)
-    l2norm.backward(None, found, gradients)

@@ -26,7 +26,7 @@ from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import ABSENT, dot, offsets, only_if
 from safeops_kernels.common.state_io import load_state, nth_state, store_state
 from safeops_kernels.common.tile_io import Tokens
-from safeops_kernels.delta import configs, segments, layout
+from safeops_kernels.delta import configs, layout, segments
 from safeops_kernels.delta.scans import (
     SCAN_SIZES,
     make_task,
@@ -218,7 +218,9 @@ def pass_states(
     maps = [Maps(*source, new(K, V), new(K, K), new(dtype=torch.int8)) for source in sources]
     shared = {"L": schedule.segment_length, "R": schedule.parts, "forward": maps[0]}
     shared["backward"] = maps[1] if maps[1:] else None
+    # With G's tiles, a third stage would leave no room for a second program on a multiprocessor.
     scan = chunked.config.scan
+    scan = scan._replace(stages=min(scan.stages, 2)) if maps[1:] else scan
     tiles = tiles_for(chunked, scan)
     delta_segment_map[(len(maps) * parts * (tiles.blocks + cdiv(K, scan.block_v)),)](
         **chunked.arguments, **shared, matrices=chunked.matrices, TILES=tiles, num_warps=scan.warps

@@ -55,7 +55,9 @@ def _chunk_forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
     if inputs.state_rows is not None and (step < length or (inputs.normalize and blocks > 1)):
         # One program would read a state, or its sum of keys, while another overwrites it.
         initial, rows["sources"] = gather_states(initial, inputs.state_rows.sources), None
-    boundaries, _ = pass_states(inputs, segments, decays, Source(k, v, initial), l2norm=inputs.qk_l2norm)
+    boundaries, _ = pass_states(
+        inputs, segments, decays, Source(k, v, initial), l2norm=inputs.qk_l2norm
+    )
     linear_chunk_fwd[(segments.tasks * blocks,)](
         **segments.arguments,
         **config.arguments,

@@ -24,9 +24,13 @@ KERNELS = {
     "linear_decay_bwd_per_token",
     "linear_decay_bwd_per_head",
     "linear_normalize_bwd",
+    "delta_gates_fwd",
     "delta_wy_fwd",
+    "delta_wy_finish",
+    "delta_segment_map",
+    "delta_state_passing",
     "delta_chunk_fwd",
-    "delta_chunk_bwd_state",
+    "delta_chunk_bwd_states",
     "delta_chunk_bwd",
     "delta_gates_bwd",
 }
@@ -49,11 +53,14 @@ def launch_linear(size, dtype, *, decay=None, normalize=False, packed=False, len
 
 
 def launch_delta(size, dtype, *, length=80):
-    """With enough heads for the widest tiles."""
+    """With enough heads for the widest tiles, and time split where it can be."""
     x, gate = torch.empty(1, length, 8, size, dtype=dtype), torch.empty(1, length, 8)
-    inputs = LinearInputs(x, x, x, None, gate, None, 1.0, False, 0.0, False, beta=gate)
-    delta.forward(inputs, LinearOutputs(x, None, None))
-    delta.backward(inputs, None, x, None, LinearGradients(x, x, x, None, gate, gate))
+    inputs = LinearInputs(x, x, x, None, gate, None, 1.0, False, 0.0, True, beta=gate)
+    chosen = delta_configs.schedule
+    splits = {"segment_length": min(length, 64)} if size <= 128 else {}
+    with mock.patch.object(delta_configs, "schedule", lambda *x: chosen(*x)._replace(**splits)):
+        delta.forward(inputs, LinearOutputs(x, None, None))
+        delta.backward(inputs, None, x, None, LinearGradients(x, x, x, None, gate, gate))
 
 
 def launch_for_a_state_cache(backend, length):
@@ -78,6 +85,7 @@ def launch_all(capability):
     launch_linear(256, torch.bfloat16, decay="token", normalize=True, length=1)
     for size, block_k in delta_configs.LARGE_TILES:
         launch_delta(block_k, DTYPES[size])
+    launch_delta(128, torch.float16)
     launch_delta(64, torch.bfloat16, length=1)
     for backend in (linear, delta):
         launch_for_a_state_cache(backend, length=1)

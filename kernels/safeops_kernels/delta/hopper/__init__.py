@@ -1,6 +1,23 @@
-"""Warp-specialised kernels in Gluon, for bfloat16 on Hopper. Each has a portable twin one level up.
+"""Gluon kernels for bfloat16 on Hopper. Each has a portable twin one level up, with its formulas.
 
-Triton overlaps loads with work only inside a loop of few tiles, and waits for each product before
-it goes on. The kernels that take a chunk at a time have too many tiles for that, and in Triton they
-stall for most of their time. Here some warps only load, while the others work on the chunk before.
+Triton overlaps loads with work only in a loop over few tiles, and waits for each product before it
+goes on. The two kernels that take a chunk at a time have too many tiles for that, so in Triton they
+mostly wait. Gluon lets them load the next chunk, and run products, while they work on this one.
 """
+
+import torch
+import triton
+
+from safeops_kernels.common.hardware import Hardware
+from safeops_kernels.common.primitives import INTERPRETED
+
+# Gluon is experimental, and its names change. Other releases of Triton run the portable kernels.
+TRITON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
+MAX_HEAD_SIZE = 128
+
+
+def serves(gpu: Hardware, dtype: torch.dtype, *head_sizes: int) -> bool:
+    if INTERPRETED or not triton.__version__.startswith(TRITON_RELEASES):
+        return False
+    is_hopper = gpu.generation == 9 and gpu.fits_large_tiles
+    return is_hopper and dtype == torch.bfloat16 and max(head_sizes) <= MAX_HEAD_SIZE

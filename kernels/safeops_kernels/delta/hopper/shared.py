@@ -38,7 +38,9 @@ def new_tile(ROWS: gl.constexpr, COLUMNS: gl.constexpr, dtype: gl.constexpr) -> 
 
 @gluon.jit
 def new_vectors(COUNT: gl.constexpr, SIZE: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(gl.float32, [COUNT, SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return gl.allocate_shared_memory(
+        gl.float32, [COUNT, SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
 
 
 @gluon.jit
@@ -160,7 +162,9 @@ def load_vector(vector: gl.shared_memory_descriptor, start: gl.tensor) -> None:
 
 
 @gluon.jit
-def load_tokens(tile: gl.shared_memory_descriptor, xs: Tokens, at: gl.tuple, h: gl.tensor, D: gl.constexpr) -> None:
+def load_tokens(
+    tile: gl.shared_memory_descriptor, xs: Tokens, at: gl.tuple, h: gl.tensor, D: gl.constexpr
+) -> None:
     """`at` is the row of the batch, the chunk's first token in it, and the tokens from there on."""
     start, stride, width = head_of(xs, at[0], h, D)
     load_matrix(tile, start + at[1] * stride, xs.time_stride, at[2], width)

@@ -33,7 +33,9 @@ def _product(x: gl.shared_memory_descriptor, y: gl.shared_memory_descriptor) -> 
 
 
 @gluon.jit
-def _times(x: gl.tensor, y: gl.tensor, tile: gl.shared_memory_descriptor, total: gl.tensor) -> gl.tensor:
+def _times(
+    x: gl.tensor, y: gl.tensor, tile: gl.shared_memory_descriptor, total: gl.tensor
+) -> gl.tensor:
     """total + X Y. A right operand must pass through shared memory."""
     tile.store(y)
     x = gl.convert_layout(x, gl.DotOperandLayout(0, _PRODUCT, 2), assert_trivial=True)
