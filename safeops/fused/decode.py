@@ -1,6 +1,6 @@
 """A gated delta layer's decode step on a StateCache, from its projections to its gated norm."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,21 +55,22 @@ def can_step(
     )
 
 
+def _detached(record: Any) -> Any:
+    return type(record)(*[detached(x) if isinstance(x, Tensor) else x for x in record])
+
+
 def step_layer(cache: StateCache, index: CacheIndex | Tensor, step: DeltaLayerStep) -> Tensor:
     """`[batch, 1, value_heads, value_dim]`, for a call that `can_step`."""
     tokens, gates, norm = step
     sources = *tokens, *gates[:4], norm.norm_weight, norm.gate
     found, buffers = cache._step_buffers(index, tokens.v.shape[0])
     if torch.is_grad_enabled():
-        tokens, gates, norm = (
-            record._make([detached(x) if isinstance(x, Tensor) else x for x in record])
-            for record in step
-        )
+        tokens, gates, norm = _detached(tokens), _detached(gates), _detached(norm)
     out = _step(Buffers(*buffers), found, tokens, gates, norm._replace(eps=constant(norm.eps)))
     return refuse_gradients(out, *sources)
 
 
-def _new_result(buffers: Buffers, index: Index, tokens: Unconvolved, *_: object) -> Tensor:
+def _new_result(buffers: Buffers, index: Index, tokens: Unconvolved, *rest: object) -> Tensor:
     _, heads, _, value_dim = buffers.states.shape
     return tokens.v.new_empty(tokens.v.shape[0], 1, heads, value_dim)
 

@@ -9,12 +9,16 @@ from tests.helpers import needs_triton, run_python
 
 @needs_triton
 @pytest.mark.slow
-@pytest.mark.parametrize("block", ["linear", "cache", "fsm", "sampling", "projection"])
+@pytest.mark.parametrize("block", ["linear", "layer", "cache", "fsm", "sampling", "projection"])
 @pytest.mark.parametrize("capability", [80, 89, 90, 100], ids="sm_{}".format)
 def test_tiles_compile_and_fit_in_shared_memory(capability, block):
     """sm_89 has the least shared memory of the GPUs that use the small tiles."""
+    from safeops_kernels.delta import hopper
+
     report = json.loads(run_python("-m", "tests.kernels.compile_offline", str(capability), block))
     assert report["missed"] == []
     assert [(name, used) for name, used in report["used"] if used > report["limit"]] == []
     assert all(report["prefetching"])
+    uses_gluon = any(name.endswith("_hopper") for name, _ in report["used"])
+    assert uses_gluon == (block == "linear" and capability == 90 and hopper.triton_is_known())
     assert not report["fuses_scores"], "very large scores would overflow"

@@ -42,7 +42,7 @@ class _DeltaModel(nn.Module):
 def _step(
     model: nn.Module, loss_of: Callable[[Tensor], Tensor], first: Tensor, rate: float
 ) -> Step:
-    """Each step returns its loss, and the gradient of `first`, which has come through all layers."""
+    """Each step returns its loss, and the gradient of `first`, which has passed every layer."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
 
     def step(tokens: Tensor) -> list[Tensor]:

@@ -1,8 +1,8 @@
 """The caches' Triton back end. Its kernels run in this order:
 
     KVCache       [cache_plan, cache_plan_readers]  kv_append  kv_attention  [kv_attention_combine]
-    StateCache    [cache_plan]  state_advance  then linear attention's own, causal_conv_update
-                  or gated_delta_step
+    StateCache    [cache_plan]  state_advance  then linear attention's own, or causal_conv_update,
+                  or for a whole layer qkv_conv_step and gated_delta_step
     screen_index  [cache_plan, cache_plan_readers]  kv_screen or state_screen
 
 None syncs with the host. A bad sequence writes nothing, gets NaN, and leaves its fault in a buffer.

@@ -136,7 +136,8 @@ def launch_layer_step(
 ) -> None:
     (_, value_heads, K, V), (_, held, channels) = states.shape, history.shape
     (q, k, v, q_weight, k_weight, v_weight), gates, norm = step
-    assert gates.beta_logit is not None and norm.gate is not None
+    assert gates.beta_logit is not None
+    assert norm.gate is not None
     keys, values, block = q.shape[2], v.shape[2], configs.CONV_DECODE_TILE[1]
     qkv = y.new_empty(len(y), channels)
     qkv_conv_step[(len(y), 2 * cdiv(keys, block) + cdiv(values, block))](

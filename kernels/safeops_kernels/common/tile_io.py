@@ -207,7 +207,8 @@ def store_block(x: Tokens, block: Block, D: tl.constexpr, tile: tl.tensor) -> No
 
 def count_blocks(like: Tokens) -> int:
     batch, length, heads, width = like.data.shape
-    return batch * cdiv(length, _TOKENWISE_TILE.value // next_power_of_2(width)) * heads
+    blocks: int = batch * heads * cdiv(length, _TOKENWISE_TILE.value // next_power_of_2(width))
+    return blocks
 
 
 def launch_tokenwise(kernel: entry_point, like: Tokens, **arguments: object) -> None:

@@ -36,7 +36,8 @@ def delta_chunk_fwd(
         return
     i, j = tl.arange(0, TILES.BLOCK_K), column + tl.arange(0, TILES.BLOCK_V)
     initial = redirect(initial, sources, cut.n, H.to(tl.int64) * SIZE)
-    S = load_state(entering_state(initial, boundaries, cut, h, H, R, False, SIZE), j, i, SHAPE, True)
+    entering = entering_state(initial, boundaries, cut, h, H, R, False, SIZE)
+    S = load_state(entering, j, i, SHAPE, True)
     tokens = segment_of(cut, cut.index, R, TILES.C)
     task = make_task(tokens, h, column, chunks, group, qs, ks, gates, matrices)
     S = scan_forward(S, task, vs, outs, None, TILES)

@@ -1,4 +1,4 @@
-"""A chunk's gates: `delta_gates_fwd` finds those that the WY transform needs, for many heads at once.
+"""`delta_gates_fwd` finds the gates that a chunk's WY transform needs, for many heads at once.
 
 The others also depend on the norms of q and k, so `derive` finds them after the transform.
 """

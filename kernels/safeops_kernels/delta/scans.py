@@ -173,7 +173,8 @@ def scan_forward(
             q_view = _key_view(task, task.qs, TILES)
         for step in tl.range(tl.cdiv(task.tokens.length, C), num_stages=TILES.stages):
             n = tl.cast(step, tl.int32)
-            k, v = _keys(task, k_view, n, layout.K_NORM, TILES), load_tile(v_view, n * C, task.column)
+            k = _keys(task, k_view, n, layout.K_NORM, TILES)
+            v = load_tile(v_view, n * C, task.column)
             before = narrow(S, k.dtype)
             if states is not None:
                 store_tile(state_view, n * ROWS + task.column, 0, before)

@@ -62,7 +62,7 @@ def find_segment(
     n, index = number, tl.zeros_like(number)
     if L < T:
         n, index = find_number(plan, T, N, number, L)
-    return _cut(plan, T, L, R, n, index, C)
+    return _cut(plan, T, L, R, n, index, C)  # type: ignore[no-any-return]
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def find_boundary(
     if given(plan):
         n = find_owner(plan, T, N, (number + 1) * L - 1)
     first = _cut(plan, T, L, R, n, number, C).first_boundary
-    return _cut(plan, T, L, R, n, number - first, C)
+    return _cut(plan, T, L, R, n, number - first, C)  # type: ignore[no-any-return]
 
 
 @triton.jit
@@ -92,7 +92,8 @@ def some_chunks(x: Sequence, first: tl.tensor, count: tl.tensor, C: tl.constexpr
 
 @triton.jit
 def segment_of(cut: Cut, index: tl.tensor, R: tl.tensor, C: tl.constexpr) -> Sequence:
-    return some_chunks(cut.sequence, index * R * cut.part_chunks, R * cut.part_chunks, C)
+    count = R * cut.part_chunks
+    return some_chunks(cut.sequence, index * count, count, C)  # type: ignore[no-any-return]
 
 
 def count_segments(rows: int, length: int, packed: int, segment_length: int) -> int:

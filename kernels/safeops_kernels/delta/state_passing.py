@@ -81,10 +81,11 @@ def _remembered(
     while (done < count) & (fewest > count):
         back = done + tl.arange(0, _SEARCHED)
         slots = first_slot + tl.where(reverse, back, count - 1 - back)
-        terms = tl.load(layout.gate_at(gates, slots, layout.UNIT, C) + layout.LOG_GAIN, back < count, 0.0)
-        sums = log_gain + tl.cumsum(terms.to(tl.float32), 0)
+        at = layout.gate_at(gates, slots, layout.UNIT, C) + layout.LOG_GAIN
+        terms = tl.load(at, back < count, 0.0).to(tl.float32)
+        sums = log_gain + tl.cumsum(terms, 0)
         fewest = tl.min(tl.where(sums <= _UNDERFLOWS, back, count)) + 1
-        done, log_gain = done + _SEARCHED, log_gain + tl.sum(terms.to(tl.float32))
+        done, log_gain = done + _SEARCHED, log_gain + tl.sum(terms)
     return fewest
 
 
@@ -187,8 +188,10 @@ def delta_state_passing(
         next_place = first + _order(step + 1, cut, R, reverse) * H
         later = maps.linked + first + _order(step + 2, cut, R, reverse) * H
         later_linked = tl.load(later, step + 2 < steps, 0) != 0
-        next_own = tl.load(maps.states + next_place * (K * V) + at, only_if(step + 1 < steps, inside), 0.0)
-        next_transition = tl.load(maps.transitions + next_place * (K * K) + square, only_if(next_linked, in_square), 0.0)
+        next_own = maps.states + next_place * (K * V) + at
+        next_own = tl.load(next_own, only_if(step + 1 < steps, inside), 0.0)
+        next_transition = maps.transitions + next_place * (K * K) + square
+        next_transition = tl.load(next_transition, only_if(next_linked, in_square), 0.0)
         if linked:
             S = dot(transition, S, own)
             tl.store(maps.states + place * (K * V) + at, S, inside)

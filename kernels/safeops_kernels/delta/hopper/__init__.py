@@ -16,8 +16,12 @@ TRITON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 MAX_HEAD_SIZE = 128
 
 
+def triton_is_known() -> bool:
+    return str(triton.__version__).startswith(TRITON_RELEASES)
+
+
 def serves(gpu: Hardware, dtype: torch.dtype, *head_sizes: int) -> bool:
-    if INTERPRETED or not triton.__version__.startswith(TRITON_RELEASES):
+    if INTERPRETED or not triton_is_known():
         return False
     is_hopper = gpu.generation == 9 and gpu.fits_large_tiles
     return is_hopper and dtype == torch.bfloat16 and max(head_sizes) <= MAX_HEAD_SIZE

@@ -219,7 +219,9 @@ def _through_norms(
 
 
 @gluon.jit
-def _work(sizes: Sizes, stage: Stage, partials: gl.tensor, scale: gl.tensor, TILES: gl.constexpr) -> None:
+def _work(
+    sizes: Sizes, stage: Stage, partials: gl.tensor, scale: gl.tensor, TILES: gl.constexpr
+) -> None:
     WIDTH: gl.constexpr = TILES.state_columns
     turn, key_turn = gl.to_tensor(0), gl.to_tensor(0)
     tasks = sizes.H // sizes.members * sizes.chunks
@@ -259,7 +261,8 @@ def delta_chunk_bwd_hopper(
         shared.new_channel(), new(C, V, dtype), new(C, V, dtype), new(C, V, dtype),
         new(V, K, dtype), new(V, K, dtype),
         shared.new_vectors(2, layout.GATES * C),
-        shared.new_channel(), new(C, K, dtype), new(C, K, dtype), new(C, C, dtype), new(C, C, dtype),
+        shared.new_channel(), new(C, K, dtype), new(C, K, dtype),
+        new(C, C, dtype), new(C, C, dtype),
     )  # fmt: skip
     sizes = Sizes(plan, T, N, H, chunks, group, members)
     gl.warp_specialize(

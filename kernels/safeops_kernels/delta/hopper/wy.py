@@ -116,13 +116,15 @@ def delta_wy_fwd_hopper(
             X = gl.where(own, -2.0, KK * by_column(its, layout.BETA, KK)[None, :])
             for level in gl.static_range(6):
                 rounded, size = X.to(gl.float16), gl.full([C, C], 1 << level, gl.float16, _PRODUCT)
-                X = _times(inverse.mask_pairs(rounded, block_sizes, size), rounded, right[level % 2], X)
+                pairs = inverse.mask_pairs(rounded, block_sizes, size)
+                X = _times(pairs, rounded, right[level % 2], X)
             M, unit = gl.where(own, 1.0, -X), gl.max(its.slice(layout.UNIT * C, 1).load(_ROWS), 0)
             hopper.tma.store_wait(0)
             A = QK * (by_column(its, layout.BETA, X) * (_A_RANGE / unit)).to(gl.float16)[None, :]
             AM = _times(A, M.to(gl.float16), right[0], gl.zeros([C, C], gl.float32, _PRODUCT))
             AM *= (largest * q_norm * (scale * unit / _A_RANGE))[:, None]
-            gap = by_row(its, layout.LOG_LEAD, X)[:, None] - by_column(its, layout.LOG_LEAD, X)[None, :]
+            lead = by_row(its, layout.LOG_LEAD, X)
+            gap = lead[:, None] - by_column(its, layout.LOG_LEAD, X)[None, :]
             decay = gl.exp2(gl.minimum(gap, 126.0))
             results[0].store((M * decay).to(gl.bfloat16))
             results[1].store((AM * decay).to(gl.bfloat16))
