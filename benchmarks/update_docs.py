@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from safeops_bench.harness.results import Measurement, Result, Run, Timing, three_digits
-from safeops_bench.suites import LONG, NARROW, SMALL, WIDE
+from safeops_bench.suites import DELTA_JOBS, LONG, NARROW, SMALL, WIDE
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
@@ -77,6 +77,11 @@ def bandwidth(result: Result) -> str:
 
 def megabytes(found: Measurement) -> str:
     return three_digits(found.peak_bytes / 1e6) if found.peak_bytes else ""
+
+
+def memory_over(result: Result, peer: Measurement | None) -> str:
+    ours = result.ours.peak_bytes
+    return f"{ours / peer.peak_bytes:.2f}" if ours and peer and peer.peak_bytes else ""
 
 
 def shape(result: Result) -> str:
@@ -158,9 +163,37 @@ def constraint_costs() -> Iterator[Row]:
             }
 
 
+def delta_passes() -> Iterator[tuple[str, Result, Result]]:
+    """Each job of `delta-suite` on the GPU: forward, and with the backward pass."""
+    names, found = {job: name for name, job in DELTA_JOBS.items()}, results("gpu-delta")
+    for forward, training in zip(found[::2], found[1::2], strict=True):
+        variant = forward.task.partition(", ")[2] or "plain"
+        yield names.get((variant, sizes(forward)), variant), forward, training
+
+
+def delta_beside_peers() -> Iterator[Row]:
+    for name, forward, training in delta_passes():
+        both = forward, training
+        yield {
+            "Job": name,
+            "Shape": shape(forward),
+            "ms, forward / with backward": " / ".join(ms(x.ours.timing) for x in both),
+            **{
+                f"{peer}'s ratios": " / ".join(
+                    filter(None, (ratio(fastest_peer(x, peer)) for x in both))
+                )
+                for peer in ("FlashQLA", "fla")
+            },
+            "Peak memory over FlashQLA's": memory_over(
+                training, fastest_peer(training, "FlashQLA")
+            ),
+            "Over fla's": memory_over(training, fastest_peer(training, "fla")),
+        }
+
+
 def linear_passes(*variants: str) -> Iterator[tuple[str, Result, Result]]:
     """Each variant and shape on the GPU: forward, and with the backward pass."""
-    found = results("gpu-linear", "gpu-delta")
+    found = results("gpu-linear")
     for variant in variants:
         for forward, training in zip(found[::2], found[1::2], strict=True):
             if (forward.task.partition(", ")[2] or "plain") == variant:
@@ -171,9 +204,8 @@ def linear_beside_fla() -> Iterator[Row]:
     def marked(peer: Measurement | None) -> str:
         return "" if peer is None else f"**{ratio(peer)}**" + "†" * ("fused" in peer.name)
 
-    for variant, forward, training in linear_passes("plain", "decay", "delta"):
-        peer, ours = fastest_peer(training, "fla"), training.ours.peak_bytes
-        memory = f"{ours / peer.peak_bytes:.2f}" if ours and peer and peer.peak_bytes else ""
+    for variant, forward, training in linear_passes("plain", "decay"):
+        peer = fastest_peer(training, "fla")
         yield {
             "Variant": variant,
             "Shape": shape(forward),
@@ -182,7 +214,7 @@ def linear_beside_fla() -> Iterator[Row]:
             "Bandwidth": bandwidth(forward),
             "With backward, ms": ms(training.ours.timing),
             "Its ratio": marked(peer),
-            "Peak memory over fla's": memory,
+            "Peak memory over fla's": memory_over(training, peer),
         }
 
 
@@ -197,7 +229,7 @@ def linear_options() -> Iterator[Row]:
 
 
 def linear_wall_times() -> Iterator[Row]:
-    for variant, forward, training in linear_passes("plain", "decay", "delta"):
+    for variant, forward, training in linear_passes("plain", "decay"):
         if sizes(forward) == SMALL:
             both = zip(
                 (forward.ours, *forward.peers), (training.ours, *training.peers), strict=True
@@ -267,7 +299,12 @@ TABLES: dict[str, Callable[[], Iterable[Row]]] = {
     "constrain": constraint_costs,
     "gpu-linear": linear_beside_fla,
     "gpu-linear-options": linear_options,
-    "gpu-delta-jobs": lambda: by_contender(results("gpu-state", "gpu-train")),
+    "gpu-layer": lambda: by_contender(results("gpu-layer")),
+    "gpu-training": lambda: by_contender(
+        results("gpu-train", "gpu-train-hybrid", "gpu-train-hybrid-long")
+    ),
+    "gpu-layer-parts": lambda: by_contender(results("gpu-conv", "gpu-state")),
+    "gpu-delta": delta_beside_peers,
     "gpu-decode-attention": decode_attention,
     "gpu-cache-variants": lambda: by_case(
         [x for x in results("gpu-cache") if x.task not in ("decode attention", "decode, paged")]

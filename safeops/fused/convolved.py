@@ -1,7 +1,6 @@
 """The delta rule behind its convolutions, as one op.
 
-The backward pass convolves again. That takes a fiftieth of the layer's time, and spares a quarter
-of what it would save.
+The backward pass convolves again. That is one quick pass, and spares saving q, k and v twice.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from safeops.fused.choice import on_kernels
 from safeops.linear import linear_attention
 from safeops.linear import ops as linear_ops
 from safeops_kernels.args import ConvInputs, Unconvolved
-from safeops_kernels.delta.configs import wy_bytes
+from safeops_kernels.delta.configs import GATES, wy_bytes
 
 
 class Rule(NamedTuple):
@@ -26,6 +25,7 @@ class Rule(NamedTuple):
     key_dim: int
     cu_seqlens: Tensor | None
     positions: Tensor | None  # if given, the convolutions restart by these alone
+    wy_gates: int = GATES  # as in `linear_ops.Call`
 
 
 def rule_inputs(qkv: list[Tensor], key_dim: int, value_heads: int) -> list[Tensor]:
@@ -102,7 +102,7 @@ def _new_results(tokens: Unconvolved, rule: Rule) -> tuple[Tensor, Tensor]:
 @define_op(
     "convolved_delta_rule(Tensor q, Tensor k, Tensor v, Tensor q_weight, Tensor k_weight, "
     "Tensor v_weight, Tensor log_decay, Tensor beta, SymInt key_dim, Tensor? cu_seqlens, "
-    "Tensor? positions) -> (Tensor, Tensor)",
+    "Tensor? positions, int wy_gates) -> (Tensor, Tensor)",
     fake=_new_results,
     setup_context=_save,
     backward=_differentiate,

@@ -17,7 +17,7 @@ from safeops._plans import forgo_plan, planned
 from safeops._varlen import check_offsets
 from safeops.linear import torch_chunk
 from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs, state_dtype
-from safeops_kernels.delta.configs import wy_bytes
+from safeops_kernels.delta.configs import GATES, wy_bytes
 from safeops_kernels.limits import attention_obstacle
 
 MOST_PLAUSIBLE_HEADS = 256
@@ -40,6 +40,9 @@ class Call(NamedTuple):
     qk_l2norm: bool = False
     head_first: bool = False
     backend: Backend = "auto"
+    # Never read. The WY buffer's size depends on it, so it must be in the key of torch's on-disk
+    # cache of compiled graphs, which outlives an upgrade.
+    wy_gates: int = GATES
 
 
 class Saved(NamedTuple):
@@ -222,7 +225,8 @@ def _new_results(call: Call, keep_systems: bool) -> tuple[Tensor, ...]:
     "linear_attention(Tensor q, Tensor k, Tensor v, Tensor? initial_state, float? scale, "
     "bool output_final_state, bool head_first, str backend, Tensor? log_decay=None, "
     "bool normalize=False, float eps=1e-10, bool qk_l2norm=False, Tensor? cu_seqlens=None, "
-    "Tensor? beta=None, bool keep_systems=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    "Tensor? beta=None, bool keep_systems=False, int wy_gates=4) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
     fake=_new_results,
     setup_context=_save,
     backward=_differentiate,

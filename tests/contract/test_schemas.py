@@ -17,7 +17,8 @@ SCHEMAS = [
     "linear_attention(Tensor q, Tensor k, Tensor v, Tensor? initial_state, float? scale, "
     "bool output_final_state, bool head_first, str backend, Tensor? log_decay=None, "
     "bool normalize=False, float eps=1e-10, bool qk_l2norm=False, Tensor? cu_seqlens=None, "
-    "Tensor? beta=None, bool keep_systems=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    "Tensor? beta=None, bool keep_systems=False, int wy_gates=4) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
     "linear_attention_backward(Tensor d_out, Tensor? d_final, Tensor q, Tensor k, Tensor v, "
     "Tensor? initial_state, float? scale, bool head_first, str backend, Tensor? log_decay=None, "
     "bool decay_needs_gradient=False, Tensor? out=None, Tensor? denominator=None, "
@@ -77,7 +78,7 @@ SCHEMAS = [
     "Tensor? cu_seqlens, Tensor? positions, str backend) -> (Tensor, Tensor, Tensor)",
     "convolved_delta_rule(Tensor q, Tensor k, Tensor v, Tensor q_weight, Tensor k_weight, "
     "Tensor v_weight, Tensor log_decay, Tensor beta, SymInt key_dim, Tensor? cu_seqlens, "
-    "Tensor? positions) -> (Tensor, Tensor)",
+    "Tensor? positions, int wy_gates) -> (Tensor, Tensor)",
     "gated_rms_norm(Tensor x, Tensor norm_weight, float eps, Tensor? gate) -> Tensor",
     "gated_rms_norm_backward(Tensor d_y, Tensor x, Tensor norm_weight, float eps, Tensor? gate) "
     "-> (Tensor, Tensor, Tensor)",
