@@ -11,9 +11,18 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from safeops import KVCache, StateCache
+from safeops import KVCache, StateCache, fused
 from safeops.hf import Decoder, gated_delta, use_linear_attention
-from tests.helpers import BACKENDS, DEVICE, HYBRID_TYPES, assert_near, randn, spy, tiny_model
+from tests.helpers import (
+    BACKENDS,
+    DEVICE,
+    HYBRID_TYPES,
+    assert_near,
+    needs_triton,
+    randn,
+    spy,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.usefixtures("without_fla")
 each_type = pytest.mark.parametrize("model_type", HYBRID_TYPES)
@@ -50,7 +59,7 @@ def logits_and_gradients(model, ids, **inputs):
 def test_logits_and_gradients_are_stock(model_type):
     (ours, stock), ids = with_stock(model_type, torch.float64), tokens(2, 70)
     mask = torch.arange(70, device=DEVICE) >= torch.tensor([[0], [5]], device=DEVICE)
-    with spy(gated_delta, "linear_attention") as op, InFloat64():
+    with spy(fused, "convolved_delta_rule") as op, InFloat64():
         expected = logits_and_gradients(stock.train(), ids, attention_mask=mask)
         assert op.call_count == 0
         results = logits_and_gradients(ours.train(), ids, attention_mask=mask)
@@ -58,6 +67,44 @@ def test_logits_and_gradients_are_stock(model_type):
     for result, wanted in zip(results, expected, strict=True):
         assert_near(result, wanted, times=100)
     assert list(ours.state_dict()) == list(stock.state_dict())
+
+
+@needs_triton
+@pytest.mark.quick_cases("qwen3_5_text")
+@each_type
+def test_the_fused_kernels_train_as_the_stock_model_does(model_type):
+    (ours, stock), ids = with_stock(model_type, backend="triton"), tokens(2, 40)
+    with spy(fused, "gated_rms_norm") as norm:
+        results = logits_and_gradients(ours.train(), ids)
+    assert norm.call_count == 2
+    # These random models magnify rounding, so the stock model's own error is the measure.
+    theirs = logits_and_gradients(stock.train(), ids)
+    with InFloat64():
+        expected = logits_and_gradients(stock.double(), ids)
+    for result, their, wanted in zip(results, theirs, expected, strict=True):
+        assert (result - wanted).norm() < 3 * (their - wanted).norm()
+
+
+@needs_triton
+@pytest.mark.quick_cases("qwen3_5_text")
+@each_type
+@torch.no_grad()
+def test_a_decoder_takes_the_fused_step(model_type):
+    model, ids = tiny_model(model_type), tokens(2, 5)
+    decoder, positions = Decoder(model, 2, 8, backend="triton"), torch.arange(5, device=DEVICE)
+    decoder(ids[:, :4], positions[:4])
+    with spy(fused, "step_layer") as step:
+        assert_near(decoder(ids[:, 4:], positions[4:]), model(ids).logits[:, 4:])
+    assert step.call_count == 2
+
+
+@needs_triton
+@torch.no_grad()
+def test_a_hooked_norm_is_called():
+    models, ids = with_stock(backend="triton"), tokens(1, 5)
+    for model in models:
+        model.model.layers[0].linear_attn.norm.register_forward_hook(lambda _, x, y: -y)
+    assert_near(*(model(ids).logits for model in models))
 
 
 @each_type
@@ -152,7 +199,7 @@ def test_a_whole_model_trains_compiled_at_any_length():
 def test_copies_and_a_second_call_keep_our_op():
     (ours, stock), ids = with_stock(), tokens(1, 4)
     for model in copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), use_linear_attention(ours):
-        with spy(gated_delta, "linear_attention") as op:
+        with spy(gated_delta, "linear_attention") as op:  # it makes a cache
             assert_near(model(ids).logits, stock(ids).logits)
         assert op.call_count == 2
 
