@@ -165,7 +165,8 @@ def constraint_costs() -> Iterator[Row]:
 
 def delta_passes() -> Iterator[tuple[str, Result, Result]]:
     """Each job of `delta-suite` on the GPU: forward, and with the backward pass."""
-    names, found = {job: name for name, job in DELTA_JOBS.items()}, results("gpu-delta")
+    names: dict[object, str] = {job: name for name, job in DELTA_JOBS.items()}
+    found = results("gpu-delta")
     for forward, training in zip(found[::2], found[1::2], strict=True):
         variant = forward.task.partition(", ")[2] or "plain"
         yield names.get((variant, sizes(forward)), variant), forward, training

@@ -22,6 +22,22 @@ def has_forward_hooks(module: nn.Module, but: Container[str] = ()) -> bool:
     return any(getattr(hook, "__name__", "") not in but for hook in hooks)
 
 
+def is_plain(module: nn.Module, cls: type | None) -> bool:
+    """Whether calling the module would run `cls.forward` and nothing else."""
+    every = nn.modules.module
+    return type(module) is cls and not (
+        "forward" in vars(module)
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
+
+
 def alias_module(module: nn.Module, **children: nn.Module) -> Any:
     """A second module object over the same weights, hooks and children, except those given."""
     cls: Any = type(module)

@@ -29,7 +29,7 @@ from safeops_kernels.args import Index, Progress, state_dtype
 from safeops_kernels.limits import MAX_CONV_SIZE
 
 # A migrated cache has its buffers in another order.
-_by_name = itemgetter(
+_BUFFERS = (
     "states",
     "next_positions",
     "_last_stamps",
@@ -38,6 +38,7 @@ _by_name = itemgetter(
     "_history_stamps",
     "_fault",
 )
+_by_name = itemgetter(*_BUFFERS)
 
 
 class StateCache(ModuleWithPrivateState):
@@ -205,11 +206,10 @@ class StateCache(ModuleWithPrivateState):
         )
         return refuse_gradients(y, x, weight)
 
-    def _step_buffers(
-        self, index: CacheIndex | Tensor, batch: int
-    ) -> tuple[Index, tuple[Any, ...]]:
+    def _step_buffers(self, index: CacheIndex | Tensor, batch: int) -> tuple[Index, list[Any]]:
         """For `fused.step_layer`: a decode step's checked index, and all of the buffers."""
-        buffers = _by_name(self._state_buffers())
+        found = self._state_buffers()
+        buffers = [found[name] for name in _BUFFERS]  # dynamo can't trace an itemgetter
         rows, device = buffers[0].shape[0], buffers[0].device
         return self._select(rows, unpack_index(index, batch, 1, device)), buffers
 

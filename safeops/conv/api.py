@@ -52,6 +52,11 @@ def convolve(inputs: ConvInputs, backend: Backend) -> Tensor:
     """`causal_conv1d`, for callers that hold its arguments as a record."""
     check_backend(backend)
     refuse_forward_mode("causal_conv1d")
+    check_inputs(inputs)
+    return ops.forward(inputs, backend)
+
+
+def check_inputs(inputs: ConvInputs) -> None:
     x, weight, bias = inputs.x, inputs.weight, inputs.bias
     _check_float("x", x, x)
     _check_float("weight", weight, x)
@@ -75,7 +80,6 @@ def convolve(inputs: ConvInputs, backend: Backend) -> Tensor:
             raise ValueError(f"bias must be [channels={x.shape[2]}], got {list(bias.shape)}.")
     if inputs.cu_seqlens is not None:
         check_cu_seqlens(inputs.cu_seqlens, x.shape[0], "x", x.device)
-    return ops.forward(inputs, backend)
 
 
 def _check_float(name: str, tensor: Tensor, x: Tensor) -> None:

@@ -13,6 +13,12 @@ def _has_kernels(device: torch.device) -> bool:
     return device_obstacle(device) is None
 
 
+def check_shape(name: str, x: Tensor | None, *shape: int) -> None:
+    """A layer's part may have been replaced, and a kernel would read past a smaller one."""
+    if x is not None and x.shape != shape:
+        raise ValueError(f"The layer's {name} must be {list(shape)}, got {list(x.shape)}.")
+
+
 def on_kernels(backend: str, x: Tensor, *head_sizes: int) -> bool:
     if backend == "torch" or (backend == "auto" and not x.is_cuda):
         return False

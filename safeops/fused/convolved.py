@@ -11,10 +11,11 @@ from torch import Tensor
 from safeops._backend import Backend, autocast_dtype
 from safeops._ops import define_op, save_records, saved_records
 from safeops.conv import ops as conv_ops
-from safeops.conv.api import convolve
+from safeops.conv.api import check_inputs, convolve
 from safeops.fused.choice import on_kernels
 from safeops.linear import linear_attention
 from safeops.linear import ops as linear_ops
+from safeops.linear.api import check_call
 from safeops_kernels.args import ConvInputs, Unconvolved
 from safeops_kernels.delta.configs import GATES, wy_bytes
 
@@ -58,6 +59,9 @@ def convolved_delta_rule(
         and q.dtype == k.dtype == v.dtype == (autocast_dtype(v.device) or v.dtype)
         and on_kernels(backend, v, key_dim, v.shape[2] // beta.shape[2])
     ):
+        for inputs in _convolutions(tokens, rule):
+            check_inputs(inputs)
+        check_call(_call([x.detach() for x in (q, k, v)], rule))
         return _forward(tokens, rule)[0]
     qkv = [convolve(inputs, backend) for inputs in _convolutions(tokens, rule)]
     options: dict[str, Any] = {"cu_seqlens": cu_seqlens, "qk_l2norm": True, "backend": backend}
@@ -66,7 +70,10 @@ def convolved_delta_rule(
 
 
 def _convolved_call(tokens: Unconvolved, rule: Rule) -> linear_ops.Call:
-    qkv = [conv_ops.forward(inputs, "triton") for inputs in _convolutions(tokens, rule)]
+    return _call([conv_ops.forward(x, "triton") for x in _convolutions(tokens, rule)], rule)
+
+
+def _call(qkv: list[Tensor], rule: Rule) -> linear_ops.Call:
     q, k, v = rule_inputs(qkv, rule.key_dim, rule.beta.shape[2])
     gates: dict[str, Any] = {"log_decay": rule.log_decay, "beta": rule.beta}
     return linear_ops.Call(

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safeops._compat import constant
+from safeops._compat import constant, is_plain
 from safeops._ops import define_op
 from safeops._plans import planned
 from safeops.cache import CacheIndex, StateCache, backends, validate_host
 from safeops.cache.no_backward import detached, refuse_gradients
 from safeops.cache.ops import state_pool
-from safeops.fused.choice import on_kernels
+from safeops.fused.choice import check_shape, on_kernels
+from safeops.fused.gates import check_gates
+from safeops.fused.norm import check_norm
 from safeops_kernels.args import (
     DeltaLayerStep,
     GatedNorm,
@@ -46,6 +48,7 @@ def can_step(
     _, heads, key_dim, value_dim = states.shape
     return (
         on_kernels(cache.backend, v, key_dim, value_dim)
+        and is_plain(cache, StateCache)
         and states.device == v.device
         and (heads, heads * value_dim, 0) == (value_heads, v.shape[2], q.shape[2] % key_dim)
         and heads % (q.shape[2] // key_dim) == 0
@@ -90,12 +93,18 @@ def _step(
 ) -> Tensor:
     from safeops_kernels.cache import launch
 
+    y, reach = _new_result(buffers, index, tokens), buffers.history.shape[1]
+    check_shape("key projection", tokens.k, *tokens.q.shape)
+    for x, weight in zip(tokens[:3], tokens[3:], strict=True):
+        check_shape("convolution weight", weight, x.shape[2], reach + 1)
+    check_gates(gates, *y.shape[:3])
+    check_norm(y, norm)
     pool = state_pool(len(buffers.states), buffers.fault)
     of_state = Progress(buffers.next_positions, buffers.last_stamps)
     of_history = Progress(buffers.history_positions, buffers.history_stamps)
     if backends.raises_at_once(buffers.fault.device):  # in Triton's interpreter
         for progress in of_history, of_state:
             validate_host.check_progress(pool, progress, validate_host.validate(pool, index))
-    y, step = _new_result(buffers, index, tokens), StateStep(pool, index, of_state, of_history)
+    step = StateStep(pool, index, of_state, of_history)
     launch.step_layer(step, buffers.states, buffers.history, DeltaLayerStep(tokens, gates, norm), y)
     return y

@@ -8,7 +8,7 @@ from torch.nn.functional import softplus
 
 from safeops._ops import define_op, no_second_derivative, save_records, saved_records
 from safeops._plans import planned
-from safeops.fused.choice import on_kernels
+from safeops.fused.choice import check_shape, on_kernels
 from safeops_kernels.args import Gates, state_dtype
 
 _GATES = "Tensor step, Tensor log_rate, Tensor step_bias, Tensor? beta_logit, int beta_limit"
@@ -23,6 +23,13 @@ def compute_gates(gates: Gates, backend: str) -> tuple[Tensor, Tensor | None]:
     wide = state_dtype(step)
     log_decay = -log_rate.to(wide).exp() * softplus(step.to(wide) + step_bias.to(wide))
     return log_decay, None if logit is None else limit * logit.to(wide).sigmoid()
+
+
+def check_gates(gates: Gates, batch: int, length: int, heads: int) -> None:
+    check_shape("decay projection", gates.step, batch, length, heads)
+    check_shape("beta projection", gates.beta_logit, batch, length, heads)
+    check_shape("decay rate", gates.log_rate, heads)
+    check_shape("decay bias", gates.step_bias, heads)
 
 
 def _new_gradients(d_log_decay: Tensor, d_beta: Tensor, gates: Gates) -> tuple[Tensor, ...]:
@@ -65,5 +72,6 @@ def _new_results(gates: Gates) -> tuple[Tensor, Tensor]:
 def _forward(gates: Gates) -> tuple[Tensor, Tensor]:
     from safeops_kernels.gating.launch import gates_forward
 
+    check_gates(gates, *gates.step.shape)
     gates_forward(gates, results := _new_results(gates))
     return results

@@ -8,7 +8,7 @@ from torch.nn.functional import silu
 from safeops._compat import constant
 from safeops._ops import define_op, no_second_derivative
 from safeops._plans import planned
-from safeops.fused.choice import on_kernels
+from safeops.fused.choice import check_shape, on_kernels
 from safeops_kernels.args import GatedNorm, state_dtype
 
 _NORM = "Tensor x, Tensor norm_weight, float eps, Tensor? gate"
@@ -16,6 +16,11 @@ _NORM = "Tensor x, Tensor norm_weight, float eps, Tensor? gate"
 
 def can_normalize(x: Tensor, backend: str) -> bool:
     return on_kernels(backend, x, x.shape[3])
+
+
+def check_norm(x: Tensor, norm: GatedNorm) -> None:
+    check_shape("norm weight", norm.norm_weight, x.shape[3])
+    check_shape("output gate", norm.gate, *x.shape)
 
 
 def gated_rms_norm(x: Tensor, norm: GatedNorm, backend: str) -> Tensor:
@@ -68,5 +73,6 @@ def _differentiate(ctx: Any, d_y: Tensor) -> dict[str, Tensor | None]:
 def _forward(x: Tensor, norm: GatedNorm) -> Tensor:
     from safeops_kernels.gating.launch import norm_forward
 
+    check_norm(x, norm)
     norm_forward(x, norm, y := x.new_empty(x.shape))
     return y

@@ -17,7 +17,7 @@ from torch.nn.functional import silu
 
 from safeops import fused
 from safeops._backend import Backend, check_backend
-from safeops._compat import has_forward_hooks, is_dtensor
+from safeops._compat import is_dtensor, is_plain
 from safeops.conv.api import convolve
 from safeops.hf.models import GATED_DELTA_LAYERS, GatedDeltaLayout, GatedDeltaSpec, Projections
 from safeops.hf.packing import NO_CACHE, PackingMixin
@@ -150,9 +150,9 @@ class GatedDeltaMixin(Mixin):
 def _stock_norm(layer: Any, gate: Tensor) -> GatedNorm | None:
     """The layer's norm as our kernels take it, or None if it is changed and so must be called."""
     norm = getattr(layer, layer.safeops_layout.norm)
-    if type(norm) is not layer.safeops_norm_class or "forward" in vars(norm):
+    if not is_plain(norm, layer.safeops_norm_class):
         return None
-    if has_forward_hooks(norm) or is_dtensor(norm.weight) or norm.activation != "silu":
+    if is_dtensor(norm.weight) or norm.activation != "silu":
         return None
     gate = gate.reshape(*gate.shape[:2], -1, layer.head_v_dim)
     return GatedNorm(norm.weight, norm.variance_epsilon, gate)
@@ -223,8 +223,8 @@ def _mix(layer: Any, projected: Projections, cache: Any, kwargs: dict[str, Any])
     elif packed_rows is not None:  # A compiled call that was given a cache can't raise for these.
         log_decay = log_decay.masked_fill(packed_rows[:, None, None], torch.nan)
     if cache is None:
-        tensors = projected.qkv, log_decay, beta, positions
-        return _mix_without_cache(layer, tensors, kwargs.get("cu_seq_lens_q"))
+        cu_seqlens = kwargs.get("cu_seq_lens_q")
+        return _mix_without_cache(layer, projected.qkv, log_decay, beta, positions, cu_seqlens)
 
     state = None  # It is read first, since the convolution marks a cache as having a state.
     if cache.has_previous_state(layer.layer_idx, state_idx=0):
@@ -238,10 +238,17 @@ def _mix(layer: Any, projected: Projections, cache: Any, kwargs: dict[str, Any])
     return _rule_on_stock_cache(layer, inputs, cache, state, packed_rows)
 
 
-def _mix_without_cache(layer: Any, tensors: tuple[Any, ...], cu_seqlens: Tensor | None) -> Tensor:
+def _mix_without_cache(
+    layer: Any,
+    qkv: Tensor,
+    log_decay: Tensor,
+    beta: Any,
+    positions: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> Tensor:
     if cu_seqlens is not None:  # The offsets run over the rows laid end to end.
-        tensors = tuple(None if x is None else x.flatten(0, 1)[None] for x in tensors)
-    qkv, log_decay, beta, positions = tensors
+        qkv, log_decay, beta = (x.flatten(0, 1)[None] for x in (qkv, log_decay, beta))
+        positions = None if positions is None else positions.flatten(0, 1)[None]
     if layer.conv1d.bias is None:
         return fused.convolved_delta_rule(
             _unconvolved(layer, qkv),

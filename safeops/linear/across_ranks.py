@@ -9,6 +9,7 @@ what a rank sends doesn't grow with the number of ranks.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,6 +74,21 @@ def _log_decays(call: Call, like: Tensor) -> Tensor:
     return log_decay.expand(call.v.shape[:3]).mT
 
 
+def _along_time(mask: Tensor, x: Tensor, call: Call) -> Tensor:
+    """A mask of tokens, to broadcast against x."""
+    return mask.view(mask.shape[0], *[1] * (x.ndim - (3 if call.head_first else 2)))
+
+
+def _only(call: Call, kept: Tensor) -> Call:
+    """With zeros for other tokens, whose NaNs would reach one another's gradients."""
+
+    def masked(x: Any) -> Any:
+        return x if x is None or x.ndim == 1 else x.where(_along_time(kept, x, call), 0)
+
+    gates = {"log_decay": masked(call.log_decay), "beta": masked(call.beta)}
+    return call._replace(k=masked(call.k), v=masked(call.v), **gates)
+
+
 def _attend_packed(attend: Attend, call: Call, cu_seqlens: Tensor, group: ProcessGroup) -> Tensor:
     """Only a slice's first sequence can come from the rank before, and only its last go on."""
     time, device = 2 if call.head_first else 1, call.v.device
@@ -86,7 +102,8 @@ def _attend_packed(attend: Attend, call: Call, cu_seqlens: Tensor, group: Proces
     enters_until = enters_until.clamp(0, place.length)
     leaves_from = leaves_from.clamp(min=0).minimum(offsets[-1])
 
-    last = call._replace(cu_seqlens=torch.stack([zero, leaves_from, offsets[-1]]))
+    last = _only(call, tokens >= leaves_from)
+    last = last._replace(cu_seqlens=torch.stack([zero, leaves_from, offsets[-1]]))
     own = _final_state(attend, last)
     if call.beta is None:
         log_decays = _log_decays(call, own).where(passes & (tokens < offsets[-1]), 0)
@@ -97,8 +114,7 @@ def _attend_packed(attend: Attend, call: Call, cu_seqlens: Tensor, group: Proces
 
     # A state for every sequence would take memory for all ranks' sequences.
     entering = call._replace(cu_seqlens=torch.stack([zero, enters_until]), initial_state=first)
-    is_entering = (tokens < enters_until) & (offsets[0] == 0)
-    is_entering = is_entering[:, None] if call.head_first else is_entering[:, None, None]
+    is_entering = _along_time((tokens < enters_until) & (offsets[0] == 0), call.v, call)
     return attend(entering)[0].where(is_entering, attend(call._replace(cu_seqlens=offsets))[0])
 
 

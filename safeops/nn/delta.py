@@ -9,10 +9,11 @@ from torch.nn.functional import silu
 from safeops import fused
 from safeops._backend import Backend, Device
 from safeops._checks import check_eps, check_flag, check_size
+from safeops._compat import is_plain
 from safeops.nn import layer
 from safeops.nn.layer import HeadNorm, local_part, split_heads
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
-from safeops_kernels.args import ConvInputs, DeltaLayerStep, Gates, Unconvolved
+from safeops_kernels.args import ConvInputs, DeltaLayerStep, Gates, Unconvolved, state_dtype
 from safeops_kernels.limits import MAX_CONV_SIZE
 
 
@@ -88,34 +89,46 @@ class GatedDeltaNet(RecurrentLayer):
 
     def _mix(self, x: Tensor, cache: Any, index: Any, cu_seqlens: Tensor | None) -> Tensor:
         qkv = [projection(x) for projection in self._qkv()]
-        gates: Gates = self.decay(x)._replace(
-            beta_logit=self.beta_proj(x), beta_limit=2 if self.negative_eigenvalues else 1
-        )
         weights = [self.q_conv(), self.k_conv(), self.v_conv()] if self.conv_size else []
         if cache is None:
-            out = self._mix_sequences(qkv, weights, gates, cu_seqlens)
+            out = self._mix_sequences(x, qkv, weights, cu_seqlens)
         else:
-            layer.check_cache_heads(cache.states.shape[1], heads := gates.step.shape[2])
-            if weights and fused.can_step(cache, index, Unconvolved(*qkv, *weights), heads):
-                norm = self.norm.record(self._gate(x))
-                step = DeltaLayerStep(Unconvolved(*qkv, *weights), gates, norm)
-                return fused.step_layer(cache, index, step)
-            out = self._mix_on_cache(qkv, weights, gates, cache, index)
+            heads = qkv[2].shape[2] // self.value_dim
+            layer.check_cache_heads(cache.states.shape[1], heads)
+            if weights and is_plain(self.decay, DecayGate) and is_plain(self.norm, HeadNorm):
+                tokens = Unconvolved(*qkv, *weights)
+                if fused.can_step(cache, index, tokens, heads):
+                    gates, norm = self._gate_inputs(x), self.norm.record(self._output_gate(x))
+                    return fused.step_layer(cache, index, DeltaLayerStep(tokens, gates, norm))
+            out = self._mix_on_cache(x, qkv, weights, cache, index)
         # The gate comes last, so that the backward pass is done with its gradient first.
-        normed: Tensor = self.norm(out, self._gate(x), self.backend)
-        return normed
+        return self._normalize(out, self._output_gate(x))
 
-    def _gate(self, x: Tensor) -> Tensor:
+    @property
+    def _beta_limit(self) -> int:
+        return 2 if self.negative_eigenvalues else 1
+
+    def _gate_inputs(self, x: Tensor) -> Gates:
+        gates = self.decay.record(x)
+        return gates._replace(beta_logit=self.beta_proj(x), beta_limit=self._beta_limit)
+
+    def _gates(self, x: Tensor) -> tuple[Tensor, Any]:
+        """log_decay and beta."""
+        if is_plain(self.decay, DecayGate):
+            return fused.compute_gates(self._gate_inputs(x), self.backend)
+        logit = self.beta_proj(x)
+        return self.decay(x), self._beta_limit * logit.to(state_dtype(logit)).sigmoid()
+
+    def _output_gate(self, x: Tensor) -> Tensor:
         return split_heads(self.gate_proj(x), self.value_dim)
 
     def _mix_sequences(
-        self, qkv: list[Tensor], weights: list[Tensor], gates: Gates, cu_seqlens: Tensor | None
+        self, x: Tensor, qkv: list[Tensor], weights: list[Tensor], cu_seqlens: Tensor | None
     ) -> Tensor:
-        log_decay, beta = fused.compute_gates(gates, self.backend)
-        assert beta is not None
+        log_decay, beta = self._gates(x)
         options: dict[str, Any] = {"cu_seqlens": cu_seqlens, "backend": self.backend}
         if not weights:
-            qkv = [silu(x) for x in qkv]
+            qkv = [silu(part) for part in qkv]
         elif self.across_ranks is None:
             tokens = Unconvolved(*qkv, *weights)
             return fused.convolved_delta_rule(tokens, log_decay, beta, self.key_dim, **options)
@@ -129,12 +142,12 @@ class GatedDeltaNet(RecurrentLayer):
         return self._attend(q, k, v, cu_seqlens=cu_seqlens, **rule)
 
     def _mix_on_cache(
-        self, qkv: list[Tensor], weights: list[Tensor], gates: Gates, cache: Any, index: Any
+        self, x: Tensor, qkv: list[Tensor], weights: list[Tensor], cache: Any, index: Any
     ) -> Tensor:
         if weights:
             mixed = cache.convolve(torch.cat(qkv, 2), torch.cat(weights), index)
-            qkv = mixed.split([x.shape[2] for x in qkv], 2)
-        q, k, v = fused.rule_inputs([silu(x) for x in qkv], self.key_dim, gates.step.shape[2])
-        log_decay, beta = fused.compute_gates(gates, self.backend)
+            qkv = mixed.split([part.shape[2] for part in qkv], 2)
+        log_decay, beta = self._gates(x)
+        q, k, v = fused.rule_inputs([silu(part) for part in qkv], self.key_dim, beta.shape[2])
         out: Tensor = cache(q, k, v, index, log_decay=log_decay, beta=beta, qk_l2norm=True)
         return out

@@ -141,6 +141,5 @@ class HeadNorm(nn.Module):
     def record(self, gate: Tensor | None) -> GatedNorm:
         return GatedNorm(local_part(self.weight), self.eps, gate)
 
-    def forward(self, x: Tensor, gate: Tensor | None = None, backend: Backend = "torch") -> Tensor:
-        """With a gate, the result is multiplied by its SiLU."""
-        return gated_rms_norm(x, self.record(gate), backend)
+    def forward(self, x: Tensor) -> Tensor:
+        return gated_rms_norm(x, self.record(None), "torch")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from safeops._backend import Backend, Device
 from safeops._checks import check_choice, check_eps, check_flag
+from safeops._compat import is_plain
 from safeops.fused import compute_gates
 from safeops.nn.layer import HeadNorm, check_cache_heads, local_part, split_heads
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
@@ -94,7 +95,7 @@ class LinearAttention(RecurrentLayer):
                 )
         self.feature_map = feature_map if callable(feature_map) else FEATURE_MAPS[feature_map]()
         self.normalize, self.eps = normalize, float(norm_eps)
-        self.decay: nn.Module | None = None
+        self.decay: Any = None
         if decay == "fixed":
             self.decay = FixedDecay(self._value_heads, device, dtype)
         elif decay == "gated":
@@ -112,10 +113,10 @@ class LinearAttention(RecurrentLayer):
         )
         v = split_heads(self.v_proj(x), self.value_dim)
         options: dict[str, Any] = {"eps": self.eps}
-        if self.decay is not None:
-            decay = self.decay(x)
-            fixed = isinstance(decay, Tensor)
-            options["log_decay"] = decay if fixed else compute_gates(decay, self.backend)[0]
+        if is_plain(self.decay, DecayGate):
+            options["log_decay"], _ = compute_gates(self.decay.record(x), self.backend)
+        elif self.decay is not None:
+            options["log_decay"] = self.decay(x)
         if cache is None:
             out = self._attend(q, k, v, cu_seqlens=cu_seqlens, normalize=self.normalize, **options)
         elif cache.normalize != self.normalize:
@@ -126,5 +127,4 @@ class LinearAttention(RecurrentLayer):
         else:
             check_cache_heads(cache.states.shape[1], v.shape[2])
             out = cache(q, k, v, index, **options)
-        normed: Tensor = out if self.normalize else self.norm(out, backend=self.backend)
-        return normed
+        return self._normalize(out)

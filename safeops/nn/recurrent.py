@@ -5,12 +5,15 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from safeops._backend import Backend, Device
+from safeops._compat import is_plain
 from safeops.cache import StateCache
 from safeops.cache.pages import pool_sizes
+from safeops.fused import compute_gates, gated_rms_norm
 from safeops.linear import linear_attention
-from safeops.nn.layer import Layer, check_groups, head_size, local_part, projector
+from safeops.nn.layer import HeadNorm, Layer, check_groups, head_size, local_part, projector
 from safeops_kernels.args import ConvInputs, Gates
 
 
@@ -23,7 +26,10 @@ class AcrossRanks(Protocol):
 
 
 class RecurrentLayer(Layer):
+    """A fused kernel stands in for a submodule only while that `is_plain`."""
+
     cache_type = StateCache
+    norm: Any
     across_ranks: AcrossRanks | None = None  # TimeParallel sets it
 
     def __init__(
@@ -90,6 +96,12 @@ class RecurrentLayer(Layer):
             return self.across_ranks.attend(q, k, v, backend=self.backend, **options)
         return linear_attention(q, k, v, backend=self.backend, **options)[0]
 
+    def _normalize(self, out: Tensor, gate: Tensor | None = None) -> Tensor:
+        if is_plain(self.norm, HeadNorm):
+            return gated_rms_norm(out, self.norm.record(gate), self.backend)
+        normed: Tensor = self.norm(out)
+        return normed if gate is None else normed * silu(gate)
+
     def _cache_options(self) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -115,6 +127,8 @@ class DecayGate(nn.Module):
             self.log_rate.uniform_(*self.RATES).log_()
             self.bias.uniform_(*map(math.log, self.STEPS))  # softplus is nearly exp down there
 
-    def forward(self, x: Tensor) -> Gates:
-        """What `compute_gates` takes."""
+    def record(self, x: Tensor) -> Gates:
         return Gates(self.proj(x), local_part(self.log_rate), local_part(self.bias))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return compute_gates(self.record(x), "torch")[0]

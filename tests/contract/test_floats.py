@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from safeops import KVCache, StateCache, linear_attention
+from safeops import KVCache, StateCache, fused, linear_attention
 from safeops.nn.rotary import rotate
-from tests.helpers import DEVICE, assert_near, randn
+from safeops_kernels.args import DeltaLayerStep, GatedNorm, Gates, Unconvolved
+from tests.helpers import DEVICE, assert_near, needs_triton, randn
 
 POSITIONS = torch.arange(5, device=DEVICE)
 
@@ -17,6 +18,17 @@ def attend_alone(q, k, v, cache, **options):
 
 def make_kv_cache():
     return KVCache(1, 8, 1, 16, device=DEVICE)
+
+
+def normalize(q, k, v, _, eps):
+    return fused.gated_rms_norm(q, GatedNorm(v[0, 0, 0], eps, k), "triton")
+
+
+def step_layer(q, k, v, cache, eps):
+    tokens = Unconvolved(*(x[:, :1, 0] for x in (q, k, v)), *[v[0, :2, 0].T] * 3)
+    gates = Gates(q[:, :1, :, 0], k[0, 0, :, 0], v[0, 0, :, 0], k[:, :1, :, 1])
+    step = DeltaLayerStep(tokens, gates, GatedNorm(v[0, 0, 0], eps, k[:, :1]))
+    return 100 * fused.step_layer(cache, POSITIONS[:1], step)
 
 
 # For each op: what makes its cache, a call of it, and its floats.
@@ -37,6 +49,12 @@ OPS = {
         lambda q, k, v, cache, **options: cache(q, k, v, POSITIONS, **options),
         ["scale", "eps"],
     ),
+    "gated_rms_norm": (lambda: None, normalize, ["eps"]),
+    "state_step_layer": (
+        lambda: StateCache(1, 1, 16, 16, conv_dim=48, conv_size=2, device=DEVICE, backend="triton"),
+        step_layer,
+        ["eps"],
+    ),
 }
 
 
@@ -47,10 +65,12 @@ def test_every_float_of_every_op_is_listed():
             schema = getattr(torch.ops.safeops, name.partition("::")[2]).default._schema
             if floats := [x.name for x in schema.arguments if "float" in str(x.type)]:
                 found[schema.name.partition("::")[2]] = floats
-    assert found.pop("linear_attention_backward") == found["linear_attention"]  # whose it gets
+    for name in "linear_attention", "gated_rms_norm":
+        assert found.pop(f"{name}_backward") == found[name]  # whose it gets
     assert found == {name: floats for name, (_, _, floats) in OPS.items()}
 
 
+@needs_triton
 @pytest.mark.quick_cases("kv_attend-softcap*")
 @pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(

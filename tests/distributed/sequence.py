@@ -2,7 +2,7 @@
 
 import copy
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -82,6 +82,20 @@ def check_a_nan_stays_in_its_packed_sequence():
     out, _ = across(**mine, group=dist.group.WORLD, cu_seqlens=offsets)
     later = torch.arange(30).chunk(3)[dist.get_rank()] >= 13
     assert_near(out[:, later], expected[:, later])
+
+
+def check_a_nan_stays_out_of_other_sequences_gradients():
+    offsets, tokens = (
+        torch.tensor([0, 3, 6, 13, 17, 30]),
+        torch.arange(30).chunk(3)[dist.get_rank()],
+    )
+    for beta, (start, stop) in product((False, True), pairwise(offsets.tolist())):
+        inputs = make_inputs(30, batch=1, beta=beta, state=False)
+        inputs["k"].data[:, start + 1] = torch.nan
+        mine = {name: x.chunk(3, 1)[dist.get_rank()] for name, x in inputs.items()}
+        out, _ = across(**mine, group=dist.group.WORLD, cu_seqlens=offsets)
+        for gradient in torch.autograd.grad(out.sum(), list(mine.values())):
+            assert gradient[:, (tokens < start) | (tokens >= stop)].isfinite().all()
 
 
 def check_documents_kept_apart_by_an_infinite_decay():

@@ -155,3 +155,47 @@ def test_there_is_no_backward_through_a_decode_step():
     y = layer(randn(1, 1, 24), layer.make_cache(1, 8), torch.zeros(1, device=DEVICE).long())
     with pytest.raises(RuntimeError, match="for inference"):
         y.sum().backward()
+
+
+@torch.no_grad()
+def test_a_decode_step_compiles_whole():
+    (layer, exact), x = make_layers(), randn(2, 1, 24)
+    step = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    y = step(x, layer.make_cache(2, 8), torch.arange(1, device=DEVICE))
+    assert_near(y, exact(x.double()))
+
+
+def hook(module):
+    module.register_forward_hook(lambda _, inputs, y: y + y.sum(-1, keepdim=True))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer, _: hook(layer.norm),
+        lambda layer, _: hook(layer.decay),
+        lambda _, cache: hook(cache),
+        lambda layer, _: setattr(layer, "norm", torch.nn.Tanh()),
+    ],
+    ids=["norm", "decay", "cache", "replaced"],
+)
+@torch.no_grad()
+def test_a_changed_part_is_called(change):
+    x, found = randn(1, 3, 24), []
+    for layer in make_layers():
+        cache, tokens = layer.make_cache(1, 8), x.to(layer.o_proj.weight.dtype)
+        change(layer, cache)
+        prefill = layer(tokens[:, :2], cache, torch.arange(2, device=DEVICE))
+        step = layer(tokens[:, 2:], cache, torch.tensor([2], device=DEVICE))
+        found.append(torch.cat([prefill, step, layer(tokens)], 1))
+    assert_near(*found)
+
+
+@pytest.mark.parametrize("name", ["norm.weight", "decay.log_rate", "decay.bias", "k_conv.weight"])
+def test_a_weight_of_another_size_is_refused(name):
+    layer, x = make_layers()[0], randn(1, 1, 24)
+    weight, cache = layer.get_parameter(name), layer.make_cache(1, 8)
+    weight.data = weight.data[:2]
+    for cached in (), (cache, torch.arange(1, device=DEVICE)):
+        with pytest.raises(ValueError, match="must be"):
+            layer(x, *cached)
