@@ -10,7 +10,7 @@ A_ij = scale · decay_ij q_i·k_j β_j for j ≤ i. None of this depends on the 
 holds M, A M and the gates of every chunk. Unlike fla, we never form W = M K and U = M V.
 
 The decay only rescales these: each entry of M and A M is that of the undecayed system, times
-decay_ij. So `delta_wy_fwd` applies it last, and heads that share q and k share their products.
+decay_ij. So it can be applied last, and heads that share q and k can share their products.
 
 With qk_l2norm, no normalised q or k is ever stored. Their norms are the diagonals of Q Qᵀ and K Kᵀ,
 and go into the gates that scale each product with q or k anyway.
@@ -64,6 +64,13 @@ def _solve(
 
 
 @triton.jit
+def _decay(gates: tl.tensor, slot: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """decay_ij. Above the diagonal it is only finite, since it multiplies zeros."""
+    g = load_gate(gates, slot, layout.LOG_LEAD, C)
+    return tl.exp2(tl.minimum((g[:, None] - g[None, :]).to(tl.float32), 126.0))
+
+
+@triton.jit
 def _in_units(scale: tl.tensor, gates: tl.tensor, slot: tl.tensor, k: tl.tensor) -> tl.tensor:
     if k.dtype == tl.float16:
         scale /= tl.load(gate_at(gates, slot, layout.UNIT, k.shape[0]))
@@ -96,12 +103,15 @@ def delta_wy_fwd(
     if L2NORM:
         q_norm, k_norm = inverse_norm_of(diagonal(dot(q, tl.trans(q)))), inverse_norm_of(squares)
     q_factor = q_norm * _in_units(scale, gates, slot, k)
-    M, AM = _solve(q, k, (betas * k_norm)[None, :], q_factor, k_norm, False)
-
-    # Above the diagonal both are zeros, so there the decay need only be finite.
-    g = load_gate(gates, slot, layout.LOG_LEAD, C)
-    decay = tl.exp2(tl.minimum((g[:, None] - g[None, :]).to(tl.float32), 126.0))
-    _store(matrices, slot, M * decay, AM * decay)
+    weights = (betas * k_norm)[None, :]
+    if k.dtype == tl.float16:
+        # Undecayed, a repeated key's entries of M all round alike, which shows at this precision.
+        M, AM = _solve(q, k, weights * _decay(gates, slot, C), q_factor, k_norm, False)
+    else:
+        M, AM = _solve(q, k, weights, q_factor, k_norm, False)
+        decay = _decay(gates, slot, C)
+        M, AM = M * decay, AM * decay
+    _store(matrices, slot, M, AM)
     tl.store(gate_at(gates, slot, layout.Q_NORM, C) + c, q_norm)
     tl.store(gate_at(gates, slot, layout.K_NORM, C) + c, k_norm)
     tl.store(gate_at(gates, slot, layout.K_SQUARES, C) + c, squares * k_norm * k_norm)
