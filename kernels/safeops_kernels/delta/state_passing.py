@@ -21,9 +21,10 @@ import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels.args import StateShape
+from safeops_kernels.common import hardware
 from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.common.primitives import ABSENT, dot, offsets, only_if
+from safeops_kernels.common.primitives import ABSENT, offsets, only_if
 from safeops_kernels.common.state_io import load_state, nth_state, store_state
 from safeops_kernels.common.tile_io import Tokens
 from safeops_kernels.delta import configs, layout, segments
@@ -162,6 +163,7 @@ def delta_state_passing(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, L: tl.tensor, R: tl.tensor,
     forward: Maps, backward: Maps,
     K: tl.constexpr, V: tl.constexpr, C: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     # fmt: on
     blocks: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
@@ -193,7 +195,7 @@ def delta_state_passing(
         next_transition = maps.transitions + next_place * (K * K) + square
         next_transition = tl.load(next_transition, only_if(next_linked, in_square), 0.0)
         if linked:
-            S = dot(transition, S, own)
+            S = tl.dot(transition, S, own, input_precision=PRECISION)
             tl.store(maps.states + place * (K * V) + at, S, inside)
         else:
             S = own
@@ -236,6 +238,8 @@ def pass_states(
         C=tiles.C,
         BLOCK_K=tiles.BLOCK_K,
         BLOCK_V=_CHAINED_COLUMNS,
+        # Tensor cores take each operand in two halves, and so twice the shared memory.
+        PRECISION="tf32x3" if hardware.describe(inputs.v.device).fits_large_tiles else "ieee",
         num_warps=8,
     )
     return [x.states for x in maps]
