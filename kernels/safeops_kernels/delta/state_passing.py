@@ -184,8 +184,9 @@ def delta_state_passing(
 
     # Each step loads what the next needs. A part that no later one links to holds garbage.
     S, place = tl.zeros([BLOCK_K, BLOCK_V], tl.float32), first
-    own, transition, linked = S, tl.zeros([BLOCK_K, BLOCK_K], tl.float32), steps < 0
-    next_linked = linked
+    own, transition = S, tl.zeros([BLOCK_K, BLOCK_K], tl.float32)
+    # Two values, not one: Triton carries a name round a loop only if the first pass changes it.
+    linked, next_linked = tl.full([], False, tl.int1), tl.full([], False, tl.int1)
     for step in range(-1, steps):
         next_place = first + _order(step + 1, cut, R, reverse) * H
         later = maps.linked + first + _order(step + 2, cut, R, reverse) * H
