@@ -1,7 +1,6 @@
 """A compiler pass that gives the linear layers of a decode step to our kernels.
 
-Those that read the same input become one op. Unlike a concatenation of their weights, it needs no
-copy of them, so it sees each optimizer step.
+Those that read the same input become one op.
 """
 
 import operator
@@ -13,43 +12,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from safeops._ops import define_op
-from safeops.hf.view import is_plain_linear
+from safeops.fused.projections import is_plain_linear, kernels_take, project
 
-MOST_ROWS = 64  # With more, arithmetic starts to count, and cuBLAS is faster.
 aten = torch.ops.aten
-
-
-def _new_results(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
-    return [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights]
-
-
-@define_op("project(Tensor x, Tensor[] weights) -> Tensor[]", fake=_new_results)
-def project(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
-    """`x @ weight.T` for each."""
-    ys = _new_results(x, weights)
-    if not 0 < len(x) <= MOST_ROWS:
-        for weight, y in zip(weights, ys, strict=True):
-            torch.mm(x, weight.T, out=y)
-    else:
-        from safeops_kernels.projection import launch
-
-        launch.project(x.contiguous(), tuple(weights), tuple(ys))
-    return ys
-
-
-def _kernels_take(weight: Tensor) -> bool:
-    return (
-        weight.dtype in (torch.float16, torch.bfloat16)
-        and weight.is_contiguous()
-        and weight.numel() > 0
-    )
 
 
 def run_linear(layer: Any, x: Tensor) -> Tensor:
     """For a layer that isn't compiled, such as a model's head."""
     is_one_row = x.numel() == x.shape[-1] and is_plain_linear(layer)
-    if is_one_row and x.dtype == layer.weight.dtype and _kernels_take(layer.weight):
+    if is_one_row and x.dtype == layer.weight.dtype and kernels_take(layer.weight):
         return project(x.view(1, -1), [layer.weight.detach()])[0].view(*x.shape[:-1], -1)
     y: Tensor = layer(x)
     return y
@@ -64,7 +35,7 @@ def _weight_of(product: Node) -> Node | None:
         return None
     (weight,) = transposed.all_input_nodes
     suits = weight.op == "placeholder" and transposed.args[1] == [1, 0]
-    return weight if suits and _kernels_take(weight.meta["val"]) else None
+    return weight if suits and kernels_take(weight.meta["val"]) else None
 
 
 def _source(x: Node) -> Hashable:

@@ -5,9 +5,10 @@ PyTorch or the public blocks that define it.
 """
 
 from safeops.fused.convolved import convolved_delta_rule, rule_inputs
-from safeops.fused.decode import can_step, step_layer
+from safeops.fused.decode import can_step, may_step, step_layer
 from safeops.fused.gates import compute_gates
 from safeops.fused.norm import can_normalize, gated_rms_norm
+from safeops.fused.projections import project_token
 
 __all__ = [
     "can_normalize",
@@ -15,6 +16,8 @@ __all__ = [
     "compute_gates",
     "convolved_delta_rule",
     "gated_rms_norm",
+    "may_step",
+    "project_token",
     "rule_inputs",
     "step_layer",
 ]

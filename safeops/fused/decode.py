@@ -35,26 +35,35 @@ class Buffers(NamedTuple):
     fault: Tensor
 
 
-def can_step(
-    cache: StateCache, index: CacheIndex | Tensor, tokens: Unconvolved, value_heads: int
-) -> bool:
-    """Whether this is a plain decode step. Any other call, or a bad one, goes part by part."""
-    q, _, v, weight, _, _ = tokens
-    if v.shape[1] != 1 or (isinstance(index, CacheIndex) and index.cu_seqlens is not None):
+def may_step(cache: StateCache, index: CacheIndex | Tensor, length: int) -> bool:
+    """Whether this is a plain decode step, on the kernels."""
+    if length != 1 or (isinstance(index, CacheIndex) and index.cu_seqlens is not None):
         return False
     states, history = cache.states, cache.history
     if history is None or cache.normalize or states.dtype != torch.float32:
         return False
-    _, heads, key_dim, value_dim = states.shape
     return (
-        on_kernels(cache.backend, v, key_dim, value_dim)
+        on_kernels(cache.backend, states, *states.shape[2:])
         and is_plain(cache, StateCache)
-        and states.device == v.device
-        and (heads, heads * value_dim, 0) == (value_heads, v.shape[2], q.shape[2] % key_dim)
-        and heads % (q.shape[2] // key_dim) == 0
-        and history.shape[1:] == (weight.shape[1] - 1, 2 * q.shape[2] + v.shape[2])
         and states.is_contiguous()
         and history.is_contiguous()
+    )
+
+
+def can_step(
+    cache: StateCache, index: CacheIndex | Tensor, tokens: Unconvolved, value_heads: int
+) -> bool:
+    """Whether the tokens also fit the cache. Any other call, or a bad one, goes part by part."""
+    q, _, v, weight, _, _ = tokens
+    if not may_step(cache, index, v.shape[1]) or cache.history is None:
+        return False
+    _, heads, key_dim, value_dim = cache.states.shape
+    return (
+        on_kernels(cache.backend, v)
+        and cache.states.device == v.device
+        and (heads, heads * value_dim, 0) == (value_heads, v.shape[2], q.shape[2] % key_dim)
+        and heads % (q.shape[2] // key_dim) == 0
+        and cache.history.shape[1:] == (weight.shape[1] - 1, 2 * q.shape[2] + v.shape[2])
     )
 
 

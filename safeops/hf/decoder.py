@@ -12,11 +12,12 @@ from safeops._compat import modules_in_training, set_training
 from safeops.cache import CacheIndex, PageAllocator, screen_index
 from safeops.cache.index import pack_index, unpack_index
 from safeops.cache.pages import pool_sizes
+from safeops.fused.projections import is_plain_linear
 from safeops.hf import support
 from safeops.hf.attention import ForwardContext
 from safeops.hf.mixers import check_cache_fits, first_kv_cache, stock_mixers
 from safeops.hf.unwrap import unwrap
-from safeops.hf.view import CausalLMView, is_plain_linear, run_view
+from safeops.hf.view import CausalLMView, run_view
 from safeops_kernels.common.hardware import cdiv
 
 

@@ -87,13 +87,6 @@ def run_view(forward: Any, context: ForwardContext, **inputs: Any) -> Any:
     return outputs
 
 
-def is_plain_linear(layer: nn.Module) -> bool:
-    """Whether it is a `Linear` with no bias: not quantized, wrapped or hooked."""
-    if type(layer) is not nn.Linear or "forward" in vars(layer) or has_forward_hooks(layer):
-        return False
-    return layer.bias is None and type(layer.weight) is nn.Parameter
-
-
 class CausalLMView(nn.Module):
     """A view and the model's head, under the names that they have in the model's `state_dict`."""
 

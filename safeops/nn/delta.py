@@ -13,7 +13,7 @@ from safeops._compat import is_plain
 from safeops.nn import layer
 from safeops.nn.layer import HeadNorm, local_part, split_heads
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
-from safeops_kernels.args import ConvInputs, DeltaLayerStep, Gates, Unconvolved, state_dtype
+from safeops_kernels.args import ConvInputs, DeltaLayerStep, Unconvolved, state_dtype
 from safeops_kernels.limits import MAX_CONV_SIZE
 
 
@@ -88,43 +88,44 @@ class GatedDeltaNet(RecurrentLayer):
         return {"conv_dim": channels, "conv_size": self.conv_size}
 
     def _mix(self, x: Tensor, cache: Any, index: Any, cu_seqlens: Tensor | None) -> Tensor:
-        qkv = [projection(x) for projection in self._qkv()]
         weights = [self.q_conv(), self.k_conv(), self.v_conv()] if self.conv_size else []
         if cache is None:
-            out = self._mix_sequences(x, qkv, weights, cu_seqlens)
+            out = self._mix_sequences(x, weights, cu_seqlens)
+        elif weights and (stepped := self._step(x, weights, cache, index)) is not None:
+            return stepped
         else:
-            heads = qkv[2].shape[2] // self.value_dim
-            layer.check_cache_heads(cache.states.shape[1], heads)
-            if weights and is_plain(self.decay, DecayGate) and is_plain(self.norm, HeadNorm):
-                tokens = Unconvolved(*qkv, *weights)
-                if fused.can_step(cache, index, tokens, heads):
-                    gates, norm = self._gate_inputs(x), self.norm.record(self._output_gate(x))
-                    return fused.step_layer(cache, index, DeltaLayerStep(tokens, gates, norm))
-            out = self._mix_on_cache(x, qkv, weights, cache, index)
+            out = self._mix_on_cache(x, weights, cache, index)
         # The gate comes last, so that the backward pass is done with its gradient first.
-        return self._normalize(out, self._output_gate(x))
+        return self._normalize(out, split_heads(self.gate_proj(x), self.value_dim))
+
+    def _step(self, x: Tensor, weights: list[Tensor], cache: Any, index: Any) -> Tensor | None:
+        """All of a decode step, or None if it has to go part by part."""
+        is_stock = is_plain(self.decay, DecayGate) and is_plain(self.norm, HeadNorm)
+        if not (is_stock and fused.may_step(cache, index, x.shape[1])):
+            return None
+        projections = *self._qkv(), self.decay.proj, self.beta_proj, self.gate_proj
+        q, k, v, step, logit, gate = fused.project_token(x, projections, self.backend)
+        tokens = Unconvolved(q, k, v, *weights)
+        if not fused.can_step(cache, index, tokens, step.shape[2]):
+            return None
+        gates = self.decay.record(step, logit, self._beta_limit)
+        norm = self.norm.record(split_heads(gate, self.value_dim))
+        return fused.step_layer(cache, index, DeltaLayerStep(tokens, gates, norm))
 
     @property
     def _beta_limit(self) -> int:
         return 2 if self.negative_eigenvalues else 1
 
-    def _gate_inputs(self, x: Tensor) -> Gates:
-        gates = self.decay.record(x)
-        return gates._replace(beta_logit=self.beta_proj(x), beta_limit=self._beta_limit)
-
     def _gates(self, x: Tensor) -> tuple[Tensor, Any]:
         """log_decay and beta."""
-        if is_plain(self.decay, DecayGate):
-            return fused.compute_gates(self._gate_inputs(x), self.backend)
         logit = self.beta_proj(x)
+        if is_plain(self.decay, DecayGate):
+            gates = self.decay.record(self.decay.proj(x), logit, self._beta_limit)
+            return fused.compute_gates(gates, self.backend)
         return self.decay(x), self._beta_limit * logit.to(state_dtype(logit)).sigmoid()
 
-    def _output_gate(self, x: Tensor) -> Tensor:
-        return split_heads(self.gate_proj(x), self.value_dim)
-
-    def _mix_sequences(
-        self, x: Tensor, qkv: list[Tensor], weights: list[Tensor], cu_seqlens: Tensor | None
-    ) -> Tensor:
+    def _mix_sequences(self, x: Tensor, weights: list[Tensor], cu_seqlens: Tensor | None) -> Tensor:
+        qkv = [projection(x) for projection in self._qkv()]
         log_decay, beta = self._gates(x)
         options: dict[str, Any] = {"cu_seqlens": cu_seqlens, "backend": self.backend}
         if not weights:
@@ -141,9 +142,9 @@ class GatedDeltaNet(RecurrentLayer):
         rule = {"log_decay": log_decay, "beta": beta, "qk_l2norm": True}
         return self._attend(q, k, v, cu_seqlens=cu_seqlens, **rule)
 
-    def _mix_on_cache(
-        self, x: Tensor, qkv: list[Tensor], weights: list[Tensor], cache: Any, index: Any
-    ) -> Tensor:
+    def _mix_on_cache(self, x: Tensor, weights: list[Tensor], cache: Any, index: Any) -> Tensor:
+        qkv = [projection(x) for projection in self._qkv()]
+        layer.check_cache_heads(cache.states.shape[1], qkv[2].shape[2] // self.value_dim)
         if weights:
             mixed = cache.convolve(torch.cat(qkv, 2), torch.cat(weights), index)
             qkv = mixed.split([part.shape[2] for part in qkv], 2)

@@ -114,7 +114,8 @@ class LinearAttention(RecurrentLayer):
         v = split_heads(self.v_proj(x), self.value_dim)
         options: dict[str, Any] = {"eps": self.eps}
         if is_plain(self.decay, DecayGate):
-            options["log_decay"], _ = compute_gates(self.decay.record(x), self.backend)
+            gates = self.decay.record(self.decay.proj(x))
+            options["log_decay"], _ = compute_gates(gates, self.backend)
         elif self.decay is not None:
             options["log_decay"] = self.decay(x)
         if cache is None:

@@ -127,8 +127,9 @@ class DecayGate(nn.Module):
             self.log_rate.uniform_(*self.RATES).log_()
             self.bias.uniform_(*map(math.log, self.STEPS))  # softplus is nearly exp down there
 
-    def record(self, x: Tensor) -> Gates:
-        return Gates(self.proj(x), local_part(self.log_rate), local_part(self.bias))
+    def record(self, step: Tensor, beta_logit: Tensor | None = None, beta_limit: int = 1) -> Gates:
+        """`step` is `proj(x)`."""
+        return Gates(step, local_part(self.log_rate), local_part(self.bias), beta_logit, beta_limit)
 
     def forward(self, x: Tensor) -> Tensor:
-        return compute_gates(self.record(x), "torch")[0]
+        return compute_gates(self.record(self.proj(x)), "torch")[0]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from safeops.engine import graphs
-from safeops.engine.projections import MOST_ROWS, project
+from safeops.fused.projections import MOST_ROWS, project
 from tests.helpers import DEVICE, assert_near, needs_triton, randn, short_id, spy
 
 pytestmark = needs_triton

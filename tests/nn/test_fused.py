@@ -157,12 +157,17 @@ def test_there_is_no_backward_through_a_decode_step():
         y.sum().backward()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @torch.no_grad()
-def test_a_decode_step_compiles_whole():
-    (layer, exact), x = make_layers(), randn(2, 1, 24)
-    step = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    y = step(x, layer.make_cache(2, 8), torch.arange(1, device=DEVICE))
-    assert_near(y, exact(x.double()))
+def test_a_decode_steps_projections_share_a_launch(compiled):
+    from safeops_kernels.projection import launch
+
+    (layer, exact), x = make_layers(torch.float16), randn(2, 1, 24, dtype=torch.float16)
+    step = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    with spy(launch, "project") as project:
+        y = step(x, layer.make_cache(2, 8), torch.arange(1, device=DEVICE))
+    assert [len(call.args[1]) for call in project.call_args_list] == [6]
+    assert_near(y, exact(x.double()), times=2)
 
 
 def hook(module):

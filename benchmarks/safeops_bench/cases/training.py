@@ -112,8 +112,12 @@ def hybrid_model(setup: Setup) -> Iterator[Case]:
         linear.fla_operator("gated_delta_rule", "chunk")  # which readies fla
     name, stock = generate.make_model(replace(setup, variant="hybrid"))
     tokens = torch.randint(stock.config.vocab_size, setup.sizes("batch", "length"))
+    for part, weight in stock.named_parameters():
+        # Or so many random layers would magnify the stock model's own rounding past our check.
+        if part.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+            weight.data /= 2 * stock.config.num_hidden_layers
+    stock.gradient_checkpointing_enable()  # as in TRL. The stock model's step then fits in 80 GB
     tokens, exact = tokens.to(setup.device), copy.deepcopy(stock).float()
-    exact.gradient_checkpointing_enable()
     expected = [x.double() for x in _hybrid_step(use_linear_attention(exact))(tokens)]
     del exact
     ours = use_linear_attention(copy.deepcopy(stock))
