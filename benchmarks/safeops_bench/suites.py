@@ -14,11 +14,13 @@ from safeops_bench.cases import (
     layers,
     linear,
     models,
+    scan,
     training,
 )
 from safeops_bench.harness.case import Case, Setup
 
 FLOATS = ("bfloat16", "float16", "float32")
+SCAN_DTYPES = ("float32", "float16", "bfloat16")
 INTEGERS = ("int64", "int32")
 MAX_STATES = 32_767  # TokenFSM's documented limit
 
@@ -142,6 +144,25 @@ def fsm_suite(setup: Setup) -> Iterator[Case]:
     yield from _run_jobs("fsm", [("scan", GPU_TOKENS[0])], [("scan", CPU_TOKENS[0])], setup)
 
 
+# As [batch, length, channels].
+SCAN_JOBS = [
+    ("plain", (8, 4096, 1024)),
+    ("plain", (1, 2**20, 16)),
+    ("tanh", (8, 4096, 1024)),
+    ("mamba", (4, 2048, 2048)),
+    ("lstm", (64, 1024, 128)),
+    ("norm-lstm", (64, 1024, 128)),
+    ("machine", (8, 4096)),
+]
+
+
+def scan_suite(setup: Setup) -> Iterator[Case]:
+    """The LSTMs run in float16, where their weights fit on chip and cuDNN is at its fastest."""
+    for job in SCAN_JOBS if setup.on_cuda else [("plain", ()), ("lstm", ())]:
+        dtype = torch.float16 if "lstm" in job[0] and setup.on_cuda else setup.dtype
+        yield from _run_jobs("scan", [job], [job], replace(setup, dtype=dtype))
+
+
 # These are so small that a GPU finishes each call's kernels before the host launches the next.
 EAGER_STATE = {"batch": 1, "heads": 4, "dim": 64}
 EAGER_CACHE = {"batch": 1, "capacity": 1024, "live": 64, "heads": 8, "kv_heads": 2, "dim": 64}
@@ -201,6 +222,14 @@ COMMANDS = {
         {"batch": (8, 8), "length": (4096, 4096), "states": (16, 16)},
         dtypes=INTEGERS,
     ),
+    "scan": Command(
+        "scan on a plain step, forward and backward",
+        scan.recurrence,
+        {"batch": (8, 4), "length": (4096, 256), "channels": (1024, 64)},
+        variants=tuple(dict(SCAN_JOBS)),
+        dtypes=SCAN_DTYPES,
+        peers=scan.PEERS,
+    ),
     "state": Command(
         "StateCache, one decode step of the gated delta rule",
         cache.state_step,
@@ -225,6 +254,12 @@ COMMANDS = {
     "cache-suite": Command("KVCache at many shapes: pages, fp8 and prefill too", cache_suite),
     "fsm-suite": Command(
         "segment_fsm and TokenFSM at many shapes, and scan", fsm_suite, dtypes=INTEGERS
+    ),
+    "scan-suite": Command(
+        "scan on an affine step, a tanh, Mamba's, two LSTMs and a token machine",
+        scan_suite,
+        dtypes=SCAN_DTYPES,
+        peers=scan.PEERS,
     ),
     "compile-time": Command(
         "compile time by length, beside an unrolled loop's",

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from safeops._compat.frames import skipped
+from safeops._compat.frames import skipped, traced_as_constant
 from safeops._compat.intercept import wrapped
 
 T = TypeVar("T")
@@ -32,7 +32,16 @@ scan_operator = torch._higher_order_ops.scan
 
 def is_control_flow(node: Node) -> bool:
     """Whether this is the backward of a loop or a cond, which returns zeros for no gradient."""
-    return node.name().removesuffix("AutogradOpBackward") in ("Scan", "WhileLoop", "Cond")
+    name = node.name().removesuffix("Backward").removesuffix("AutogradOp")
+    return name in ("Scan", "WhileLoop", "Cond", "FusedScan")
+
+
+@traced_as_constant  # Dynamo enters the transforms as it traces, and guards on those outside.
+def transforms() -> tuple[str, ...]:
+    """The torch.func transforms that this runs under, such as "vmap", "grad" and "jvp"."""
+    stack = torch._C._functorch.get_interpreter_stack() or []
+    forward_mode = ("jvp",) * (torch.autograd.forward_ad._current_level >= 0)
+    return *(x.key().name.lower() for x in stack), *forward_mode
 
 
 @skipped

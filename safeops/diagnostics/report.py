@@ -12,7 +12,13 @@ from safeops._compat.graphs import Line
 from safeops.diagnostics.source import shorten, show
 
 Kind = Literal[
-    "moving_input", "recompile", "graph_break", "unrolled_loop", "cudagraph_skipped", "mismatch"
+    "moving_input",
+    "recompile",
+    "graph_break",
+    "unrolled_loop",
+    "cudagraph_skipped",
+    "mismatch",
+    "unfused_scan",
 ]
 FORMAT_VERSION = 1
 
@@ -43,7 +49,7 @@ class Report:
 
     Attributes:
         graphs: How many graphs were compiled.
-        code_paths: The files of Triton or C++ that inductor made for them, backward passes too.
+        code_paths: The files of Triton or C++ generated for them, backward passes too.
         recordings: How many CUDA graphs torch recorded.
         unchecked: Why a check didn't see all that ran, by the check's name.
     """

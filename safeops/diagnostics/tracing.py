@@ -1,4 +1,4 @@
-"""graph_break and unrolled_loop: the two faults that show while dynamo traces a function.
+"""graph_break, unrolled_loop and unfused_scan: the faults that show while dynamo traces a function.
 
 A graph break ends the graph at code that dynamo can't trace. An unrolled loop is found by counting
 operations as they are traced, by source line and by loop.
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from safeops._compat.graphs import Line
 from safeops._compat.hooks import GraphBreak
+from safeops._compat.steps import Unfused
 from safeops.diagnostics.report import Recorder, UnrolledLoopError, counted
 from safeops.diagnostics.source import Owner, innermost, locate, owner_of
 
@@ -50,6 +51,12 @@ def report_graph_break(recorder: Recorder, graph_break: GraphBreak) -> None:
     if "Skipping the function" in reason or "graph break in loop" in reason:
         what += " The whole function around it runs uncompiled."
     recorder.add("graph_break", f"The graph ends here: {what}", where, fixes[0])
+
+
+def report_unfused_scan(recorder: Recorder, unfused: Unfused) -> None:
+    what = f"This scan runs a step at a time, and not as one kernel: {unfused.reason}."
+    fix = "Move that out of the step, or pass backend='torch' to accept the loop."
+    recorder.add("unfused_scan", what, [unfused.line] if unfused.line else [], fix, key=unfused)
 
 
 def _is_device_mode(file: str) -> bool:

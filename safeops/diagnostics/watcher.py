@@ -13,14 +13,14 @@ from typing import Any
 import torch
 
 from safeops._checks import check_flag, check_size
-from safeops._compat import hooks
+from safeops._compat import hooks, steps
 from safeops._compat.graphs import Graph
 from safeops._compat.hooks import Compiled, Frame, GraphBreak
 from safeops.diagnostics.compare import Comparison
 from safeops.diagnostics.cuda_graphs import Addresses, report_mutated_inputs, report_skip
 from safeops.diagnostics.recompiles import Recompiles
 from safeops.diagnostics.report import Recorder, Report
-from safeops.diagnostics.tracing import LoopCounter, report_graph_break
+from safeops.diagnostics.tracing import LoopCounter, report_graph_break, report_unfused_scan
 
 
 @contextmanager
@@ -86,6 +86,8 @@ class Watcher:
         self._install(hooks.output_code, ["code_paths"], found=self._save_code)
         self._install(hooks.cuda_graph_skips, ["cudagraph_skipped"], found=self._skip)
         self._install(hooks.cuda_graph_recordings, ["recordings"], found=self._record)
+        steps.listeners.append(self._scanned)
+        stack.callback(steps.listeners.remove, self._scanned)
         self.catch_all = partial(self.recorder.catch, *graph_checks, "graph_break", "unrolled_loop")
         with self.catch_all():
             hooks.forget_compiled_code()
@@ -200,6 +202,12 @@ class Watcher:
         if path not in self.recorder.code:
             self.recorder.code[path] = code
             self.recorder.report.code_paths.append(path)
+
+    def _scanned(self, event: steps.Unfused | steps.Generated) -> None:
+        if isinstance(event, steps.Generated):
+            self._save_code(*event)
+        else:
+            report_unfused_scan(self.recorder, event)
 
     def _skip(self, message: str) -> None:
         graph = None if self.thread.running is None else self.thread.running.graph

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from safeops._backend import Backend, check_backend
 from safeops._checks import check_flag, check_size
 from safeops._compat.frames import skipped, untraced
-from safeops._compat.loops import dynamo_fell_back, in_one_graph
-from safeops.loops import compiled
+from safeops._compat.loops import dynamo_fell_back, in_one_graph, transforms
+from safeops.loops import compiled, fused
 from safeops.loops.pytrees import Leaves, Structure, copies, shape_text
 
 Carry = TypeVar("Carry")
@@ -28,6 +29,7 @@ def scan(
     dim: int = 0,
     reverse: bool = False,
     unroll: int = 1,
+    backend: Backend = "auto",
 ) -> tuple[Carry, Any]:
     """Run `carry, y = fn(carry, x)` for each slice x of `xs`. Return the last carry and the ys.
 
@@ -37,7 +39,9 @@ def scan(
         xs: Its tensors have one length along `dim`, which may be 0.
         dim: The axis along which `xs` is sliced and the ys are stacked.
         reverse: Whether to start from the last slice. Each y still lands in its x's place.
-        unroll: How many steps an iteration of the compiled loop runs.
+        unroll: How many steps an iteration of the compiled loop runs, where it isn't fused.
+        backend: "triton" fuses the loop into kernels, or says why it can't. "auto" does so where
+            it can, under torch.compile on CUDA. "torch" never does.
 
     >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
     (tensor(6), tensor([0, 1, 3]))
@@ -47,6 +51,7 @@ def scan(
     if isinstance(dim, bool) or not isinstance(dim, int):
         raise TypeError(f"dim must be an int, got {type(dim).__name__}.")
     check_flag("reverse", reverse)
+    check_backend(backend)
     dim, unroll = operator.index(dim), operator.index(unroll)  # torch.compile specializes on them
     carry_tree, x_tree = Structure("init", init), Structure("xs", xs)
     first, sequences = carry_tree.flatten(init), _steps_first(x_tree, xs, dim)
@@ -62,9 +67,17 @@ def scan(
 
     if sequences[0].shape[0] == 0:
         last, ys, y_tree = _empty_scan(step, first, sequences)
+    elif backend == "triton":
+        _check_transforms("scan")
+        last, ys, y_tree = fused.require_scan(step, first, sequences, dim, reverse)
     elif torch.compiler.is_compiling():
-        loop = partial(compiled.scan, step, first, sequences, reverse, unroll)
-        last, ys, y_tree = in_one_graph(loop)
+        _check_transforms("scan", allowed=("vmap",))
+        found = None
+        if backend == "auto" and _fuses_on(sequences[0].device) and not transforms():
+            found = fused.try_scan(step, first, sequences, dim, reverse, backend)
+        if not isinstance(found, tuple):
+            found = in_one_graph(partial(compiled.scan, step, first, sequences, reverse, unroll))
+        last, ys, y_tree = found
     else:
         last, ys, y_tree = _python_scan(step, first, sequences, reverse)
         _warn_if_compiled("scan")
@@ -113,12 +126,17 @@ def while_loop(
         return tree.flatten_like("body's carry", result, "init", carry)
 
     if torch.compiler.is_compiling():
+        _check_transforms("while_loop")
         last = in_one_graph(partial(compiled.while_loop, predicate, step, first))
     else:
         last = _python_while_loop(predicate, step, first)
         _warn_if_compiled("while_loop")
     carry: tuple[Any, ...] = tree.unflatten(last)
     return carry
+
+
+def _fuses_on(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 # Having given up on the caller, dynamo would otherwise start again here and unroll the loop.
@@ -200,6 +218,15 @@ def _as_predicate(flag: object) -> Tensor:
             "Reduce it with .any() or .all()."
         )
     return flag
+
+
+def _check_transforms(name: str, allowed: tuple[str, ...] = ()) -> None:
+    for transform in transforms():
+        if transform not in allowed:
+            raise NotImplementedError(
+                f"Under torch.func's {transform}, {name} runs only as a Python loop. "
+                "Call it uncompiled, with the default backend, or use torch.autograd.grad."
+            )
 
 
 def _check_callable(name: str, function: object) -> None:

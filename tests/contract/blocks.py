@@ -184,7 +184,7 @@ class Loops(nn.Module):
         def halve(n, x):
             return n + 1, x * carry / 2
 
-        last, ys = scan(step, carry, xs, dim=1, unroll=4)
+        last, ys = scan(step, carry, xs, dim=1, unroll=4, backend="torch")
         return ys, while_loop(
             lambda n, _: n < 3, halve, (xs.new_zeros((), dtype=torch.int64), last)
         )[1]
@@ -192,6 +192,23 @@ class Loops(nn.Module):
 
 def loop_inputs(length):
     return randn(BATCH, length, 3), randn(BATCH, 3)
+
+
+class FusedScan(nn.Module):
+    """A closure, an integer carry, and an axis that stays on chip."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(randn(3))
+
+    def forward(self, xs, carry):
+        def step(carry, x):
+            h = torch.tanh(carry[0] * self.weight + x / carry[1])
+            return (h, carry[1] + 1), h.softmax(1)
+
+        init = carry, xs.new_ones((), dtype=torch.int64)
+        (last, _), ys = scan(step, init, xs, dim=1, backend="triton")
+        return last, ys
 
 
 class Rollbacks:
@@ -363,6 +380,7 @@ BLOCKS = {
         for name in ("scan", "while_loop")
     },
     "loops": Block(Loops, loop_inputs, differentiable=True, is_loop=True),
+    "fused-triton": Block(FusedScan, loop_inputs, differentiable=True),
     "ChatSegmenter": Block(Chat, chat_inputs),
     "layers": Block(partial(Layers, cached=False), training_inputs, differentiable=True),
     "layers-cached": Block(partial(Layers, cached=True), serving_inputs, has_cache=True),

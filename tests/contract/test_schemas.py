@@ -64,6 +64,13 @@ SCHEMAS = [
     "pad_earliest(Tensor earliest) -> Tensor",
     "loop_gate(Tensor[] outputs, Tensor[] marks) -> Tensor[]",
     "loop_prune(Tensor[] outputs, Tensor[] inputs, int[] reads, int carried) -> Tensor[]",
+    "scan(str program, Tensor[] init, Tensor[] xs, Tensor[] closures, "
+    "SymInt[] sizes, int dim, bool reverse, int chunks, str backend) -> Tensor[]",
+    "scan_forward(str program, Tensor[] init, Tensor[] xs, Tensor[] closures, "
+    "SymInt[] sizes, int dim, bool reverse, int chunks, str backend) -> Tensor[]",
+    "scan_backward(str program, Tensor[] init, Tensor[] xs, Tensor[] closures, "
+    "SymInt[] sizes, int dim, bool reverse, int chunks, str backend, Tensor[] saved, "
+    "Tensor[] gradients, int[] seeded, int[] wanted) -> Tensor[]",
     "kv_refusals(Tensor(a0!) fault, Tensor[] ledgers, Tensor positions, Tensor? rows, "
     "Tensor? page_table, Tensor? cu_seqlens, Tensor? stamps, Tensor? held, SymInt? window, "
     "str backend) -> Tensor",

@@ -9,7 +9,9 @@ from tests.helpers import needs_triton, run_python
 
 @needs_triton
 @pytest.mark.slow
-@pytest.mark.parametrize("block", ["linear", "layer", "cache", "fsm", "sampling", "projection"])
+@pytest.mark.parametrize(
+    "block", ["linear", "layer", "cache", "fsm", "sampling", "projection", "loops"]
+)
 @pytest.mark.parametrize("capability", [80, 89, 90, 100], ids="sm_{}".format)
 def test_tiles_compile_and_fit_in_shared_memory(capability, block):
     """sm_89 has the least shared memory of the GPUs that use the small tiles."""

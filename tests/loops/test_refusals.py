@@ -132,7 +132,7 @@ def test_a_loop_is_still_compiled_when_dynamo_skips_its_caller():
     def program(xs):
         for _ in range(2):
             torch._dynamo.graph_break()  # in a loop, so dynamo runs this frame in Python
-            total, _ = scan(add, xs[0], xs)
+            total, _ = scan(add, xs[0], xs, backend="torch")
         return total
 
     compiled, graphs = compile_counting(program, "eager")

@@ -20,7 +20,7 @@ COMPILE_BATCH, COMPILE_TRIES = 8, 3
 COMPILE_LENGTHS, UNROLLED_LENGTHS = (32, 32768), (2, 4, 8, 16, 32)
 
 
-def _next_state(state: Tensor, token: Tensor) -> Tensor:
+def next_state(state: Tensor, token: Tensor) -> Tensor:
     """The segment machine's step, as people write it."""
     following = torch.where((state == 0) & (token == START), 1, state)
     following = torch.where((state == 1) & (token == NEWLINE), 2, following)
@@ -29,7 +29,7 @@ def _next_state(state: Tensor, token: Tensor) -> Tensor:
     return torch.where((state == 4) & (token == NEWLINE), 0, following)
 
 
-TABLE = _next_state(torch.arange(5)[:, None], torch.arange(OTHER + 1)).tolist()
+TABLE = next_state(torch.arange(5)[:, None], torch.arange(OTHER + 1)).tolist()
 
 
 def _ours(tokens: Tensor, backend: str = "auto") -> Segments:
@@ -52,7 +52,7 @@ def _list_loop(tokens: Tensor) -> Segments:
 def _where_loop(tokens: Tensor) -> Segments:
     state, history = tokens.new_zeros(len(tokens)), []
     for token in tokens.unbind(1):
-        state = _next_state(state, token)
+        state = next_state(state, token)
         history.append(state)
     return _label(tokens, torch.stack(history, dim=1))
 

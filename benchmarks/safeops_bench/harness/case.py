@@ -43,6 +43,7 @@ class Contender:
     watched: bool = False  # inside safeops.watch
     capturable: bool = True  # worth capturing in a CUDA graph
     same_result: bool = True  # False for another function that people use for the same purpose
+    layout: Callable[[Tensor], Tensor] = lambda x: x  # gives its inputs their strides, untimed
     cold_tries: int = 0  # if any, the first call is the fastest of these, with torch's caches off
 
 
@@ -66,15 +67,19 @@ class Case:
     host_bound: bool = False  # time many calls back to back, and capture no CUDA graph
     cpu_peak_memory: bool = False  # find peak memory on a CPU too, which takes the profiler
 
-    def bind(self, function: Callable[..., Any]) -> Callable[[], Any]:
+    def bind(self, function: Callable[..., Any], contender: Contender) -> Callable[[], Any]:
         """The call to time. It returns a tensor, or several in the order of `expected`."""
+        inputs = list(map(contender.layout, self.inputs))
+        if self.d_out is None:
+            return lambda: function(*inputs)
+        d_out = contender.layout(self.d_out)
 
         def forward_and_backward() -> list[Tensor]:
-            leaves = [x.detach().requires_grad_() for x in self.inputs]
+            leaves = [x.detach().requires_grad_() for x in inputs]
             out = function(*leaves)
-            return [out.detach(), *torch.autograd.grad(out, leaves, self.d_out, allow_unused=True)]
+            return [out.detach(), *torch.autograd.grad(out, leaves, d_out, allow_unused=True)]
 
-        return (lambda: function(*self.inputs)) if self.d_out is None else forward_and_backward
+        return forward_and_backward
 
     def error(self, results: Tensor | Sequence[Tensor]) -> float:
         """The largest relative error. For integers it is the share of entries that differ."""

@@ -131,7 +131,7 @@ def _check_and_time(case: Case, contender: Contender) -> Measurement:
     if contender.compiled:
         torch.compiler.reset()  # or a suite's many shapes would reach the limit on recompiling
         function = torch.compile(function, fullgraph=True, dynamic=False, mode=contender.mode)
-    call, device = case.bind(function), case.inputs[0].device
+    call, device = case.bind(function, contender), case.inputs[0].device
 
     results = []
     cold = [_cold_seconds(call, device) for _ in range(contender.cold_tries)]
@@ -175,7 +175,7 @@ def measure(case: Case, contender: Contender) -> Measurement:
 def time_in_turns(case: Case, found: list[Measurement]) -> None:
     """Time a job's contenders, which `measure` only checked. Turns even out the host's drift."""
     device, times = case.inputs[0].device, [list[float]() for _ in found]
-    calls = [x.function and case.bind(x.function) for x in (case.ours, *case.peers)]
+    calls = [x.function and case.bind(x.function, x) for x in (case.ours, *case.peers)]
     limit = JOB_SECONDS if device.type == "cuda" else math.inf
     for _, (call, x, seconds) in product(
         range(case.runs or 0), zip(calls, found, times, strict=True)
