@@ -138,6 +138,15 @@ def test_strong_decay(backend, dtype, strong):
     assert_matches(on(backend), call)
 
 
+@quick_on_triton("-25.0-float16-triton")
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
+@pytest.mark.parametrize("strong", [-12.0, -25.0])
+def test_the_gradient_of_a_state_that_the_first_token_all_but_erases(backend, dtype, strong):
+    call = make_call((1, 70, 1, 16, 16), dtype, beta=1, decay="token")
+    call["log_decay"][:, 0] = strong
+    assert_matches(on(backend), call)
+
+
 @quick_on_triton()
 def test_layouts_and_narrow_gates(backend):
     call = make_call(SHAPE, torch.bfloat16, beta=1, decay="token", group=2)

@@ -169,7 +169,8 @@ def test_a_new_length_compiles_no_kernel(size, head_first, options, packed, monk
         differentiate(on("triton", head_first=head_first), call)
 
     for length in (5, 100, 20_000):  # a few tokens, time whole, and time split
-        train(length)
+        for more in range(3 if packed else 1):  # and each number of sequences, as of a batch
+            train(length + more)
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"])

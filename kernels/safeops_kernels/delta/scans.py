@@ -221,8 +221,15 @@ def scan_backward(
             # takes dO through shared memory twice.
             read = do.to(tl.float32) * _gate(gate_view, n, layout.READ) + 0 * dE
             dv = dot(narrow(dE, k.dtype), M, dot(do, AM) * _unit(task, n, k))
-            erased = narrow(dv * _gate(gate_view, n, layout.ERASE), k.dtype)
-            G = dot(erased, k, _update(G, task, n, read, q))
+            erased = dv * _gate(gate_view, n, layout.ERASE)
+            if k.dtype == tl.float16:
+                # Every term has the first token's decay, which could take it out of range.
+                at = layout.gate_at(task.gates, task.first_slot + n, layout.LOG_LEAD, C)
+                first = tl.exp2(tl.ceil(tl.minimum(tl.maximum(tl.load(at), -100.0), 0.0)))
+                G, read, erased = G * (1 / first), read * (1 / first), erased * (1 / first)
+            G = dot(narrow(erased, k.dtype), k, _update(G, task, n, read, q))
+            if k.dtype == tl.float16:
+                G *= first
             if dvs is not None:
                 store_tile(dv_view, n * C, task.column, tl.trans(narrow(dv, k.dtype)))
     return G

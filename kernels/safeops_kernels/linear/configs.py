@@ -70,6 +70,9 @@ def choose(gpu: Hardware, dtype: torch.dtype, rows: int, columns: int) -> Config
         Config(chunk, min(width, widest), stages, block_k, gpu.uses_tma)
         for chunk, width, stages in row
     )
+    if gpu.generation > 9 and block_k == 256:  # For sm_100, ptxas runs out of registers otherwise.
+        crowded = found.with_accumulators
+        found = found._replace(with_accumulators=crowded._replace(block_v=min(crowded.block_v, 32)))
     # A small state alone leaves registers for addresses, and descriptors take microseconds to make.
     return found._replace(plain=found.plain._replace(tma=gpu.uses_tma and block_k > 64))
 
