@@ -315,6 +315,7 @@ TABLES: dict[str, Callable[[], Iterable[Row]]] = {
     "gpu-fsm-loops": lambda: by_contender(
         [x for x in results("gpu-fsm") if fastest_peer(x, "torch scan")]
     ),
+    "gpu-scan": lambda: by_contender(results("gpu-scan")),
     "gpu-eager": lambda: by_contender(results("gpu-eager")),
     "gpu-linear-wall": linear_wall_times,
     "cpu-eager": lambda: by_contender(results("cpu-eager")),
@@ -348,15 +349,17 @@ def updated(page: str) -> str:
     return REGION.sub(rewrite, page)
 
 
-# The README's plot. Each row has two bars: for each of two results, a peer's ratio.
+# The README's plot. Each row has a bar for each of its results, with a peer's ratio.
 Bars = dict[str, list[Measurement | None]]
 
 
 def draw_bars(axes: Any, title: str, bars: Bars, series: list[str]) -> None:
     ratios = [[(peer and peer.ratio) or 0.0 for peer in peers] for peers in bars.values()]
-    for n, (name, colour) in enumerate(zip(series, ["#1f5fa8", "#8fb8e6"], strict=True)):
-        places = [row + 0.4 * n - 0.2 for row in range(len(bars))]
-        drawn = axes.barh(places, [x[n] for x in ratios], 0.38, color=colour, label=name)
+    for n, (name, colour) in enumerate(zip(series, ["#1f5fa8", "#8fb8e6"], strict=False)):
+        places = [row + 0.4 * n - 0.2 * (len(series) - 1) for row in range(len(bars))]
+        drawn = axes.barh(
+            places, [x[n] for x in ratios], 0.76 / len(series), color=colour, label=name
+        )
         axes.bar_label(drawn, fmt="{:#.3g}×", padding=3, size=9)
     axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
     axes.set_title(title, loc="left", size=10)
@@ -364,7 +367,8 @@ def draw_bars(axes: Any, title: str, bars: Bars, series: list[str]) -> None:
     axes.set_xticks([1], ["level"], size=9)
     axes.set_xlim(0, 1.5 * max(map(max, ratios)))
     axes.invert_yaxis()
-    axes.legend(frameon=False, fontsize=9, loc="upper right")
+    if len(series) > 1:
+        axes.legend(frameon=False, fontsize=9, loc="upper right")
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
@@ -375,13 +379,21 @@ def draw_plots(folder: Path) -> None:
 
     plot.save(load("cpu-compile"), folder / "compile-time.svg")
     linear: Bars = {}
-    suffixes = {"plain": "", "decay": ", with decay", "delta": ", gated delta rule"}
+    suffixes = {"plain": "", "decay": ", with decay"}
     for variant, forward, training in linear_passes(*suffixes):
         if sizes(forward) in (WIDE, LONG, NARROW):
             label = "{batch} × {length:,} tokens, {heads} heads of {dim}".format(**forward.shape)
             linear[label + suffixes[variant]] = [
                 fastest_peer(x, "fla") for x in (forward, training)
             ]
+    training, decoding = results("gpu-layer")[:2], results("gpu-layer")[2:]
+    hybrids = results("gpu-train-hybrid", "gpu-train-hybrid-long")
+    layer: Bars = {
+        "training a layer, " + x.task.rpartition(", ")[2]: [x.peers[0]] for x in training
+    }
+    layer |= {f"its decode step, batch {x.shape['batch']}": [x.peers[0]] for x in decoding}
+    for x in hybrids:
+        layer["training Qwen3.5-0.8B, {batch} × {length:,} tokens".format(**x.shape)] = [x.peers[0]]
     decode: Bars = {
         f"batch {x.shape['batch']}": [fastest_peer(x, f"StaticCache of {n}") for n in (8192, 1024)]
         for x in results("gpu-decode-1", "gpu-decode-32")
@@ -390,14 +402,21 @@ def draw_plots(folder: Path) -> None:
         f"{x.task.partition(', ')[2]}, {x.shape['requests']} requests": [*x.peers[:2]]
         for x in results(*GPU_GENERATION)
     }
-    figure = Figure(figsize=(8.5, 8.2), layout="constrained")
-    figure.suptitle(f"How many times as fast, on one {load('gpu-linear').device}", size=11)
-    top, middle, bottom = figure.subplots(3, height_ratios=[2, 4.5, 1])
     passes, slots = ["forward", "with backward"], ["of 8192 slots, like ours", "of 1024 slots"]
     loops = ["generate", "a compiled loop by hand"]
-    draw_bars(top, "Engine, beside other ways to generate", generation, loops)
-    draw_bars(middle, "linear_attention, beside fla's faster operator", linear, passes)
-    draw_bars(bottom, "A decode step with 512 tokens live, beside StaticCache", decode, slots)
+    panels = [
+        ("Engine, beside other ways to generate", generation, loops, "gpu-generate"),
+        ("Whole gated delta layers, beside fla's", layer, [""], "gpu-layer"),
+        ("linear_attention, beside fla's faster operator", linear, passes, "gpu-linear"),
+        ("A decode step with 512 tokens live, beside StaticCache", decode, slots, "gpu-decode-1"),
+    ]
+    figure = Figure(figsize=(8.5, 9), layout="constrained")
+    figure.suptitle("How many times as fast", size=11)
+    heights = [len(bars) * (1 + len(series)) for _, bars, series, _ in panels]
+    for axes, (title, bars, series, name) in zip(
+        figure.subplots(len(panels), height_ratios=heights), panels, strict=True
+    ):
+        draw_bars(axes, f"{title} ({load(name).device.split()[1]})", bars, series)
     figure.savefig(folder / "headline.png", dpi=110)
 
 

@@ -71,7 +71,7 @@ def _our_scan(table: Tensor, tokens: Tensor) -> Segments:
         return state, state
 
     init = tokens.new_zeros(len(tokens), dtype=table.dtype)
-    _, states = scan(step, init, tokens.clamp(max=OTHER), dim=1, unroll=8)
+    _, states = scan(step, init, tokens.clamp(max=OTHER), dim=1, unroll=8, backend="torch")
     return _label(tokens, states)
 
 
@@ -105,7 +105,7 @@ def _case(block: str, task: str, tokens: Tensor, ours: Contender, peers: list[Co
 
 
 def segments(setup: Setup) -> Iterator[Case]:
-    """segment_fsm, or in the `scan` variant the same machine on safeops.scan."""
+    """segment_fsm, or in the `scan` variant the same machine on safeops.scan, unfused."""
     tokens, table = _random_tokens(setup, **setup.shape), torch.tensor(TABLE, device=setup.device)
     compiled_loop = partial(Contender, compiled=True, capturable=False)
     torch_scan = compiled_loop("torch scan", partial(_torch_scan, table))

@@ -10,9 +10,10 @@ MAX_HELD = 4 * MAX_TILE  # and of all its carries
 DOT_LANES = 16  # No side of a product on the tensor cores is shorter.
 SPARE_SHARED_MEMORY = 48 * 1024  # for all but the weights
 
-_MAX_UNROLL = 32
+_MAX_UNROLL = 16
 _PREFETCH_REGISTERS = 64
-_UNROLLED_NODES = 600  # Compile time grows with them.
+_UNROLLED_NODES = 600
+_UNROLLED_ACCESSES = 80  # loads and stores. Triton's compile time grows with their cube
 _MIN_SEGMENT, _MAX_SEGMENTS = 128, 1024
 
 
@@ -22,7 +23,9 @@ class Config(NamedTuple):
     unroll: int  # steps whose inputs are loaded while the ones before them run
 
 
-def choose(inner_lanes: int, tile: int, loads: list[int], nodes: int, *, dots: bool) -> Config:
+def choose(
+    inner_lanes: int, tile: int, loads: list[int], stores: int, nodes: int, *, dots: bool
+) -> Config:
     """`tile` is a lane's largest tensor, and `loads` has a lane's bytes for each step's loads.
 
     Steps run in order, so a GPU is kept busy by many small programs and by loads far ahead.
@@ -31,6 +34,7 @@ def choose(inner_lanes: int, tile: int, loads: list[int], nodes: int, *, dots: b
     warps = max(4 if dots else 1, min(8, lanes * tile // 128))
     registers = sum(cdiv(lanes * size, 128 * warps) for size in loads)
     most = min(_MAX_UNROLL, _PREFETCH_REGISTERS // max(registers, 1), _UNROLLED_NODES // nodes)
+    most = min(most, _UNROLLED_ACCESSES // max(len(loads) + stores, 1))
     return Config(lanes, warps, 1 if dots else next_power_of_2(most + 1) // 2 or 1)
 
 

@@ -82,7 +82,8 @@ def _fit(gpu: Hardware, roots: list[Node], lanes: Lanes) -> Plan:
     largest = max(tiles, key=tiles.__getitem__)
     inner = prod(lanes.sizes[x] for x in lanes.inner)
     loads = [tiles[x] * max(x.dtype.itemsize, 4) for x in nodes if is_prefetched(x, changes)]
-    config = configs.choose(inner, tiles[largest], loads, len(changes), dots=bool(dots))
+    stores = sum(x.op == "store" for x in nodes)
+    config = configs.choose(inner, tiles[largest], loads, stores, len(changes), dots=bool(dots))
 
     carries = [x for x in nodes if x.op == "carry"]
     for what, count, limit in (
