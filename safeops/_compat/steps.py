@@ -77,6 +77,7 @@ def capture(
 
 
 def _capture(context: Any) -> None:
+    from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo.output_graph import SubgraphTracer
     from torch._dynamo.variables import ConstantVariable, ListVariable
     from torch._dynamo.variables.builder import wrap_fx_proxy
@@ -116,7 +117,8 @@ def _capture(context: Any) -> None:
     captured = Captured._make([function, *examples, *obstacle])
     options = given["options"].as_python_constant()
     no_hooks = torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing()
-    with frame.fake_mode, no_hooks, _no_autocast_cache():
+    # Without the Python dispatcher, some composite operations would fix their sizes.
+    with frame.fake_mode, enable_python_dispatcher(), no_hooks, _no_autocast_cache():
         found = given["prepare"].get_function()(captured, *options)
     outer = [
         ListVariable([wrap_fx_proxy(frame, _again(frame, lifted[x])) for x in group])
@@ -262,7 +264,9 @@ def read_node(graph: GraphModule, node: Node, convert: Callable[[Node], Any]) ->
 
 
 def untraceable(error: Exception) -> str:
-    return f"torch can't trace its step ({str(error).strip().splitlines()[0]})"
+    return (
+        f"torch can't trace its step ({next(iter(str(error).strip().splitlines()), repr(error))})"
+    )
 
 
 def compile_and_call(function: Callable[..., T], tensors: list[Tensor]) -> T | str:

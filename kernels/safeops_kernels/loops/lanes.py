@@ -111,8 +111,11 @@ def _choose(
         on_chip |= {x for x in own if own.count(x) > 1}
         if node.op in ("slice", "cat"):
             on_chip.add(own[node.data[0]])
-        if not (node in linear and node.op in ("sum", "dot")):
-            on_chip |= set(own[len(node.shape) :])
+        # A sum can wait only if it runs over a gradient's own axis, and not a broadcast of it.
+        terms = [x for x in node.args if x.node in linear and node.op in ("sum", "dot")]
+        for axis in range(len(node.shape), len(own)):
+            if not terms or any(axis not in x.axes for x in terms):
+                on_chip.add(own[axis])
 
     while True:
         numbers = _number([[x for x in own if x not in on_chip] for own in kinds.values()])

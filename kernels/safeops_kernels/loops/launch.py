@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from triton.runtime.errors import PTXASError
 
 from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.common.launch import launcher
@@ -64,6 +65,8 @@ class Kernel:
                 )
             except triton.OutOfResources as error:
                 raise Unfusable(f"its kernel needs more {error.name} than the GPU has") from None
+            except (triton.CompilationError, PTXASError) as error:
+                raise Unfusable(f"Triton can't compile its kernel, {self.path}") from error
         for name, axes in plan.lanes.shares.items():
             buffers[name].copy_(shares[name].sum(tuple(range(len(axes)))))
 

@@ -112,8 +112,11 @@ def _prepare(captured: steps.Captured, carried: int, reverse: bool) -> tuple[str
     try:
         return _check_and_save(captured, carried, reverse)
     except Unfusable as error:
-        steps.announce(steps.Unfused(error.reason, error.line))
-        return str(error)
+        unfused = error
+    except Exception as error:  # such as an operation with no derivative. It may yet run unfused.
+        unfused = Unfusable(steps.untraceable(error))
+    steps.announce(steps.Unfused(unfused.reason, unfused.line))
+    return str(unfused)
 
 
 def _check_and_save(captured: steps.Captured, carried: int, reverse: bool) -> tuple[str, int]:
@@ -131,10 +134,9 @@ def _check_and_save(captured: steps.Captured, carried: int, reverse: bool) -> tu
     if others := [x.device for x in tensors if x.device != device]:
         raise Unfusable(f"it has a tensor on {others[0]}, and xs is on {device}")
 
-    try:
-        traced = trace(captured.function, inputs)
-    except RuntimeError as error:  # such as an operation with no derivative
-        raise Unfusable(steps.untraceable(error)) from error
+    if not captured.results:
+        raise Unfusable("its step returns no tensor")
+    traced = trace(captured.function, inputs)
     hints = {key: steps.meta_like(x) for key, x in inputs.items()}
     with plain_tensors():
         step = program.specialize(traced, hints)

@@ -104,8 +104,12 @@ class FusedScan(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "A fused scan has no second derivative, so it refuses create_graph=True. "
+                "Call it uncompiled, with the default backend."
+            )
         if ctx.untraced:
             raise RuntimeError(
                 "This scan was exported with an input that needed no gradient, and now it needs "

@@ -90,10 +90,12 @@ def _constant(x: Any, origin: Origin) -> Value:
 
 
 def _check(operation: steps.Operation, origin: Origin, device: torch.device) -> None:
-    if not operation.is_aten and operation.op not in SIZE_OPS:
-        raise origin.refuse("is not among the operations that fuse")
     if operation.has_effects:
         raise origin.refuse("draws random numbers, or writes to an argument")
+    # A bit cast would pass for a reshape, and the graph has no place for several results.
+    is_odd = operation.op == "view.dtype" or isinstance(operation.result, (tuple, list))
+    if is_odd or not (operation.is_aten or operation.op in SIZE_OPS):
+        raise origin.refuse("is not among the operations that fuse")
     # Torch takes a CPU tensor with no axes for a number, wherever the others are.
     x, is_constant = operation.result, operation.op in ("full.default", "lift_fresh_copy.default")
     if isinstance(x, Tensor) and x.device != device and (x.ndim or not is_constant):

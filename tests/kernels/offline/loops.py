@@ -9,7 +9,7 @@ from tests.loops.plain import gradients
 
 KERNELS = {"scan", "scan_state_passing"}
 JOBS = [
-    (steps.affine, {"length": 600}),
+    (steps.affine, {"length": 600, "batch": 1, "channels": 8}),
     (steps.mamba, {"channels": 64, "state": 16}),
     (steps.lstm, {"size": 64, "dtype": torch.float16, "norm": torch.nn.LayerNorm}),
     (steps.gru, {}),

@@ -204,6 +204,8 @@ MOVES = [
     lambda x, y, _: x.mean(1, keepdim=True) + y,
     lambda x, y, _: x.amax(-1, keepdim=True) - y,
     lambda x, y, _: x.softmax(-1) + y,
+    lambda x, y, _: (x + y[..., :1]).sum(-1, keepdim=True) / 3,
+    lambda x, y, _: (x - y.mean(1, keepdim=True)).mean(1, keepdim=True),
     lambda x, y, _: _rolled(x) + y,
     lambda x, y, _: x[:, -1:] * y,
     lambda x, y, _: (x @ x.mT).sum(-1, keepdim=True).tanh() + y,

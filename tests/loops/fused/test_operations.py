@@ -1,6 +1,7 @@
 """Each operation that fuses, against torch's own at extreme values too; and the refusals."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from safeops_kernels.loops.ir import LIBDEVICE
 from tests.helpers import DEVICE, needs_triton, randn, short_id
 from tests.loops.fused import steps
 from tests.loops.fused.steps import check, fused_scan, leaf, tokens
-from tests.loops.plain import assert_same, plain_scan
+from tests.loops.plain import assert_same, compile_counting, plain_scan
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # numpy's
 
@@ -121,6 +122,38 @@ def test_gradients(number):
     check(lambda _, x: (None, ACTIVATIONS[number](x)), None, leaf(2, 3, 6))
 
 
+@pytest.mark.quick_cases("*-0")
+@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("shape", [(6,), (6, 6), (2, 6)], ids=short_id)
+def test_a_sum_over_what_the_step_broadcast(shape, number):
+    reduce = [
+        lambda h, s: (h + s).sum(-1),
+        lambda h, s: h.log_softmax(-1).mean(-1),
+        lambda h, s: (h - h.amax()).mean() + (-((h / s.exp()) ** 2) - s).sum(),
+        lambda h, s: s.expand_as(h)[..., None, :] @ h[..., None],
+    ][number]
+    step = lambda h, x: (h / 2 + x[0], reduce(h / 2 + x[0], x[1]))  # noqa: E731
+    check(step, leaf(*shape), (leaf(3, *shape), leaf(3, *shape[:-1], 1)))
+
+
+def test_a_second_derivative_is_refused():
+    xs = leaf(3, 2)
+    last, _ = fused_scan(lambda h, x: (h * x, None), xs[0], xs)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(last.sum(), xs, create_graph=True)
+
+
+@pytest.mark.thorough
+def test_torchs_cells_share_one_graph_among_batch_sizes(auto_fuses):
+    cell = torch.nn.GRUCell(4, 6, device=DEVICE)
+    program = lambda loop, xs: loop(lambda h, x: (cell(x, h), h), xs.new_zeros(xs.shape[1], 6), xs)  # noqa: E731
+    compiled, graphs = compile_counting(partial(program, scan), dynamic=True)
+    for batch in 2, 3, 7:
+        xs = leaf(5, batch, 4)
+        assert_same(compiled(xs), program(plain_scan, xs), [xs])
+    assert len(graphs) == 1
+
+
 def test_lookups():
     table, rows = leaf(4, 5, 3), tokens(4, 3, 2)
 
@@ -176,6 +209,8 @@ def test_a_custom_backward_sees_the_sum_over_the_batch():
         (lambda h, x, w: h * x.sum().item(), "read from a tensor's values"),
         (lambda h, x, w: h if x.sum() > 0 else -h, "torch can't trace"),
         (lambda h, x, w: h + x[:, ::2].sum(), "a step of 1"),
+        (lambda h, x, w: h.view(torch.int32).float(), "view is not among"),
+        (lambda h, x, w: h.sort().values, "sort is not among"),
         (lambda h, x, w: h @ w, "KiB of weights on chip"),
         (lambda h, x, w: h * (h[:, None] * w).sum(), "numbers of one tensor on chip"),
         (lambda h, x, w: h * torch.fft.fft(x).real, "not among|complex64"),
