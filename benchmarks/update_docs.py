@@ -386,11 +386,9 @@ def draw_plots(folder: Path) -> None:
             linear[label + suffixes[variant]] = [
                 fastest_peer(x, "fla") for x in (forward, training)
             ]
-    training, decoding = results("gpu-layer")[:2], results("gpu-layer")[2:]
+    steps, decoding = results("gpu-layer")[:2], results("gpu-layer")[2:]
     hybrids = results("gpu-train-hybrid", "gpu-train-hybrid-long")
-    layer: Bars = {
-        "training a layer, " + x.task.rpartition(", ")[2]: [x.peers[0]] for x in training
-    }
+    layer: Bars = {"training a layer, " + x.task.rpartition(", ")[2]: [x.peers[0]] for x in steps}
     layer |= {f"its decode step, batch {x.shape['batch']}": [x.peers[0]] for x in decoding}
     for x in hybrids:
         layer["training Qwen3.5-0.8B, {batch} × {length:,} tokens".format(**x.shape)] = [x.peers[0]]
