@@ -50,6 +50,7 @@ class LinearInputs(NamedTuple):
     beta: Tensor | None = None  # [B, T, HV], for the delta rule
     state_rows: StateRows | None = None
     wy: Tensor | None = None  # see `delta.wy`: bytes that a forward pass fills for the backward one
+    owns_v: bool = False  # whether the delta rule's backward pass may overwrite v
 
     @property
     def state_shape(self) -> StateShape:

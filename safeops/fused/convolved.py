@@ -1,6 +1,7 @@
 """The delta rule behind its convolutions, as one op.
 
 The backward pass convolves again. That is one quick pass, and spares saving q, k and v twice.
+Its copy of v then serves the kernels as scratch memory.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from safeops._backend import Backend, autocast_dtype
-from safeops._ops import define_op, save_records, saved_records
+from safeops._ops import define_op, no_second_derivative, save_records, saved_records
 from safeops.conv import ops as conv_ops
 from safeops.conv.api import check_inputs, convolve
 from safeops.fused.choice import on_kernels
@@ -18,6 +19,12 @@ from safeops.linear import ops as linear_ops
 from safeops.linear.api import check_call
 from safeops_kernels.args import ConvInputs, Unconvolved
 from safeops_kernels.delta.configs import GATES, wy_bytes
+
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor q_weight, Tensor k_weight, Tensor v_weight, "
+    "Tensor log_decay, Tensor beta, SymInt key_dim, Tensor? cu_seqlens, Tensor? positions, "
+    "int wy_gates"
+)
 
 
 class Rule(NamedTuple):
@@ -81,6 +88,35 @@ def _call(qkv: list[Tensor], rule: Rule) -> linear_ops.Call:
     )
 
 
+def _new_gradients(d_out: Tensor, tokens: Unconvolved, rule: Rule, _: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (*tokens, *rule[:2]))
+
+
+@define_op(
+    f"convolved_delta_rule_backward(Tensor d_out, {_INPUTS}, Tensor systems) "
+    f"-> ({', '.join(['Tensor'] * 8)})",
+    fake=_new_gradients,
+    backward=no_second_derivative("A recurrent layer"),
+)
+def _backward(
+    d_out: Tensor, tokens: Unconvolved, rule: Rule, systems: Tensor
+) -> tuple[Tensor, ...]:
+    """The gradients of the tokens' fields, and of log_decay and beta."""
+    *d_qkv, _d_state, d_log_decay, d_beta = linear_ops.find_gradients(
+        d_out,
+        None,
+        _convolved_call(tokens, rule),
+        linear_ops.Saved(systems=systems),
+        True,
+        owns_v=True,
+    )
+    found = [
+        conv_ops.backward(d_qkv.pop(0).flatten(2), inputs, "triton")
+        for inputs in _convolutions(tokens, rule)
+    ]
+    return *(x[0] for x in found), *(x[1] for x in found), d_log_decay, d_beta
+
+
 def _save(ctx: Any, results: tuple[Tensor, Tensor], tokens: Unconvolved, rule: Rule) -> None:
     save_records(ctx, tokens, rule, linear_ops.Saved(systems=results[1]))
     ctx.set_materialize_grads(False)
@@ -90,14 +126,8 @@ def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> dict[str, Tensor]
     if d_out is None:
         return {}
     tokens, rule, saved = saved_records(ctx)
-    *d_qkv, _d_state, d_log_decay, d_beta = linear_ops.backward(
-        d_out, None, _convolved_call(tokens, rule), saved, True
-    )
-    gradients = {"log_decay": d_log_decay, "beta": d_beta}
-    for name, inputs in zip("qkv", _convolutions(tokens, rule), strict=True):
-        d_x, d_weight, _d_bias = conv_ops.backward(d_qkv.pop(0).flatten(2), inputs, "triton")
-        gradients |= {name: d_x, f"{name}_weight": d_weight}
-    return gradients
+    gradients = _backward(d_out, tokens, rule, saved.systems)
+    return dict(zip((*Unconvolved._fields, "log_decay", "beta"), gradients, strict=True))
 
 
 def _new_results(tokens: Unconvolved, rule: Rule) -> tuple[Tensor, Tensor]:
@@ -107,9 +137,7 @@ def _new_results(tokens: Unconvolved, rule: Rule) -> tuple[Tensor, Tensor]:
 
 
 @define_op(
-    "convolved_delta_rule(Tensor q, Tensor k, Tensor v, Tensor q_weight, Tensor k_weight, "
-    "Tensor v_weight, Tensor log_decay, Tensor beta, SymInt key_dim, Tensor? cu_seqlens, "
-    "Tensor? positions, int wy_gates) -> (Tensor, Tensor)",
+    f"convolved_delta_rule({_INPUTS}) -> (Tensor, Tensor)",
     fake=_new_results,
     setup_context=_save,
     backward=_differentiate,

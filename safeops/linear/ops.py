@@ -157,8 +157,21 @@ def _new_gradients(
 def backward(
     d_out: Tensor, d_final: Tensor | None, call: Call, saved: Saved, decay_needs_gradient: bool
 ) -> tuple[Tensor, ...]:
+    return find_gradients(d_out, d_final, call, saved, decay_needs_gradient)
+
+
+def find_gradients(
+    d_out: Tensor,
+    d_final: Tensor | None,
+    call: Call,
+    saved: Saved,
+    decay_needs_gradient: bool,
+    *,
+    owns_v: bool = False,
+) -> tuple[Tensor, ...]:
     """The gradients of q, k, v, initial_state, log_decay and beta."""
-    inputs = _as_inputs(call)._replace(normalize=saved.out is not None, wy=saved.systems)
+    inputs = _as_inputs(call)
+    inputs = inputs._replace(normalize=saved.out is not None, wy=saved.systems, owns_v=owns_v)
     backend, swapped = _select_backend(inputs, call.backend), call.head_first
     results = _new_gradients(d_out, d_final, call, saved, decay_needs_gradient)
     dq, dk, dv, d_initial, d_log_decay, d_beta = results

@@ -86,6 +86,10 @@ SCHEMAS = [
     "convolved_delta_rule(Tensor q, Tensor k, Tensor v, Tensor q_weight, Tensor k_weight, "
     "Tensor v_weight, Tensor log_decay, Tensor beta, SymInt key_dim, Tensor? cu_seqlens, "
     "Tensor? positions, int wy_gates) -> (Tensor, Tensor)",
+    "convolved_delta_rule_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor q_weight, "
+    "Tensor k_weight, Tensor v_weight, Tensor log_decay, Tensor beta, SymInt key_dim, "
+    "Tensor? cu_seqlens, Tensor? positions, int wy_gates, Tensor systems) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     "gated_rms_norm(Tensor x, Tensor norm_weight, float eps, Tensor? gate) -> Tensor",
     "gated_rms_norm_backward(Tensor d_y, Tensor x, Tensor norm_weight, float eps, Tensor? gate) "
     "-> (Tensor, Tensor, Tensor)",

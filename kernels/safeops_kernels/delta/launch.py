@@ -179,7 +179,8 @@ def _chunk_backward(
     tiles = scans.tiles_for(chunked, schedule.scan)
     padded = chunked.slots, tiles.blocks * tiles.BLOCK_V, tiles.BLOCK_K
     found = l2norm.new_gradients(gradients, inputs.group // configs.members_of(inputs.group))
-    scanned = {"dos": do, "es": tile_io.allocate(d_out), "dvs": found.v}
+    errors = chunked.tokens.v if inputs.owns_v else tile_io.allocate(d_out)  # each v is read once
+    scanned = {"dos": do, "es": errors, "dvs": found.v}
     states = {"states": d_out.new_empty(padded), "d_states": d_out.new_empty(padded)}
     programs, arguments = _scan_launch(chunked, schedule)
     delta_chunk_bwd_states[(2 * programs,)](
