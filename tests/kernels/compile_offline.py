@@ -9,9 +9,11 @@ process of its own.
 
 import json
 import re
+import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 from unittest import mock
 
@@ -50,6 +52,32 @@ def exponentiates_an_fma(ptx):
     return not sums.isdisjoint(re.findall(r"ex2\.approx\S*\s+%\w+, (%\w+)", ptx))
 
 
+def _registers_written(op):
+    if tile := re.match(r"HGMMA\.64x(\d+)", op):
+        return int(tile[1]) // 2
+    if re.search(r"\.128|\.4$|HMMA", op):
+        return 4
+    return 2 if re.search(r"64|WIDE|\.2$|CS2R|^D", op) else 1
+
+
+def reads_before_writing(kernel):
+    """Whether descriptors may be made from an unwritten register, as in `common.ptxas`."""
+    if "wgmma" not in kernel.asm["ptx"]:
+        return False
+    with NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name])
+    written = set()
+    for op, rest in re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*) ([^;]*);", sass.decode()):
+        target = re.match(r"(?:U?P\w, )*(U?R)(\d+)\b", rest)
+        read = re.findall(r"\bU?R\d+", rest[target.end() :]) if target else []
+        if op.startswith(("R2UR", "U")) and not written.issuperset(read):
+            return True
+        for n in range(_registers_written(op)) if target else ():
+            written.add(f"{target[1]}{int(target[2]) + n}")
+    return False
+
+
 def main(capability, block, folder=None):
     launches = import_module(f"tests.kernels.offline.{block}")
     kernels = compile_for(int(capability), launches.launch_all)
@@ -66,6 +94,7 @@ def main(capability, block, folder=None):
             for kernel in kernels
             if kernel.name == "kv_attention" and kernel.metadata.num_stages > 1
         ],
+        "miscompiled": [x.name for x in kernels if reads_before_writing(x)],
         "fuses_scores": any(
             exponentiates_an_fma(x.asm["ptx"]) for x in kernels if x.name == "kv_attention"
         ),

@@ -18,7 +18,7 @@ def test_tiles_compile_and_fit_in_shared_memory(capability, block):
     from safeops_kernels.delta import hopper
 
     report = json.loads(run_python("-m", "tests.kernels.compile_offline", str(capability), block))
-    assert report["missed"] == []
+    assert report["missed"] == report["miscompiled"] == []
     assert [(name, used) for name, used in report["used"] if used > report["limit"]] == []
     assert all(report["prefetching"])
     uses_gluon = any(name.endswith("_hopper") for name, _ in report["used"])

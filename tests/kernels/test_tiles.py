@@ -49,6 +49,26 @@ def test_linear_attention(play_gpu, size, dtype, options, monkeypatch):
         assert_matches_when_long(on("triton"), call)
 
 
+@every_size
+@every_dtype
+@pytest.mark.parametrize(
+    "options", [x for x in LINEAR_VARIANTS if x["decay"] != "head"], ids=short_id
+)
+@pytest.mark.cuda
+def test_linear_attention_with_qk_l2norm(play_gpu, size, dtype, options, monkeypatch):
+    """Only the forward kernels differ. Without `common.ptxas`, several come out wrong."""
+    from safeops_kernels.linear import configs
+
+    play_gpu(1)
+    call = make_call((1, 700, 4, size, size), dtype, **options, qk_l2norm=True)
+    expected = on("torch")(**{n: x.double() if torch.is_tensor(x) else x for n, x in call.items()})
+    widest = configs.choose(hardware.describe(DEVICE), dtype, size, size).plain.block_v
+    for width in {widest, min(widest, 64), min(widest, 32)}:
+        split_every(monkeypatch, 333, block_v=width)
+        for result, wanted in zip(on("triton")(**call), expected, strict=True):
+            assert_near(result, wanted, dtype)
+
+
 @pytest.mark.quick_cases("*-bfloat16-plain-128")
 @every_size
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ from typing import Any, Protocol, TypeVarTuple
 import torch
 from torch import Tensor
 
+from safeops_kernels.common import ptxas
+
 Ts = TypeVarTuple("Ts")
 
 ALIGNMENT = 16  # bytes. Triton compiles a kernel apart for pointers that are multiples of it
@@ -57,13 +59,14 @@ class entry_point:
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
+        ptxas.guard(kernel)
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
         return partial(self._launch, grid)
 
     def _launch(self, grid: Sequence[int], *args: object, **kwargs: object) -> None:
         # Triton 3.9 warns unless fusion is stated, because 3.10 turns it off by default.
-        launch = partial(self.kernel[grid], *args, **kwargs, enable_fp_fusion=True)
+        launch = partial(self.kernel[grid], *args, **{"enable_fp_fusion": True} | kwargs)
         if (active := recorder.get()) is None:
             launch()
             return

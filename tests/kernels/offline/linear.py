@@ -82,6 +82,7 @@ def launch_all(capability):
         launch_linear(block_k, DTYPES[size], decay="token", normalize=True)
     launch_linear(128, torch.float16, decay="token", length=80)
     launch_linear(64, torch.bfloat16, decay="token", normalize=True, packed=True)
+    launch_linear(16, torch.float16, packed=True)
     launch_linear(256, torch.bfloat16, decay="token", normalize=True, length=1)
     for size, block_k in delta_configs.LARGE_TILES:
         launch_delta(block_k, DTYPES[size])
