@@ -63,12 +63,16 @@ def in_one_graph(function: Callable[[], T]) -> T:
 
 
 def _trace_in_one_graph(context: Any) -> None:
+    from safeops._compat import recording
+
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     if torch.__version__ < "2.12":
         # This logger ships at DEBUG, and would print each graph of scan's backward.
         logging.getLogger("torch._higher_order_ops.partitioner").setLevel(logging.NOTSET)
     if torch.__version__ < "2.16":
         _compile_under(frame.output, _no_donated_buffers)
+    if recording.wants_cuda_graphs(frame.output.compiler_fn):
+        _compile_under(frame.output, recording.scans_recorded)
     # Inductor's loops read their index with .item(), long after tracing.
     shapes = frame.output.shape_env
     shapes.settings = dataclasses.replace(
