@@ -1,6 +1,6 @@
 """Launch plans, which take the Python out of repeated calls on a GPU.
 
-Checking arguments, choosing tiles and having Triton bind a launch take longer than a decode step's
+Checking arguments, choosing tiles and having Triton bind a launch take longer than most of our
 kernels run. But all of that follows from the arguments' shapes, strides and dtypes. So the second
 time that a `planned` function meets the same ones, we record its allocations and launches. From
 then on, we repeat those with the new addresses, and don't run the function.
@@ -15,10 +15,12 @@ from functools import cache, wraps
 from operator import itemgetter
 from types import NoneType
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+from weakref import ref
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from safeops._compat import dispatch
 from safeops._compat.frames import skipped
@@ -28,7 +30,9 @@ Ts = TypeVarTuple("Ts")
 R = TypeVar("R")
 
 MAX_KEYS, MAX_SHAPES = 1024, 16  # kinds of call that are remembered, and shapes for each
-MAX_ALLOCATED = 2**26  # bytes. A plan holds all temporaries at once, and large calls need no plan
+MAX_EXTRA = (
+    2**26
+)  # bytes beyond the function's own peak, since a plan holds all temporaries at once
 _ALLOCATION_ALIGNMENT = 512  # as in torch's allocator
 
 # What a function may do to tensors, and still be repeated. `__get__` reads an attribute.
@@ -36,7 +40,7 @@ _READS = {"__get__", "__len__", "dim", "element_size", "get_device", "is_contigu
 _READS |= {"size", "stride", "is_neg", "_is_zerotensor"}
 _ALLOCATIONS = {"empty_like", "new_empty"}
 _VIEWS = {"__get__", "__getitem__", "contiguous", "detach", "expand", "flatten", "permute", "to"}
-_VIEWS |= {"transpose", "view"}
+_VIEWS |= {"reshape", "transpose", "view"}
 _TENSORS, _CONSTANTS = {Tensor, torch.nn.Parameter}, {NoneType, bool, int, float, str}
 _TRITON_CONSTANTS = {"constexpr", "dtype"}
 
@@ -106,12 +110,14 @@ class _Recorder(TorchFunctionMode):
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()
-        self.plan, self.tensors, self.count = _Plan(), list(tensors), len(tensors)
+        self.plan, self.device, self.count = _Plan(), tensors[0].device, len(tensors)
         self.repeatable = self.watching = True
-        self.allocated = 0
-        # Each tensor's base and offset, by its id, which `tensors` and `views` keep in use.
-        self.known = {id(x): (base, 0) for base, x in enumerate(tensors)}
-        self.views: list[Tensor] = []
+        # All of these are weak, so that temporaries are freed as usual.
+        self.known: Any = WeakIdKeyDictionary()  # each tensor's base and offset
+        self.known.update((x, (base, 0)) for base, x in enumerate(tensors))
+        self.allocations: Any = WeakIdKeyDictionary()  # each one's base
+        self.storages: list[tuple[ref[Any], int]] = []  # each allocation's, with its size
+        self.peak = 0
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -119,8 +125,6 @@ class _Recorder(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if self.watching and self.repeatable:
             self.repeatable = self._follow(func.__name__, args[0] if args else None, result)
-        if not self.repeatable:  # so that temporaries are freed as usual
-            self.tensors, self.views, self.known = [], [], {}
         return result
 
     def _follow(self, name: str, source: Any, result: object) -> bool:
@@ -128,15 +132,16 @@ class _Recorder(TorchFunctionMode):
             return name in _READS
         storage = result.untyped_storage()
         if name in _ALLOCATIONS:
-            self.known[id(result)] = len(self.tensors), 0
-            self.tensors.append(result)
-            self.allocated += storage.nbytes()
-            return self.allocated <= MAX_ALLOCATED and result.device == self.tensors[0].device
-        if name not in _VIEWS or id(source) not in self.known:
+            self.allocations[result] = base = self.count + len(self.storages)
+            self.known[result] = base, 0
+            self.storages.append((ref(storage), storage.nbytes()))
+            held = sum(size for alive, size in self.storages if alive() is not None)
+            self.peak = max(self.peak, held)
+            return result.device == self.device
+        if name not in _VIEWS or source not in self.known:
             return False
-        base, offset = self.known[id(source)]
-        self.known[id(result)] = base, offset + result.data_ptr() - source.data_ptr()
-        self.views.append(result)
+        base, offset = self.known[source]
+        self.known[result] = base, offset + result.data_ptr() - source.data_ptr()
         return result.numel() > 0 and storage.data_ptr() == source.untyped_storage().data_ptr()
 
     @contextmanager
@@ -147,7 +152,7 @@ class _Recorder(TorchFunctionMode):
 
     def arguments(self, tensors: Sequence[Tensor]) -> list[int]:
         """The places of the arguments that these tensors are views of. Others are left out."""
-        bases = [self.known[id(x)][0] for x in tensors if id(x) in self.known]
+        bases = [self.known[x][0] for x in tensors if x in self.known]
         return [base for base in bases if base < self.count]
 
     def note_launch(self, run: Callable[..., None] | None, arguments: Sequence[object]) -> None:
@@ -163,8 +168,8 @@ class _Recorder(TorchFunctionMode):
             plan.tuples.append((len(plan.values), pick))
         elif isinstance(x, Tensor) and x.data_ptr() == 0:
             value = 0
-        elif id(x) in self.known:
-            plan.addresses.append((len(plan.values), *self.known[id(x)]))
+        elif isinstance(x, Tensor) and x in self.known:
+            plan.addresses.append((len(plan.values), *self.known[x]))
         else:
             self.repeatable &= type(x) in _CONSTANTS or type(x).__name__ in _TRITON_CONSTANTS
             value = x
@@ -175,17 +180,19 @@ class _Recorder(TorchFunctionMode):
         plan = self.plan
         plan.returns_tuple = type(returned) is tuple
         results = returned if plan.returns_tuple else [returned]
-        allocations = {id(x): base for base, x in enumerate(self.tensors) if base >= self.count}
-        if not (self.repeatable and plan.launches):
+        sizes = {base: size for base, (_, size) in enumerate(self.storages, self.count)}
+        if not (self.repeatable and plan.launches) or sum(sizes.values()) > self.peak + MAX_EXTRA:
             return None
         for x in results:
-            if x is not None and (id(x) not in allocations or x.requires_grad):
+            if x is None:
+                plan.results.append(None)
+                continue
+            if x not in self.allocations or x.requires_grad:
                 return None
-            found = None if x is None else _Allocation(x.shape, x.stride(), x.dtype)
-            plan.results.append(found and (allocations.pop(id(x)), found))
-        for x in self.tensors[self.count :]:
+            sizes[base := self.allocations.pop(x)] = 0
+            plan.results.append((base, _Allocation(x.shape, x.stride(), x.dtype)))
+        for size in sizes.values():
             plan.scratch_offsets.append(plan.scratch_bytes)
-            size = x.untyped_storage().nbytes() if id(x) in allocations else 0
             plan.scratch_bytes += size + -size % _ALLOCATION_ALIGNMENT
         return plan
 

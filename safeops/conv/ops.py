@@ -56,6 +56,7 @@ def _new_gradients(d_y: Tensor, inputs: ConvInputs, backend: str) -> tuple[Tenso
     fake=_new_gradients,
     backward=no_second_derivative("causal_conv1d"),
 )
+@planned
 def backward(d_y: Tensor, inputs: ConvInputs, backend: str) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of x, the weight and the bias."""
     chosen = _select_backend(inputs, backend)

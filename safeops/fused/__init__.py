@@ -8,7 +8,7 @@ from safeops.fused.convolved import convolved_delta_rule, rule_inputs
 from safeops.fused.decode import can_step, may_step, step_layer
 from safeops.fused.gates import compute_gates
 from safeops.fused.norm import can_normalize, gated_rms_norm
-from safeops.fused.projections import project_token
+from safeops.fused.projections import project_sequences, project_token
 
 __all__ = [
     "can_normalize",
@@ -17,6 +17,7 @@ __all__ = [
     "convolved_delta_rule",
     "gated_rms_norm",
     "may_step",
+    "project_sequences",
     "project_token",
     "rule_inputs",
     "step_layer",

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from safeops._backend import Backend, autocast_dtype
 from safeops._ops import define_op, no_second_derivative, save_records, saved_records
+from safeops._plans import planned
 from safeops.conv import ops as conv_ops
 from safeops.conv.api import check_inputs, convolve
 from safeops.fused.choice import on_kernels
@@ -88,6 +89,13 @@ def _call(qkv: list[Tensor], rule: Rule) -> linear_ops.Call:
     )
 
 
+@planned
+def _rule_gradients(
+    d_out: Tensor, call: linear_ops.Call, saved: linear_ops.Saved
+) -> tuple[Tensor, ...]:
+    return linear_ops.find_gradients(d_out, None, call, saved, True, owns_v=True)
+
+
 def _new_gradients(d_out: Tensor, tokens: Unconvolved, rule: Rule, _: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(x.shape) for x in (*tokens, *rule[:2]))
 
@@ -102,13 +110,8 @@ def _backward(
     d_out: Tensor, tokens: Unconvolved, rule: Rule, systems: Tensor
 ) -> tuple[Tensor, ...]:
     """The gradients of the tokens' fields, and of log_decay and beta."""
-    *d_qkv, _d_state, d_log_decay, d_beta = linear_ops.find_gradients(
-        d_out,
-        None,
-        _convolved_call(tokens, rule),
-        linear_ops.Saved(systems=systems),
-        True,
-        owns_v=True,
+    *d_qkv, _d_state, d_log_decay, d_beta = _rule_gradients(
+        d_out, _convolved_call(tokens, rule), linear_ops.Saved(systems=systems)
     )
     found = [
         conv_ops.backward(d_qkv.pop(0).flatten(2), inputs, "triton")
@@ -142,6 +145,7 @@ def _new_results(tokens: Unconvolved, rule: Rule) -> tuple[Tensor, Tensor]:
     setup_context=_save,
     backward=_differentiate,
 )
+@planned
 def _forward(tokens: Unconvolved, rule: Rule) -> tuple[Tensor, Tensor]:
     """out, and the WY buffer."""
     out, _, _, systems = linear_ops.forward(_convolved_call(tokens, rule), True)

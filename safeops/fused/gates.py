@@ -42,6 +42,7 @@ def _new_gradients(d_log_decay: Tensor, d_beta: Tensor, gates: Gates) -> tuple[T
     fake=_new_gradients,
     backward=no_second_derivative("A recurrent layer"),
 )
+@planned
 def _backward(d_log_decay: Tensor, d_beta: Tensor, gates: Gates) -> tuple[Tensor, ...]:
     from safeops_kernels.gating.launch import gates_backward
 

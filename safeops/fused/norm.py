@@ -43,6 +43,7 @@ def _new_gradients(d_y: Tensor, x: Tensor, norm: GatedNorm) -> tuple[Tensor, Ten
     fake=_new_gradients,
     backward=no_second_derivative("A recurrent layer"),
 )
+@planned
 def _backward(d_y: Tensor, x: Tensor, norm: GatedNorm) -> tuple[Tensor, Tensor, Tensor]:
     from safeops_kernels.gating.launch import norm_backward
 

@@ -1,6 +1,6 @@
-"""The linear layers of a decode step that read one input, as one launch.
+"""The linear layers that read one input: one launch in a decode step, one gradient in training.
 
-Unlike a concatenation of their weights, it needs no copy of them, so it sees each optimizer step.
+Unlike a concatenation of their weights, this needs no copy of them, so it sees each optimizer step.
 """
 
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safeops._backend import autocast_dtype
+from safeops._backend import autocast_dtype, without_autocast
 from safeops._compat import is_plain
+from safeops._compat.dispatch import in_func_transform
 from safeops._ops import define_op
 from safeops.fused.choice import on_kernels
 
@@ -63,4 +64,43 @@ def project_token(x: Tensor, layers: Sequence[Any], backend: str) -> list[Tensor
         and all(_suits(layer, x) for layer in layers)
     ):
         return [y[:, None] for y in project(x[:, 0], [layer.weight for layer in layers])]
+    return [layer(x) for layer in layers]
+
+
+class _Projections(torch.autograd.Function):
+    """Each product adds its part to x's gradient. Autograd would take a pass over it for each."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, *weights)
+        return tuple(nn.functional.linear(x, weight) for weight in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *d_ys: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        rows = [d_y.flatten(0, 1) for d_y in d_ys]
+        with without_autocast(rows[0].device):
+            d_x = rows[0] @ weights[0]
+            for d_y, weight in zip(rows[1:], weights[1:], strict=True):
+                d_x.addmm_(d_y, weight)
+            x = None if x is None else x.flatten(0, 1)
+            pairs = zip(rows, ctx.needs_input_grad[1:], strict=True)
+            d_weights = [d_y.T @ x if needed else None for d_y, needed in pairs]
+        return d_x.view(*d_ys[0].shape[:2], -1), *d_weights
+
+
+def project_sequences(x: Tensor, layers: Sequence[Any], backend: str) -> list[Tensor]:
+    """Each layer's result, for an x of `[batch, time, dim]`. Compiled, inductor fuses the sum."""
+    if (
+        not torch.compiler.is_compiling()
+        and torch.is_grad_enabled()
+        and x.requires_grad
+        and on_kernels(backend, x)
+        and not in_func_transform()
+        and all(map(is_plain_linear, layers))
+    ):
+        tensors = [x, *(layer.weight for layer in layers)]
+        if dtype := autocast_dtype(x.device):
+            tensors = [each if each.dtype == torch.float64 else each.to(dtype) for each in tensors]
+        return list(_Projections.apply(*tensors))  # type: ignore[no-untyped-call]
     return [layer(x) for layer in layers]

@@ -116,17 +116,18 @@ class GatedDeltaNet(RecurrentLayer):
     def _beta_limit(self) -> int:
         return 2 if self.negative_eigenvalues else 1
 
-    def _gates(self, x: Tensor) -> tuple[Tensor, Any]:
-        """log_decay and beta."""
-        logit = self.beta_proj(x)
+    def _project(self, x: Tensor) -> tuple[list[Tensor], Tensor, Any]:
+        """q, k and v; log_decay; and beta."""
+        layers = *self._qkv(), self.beta_proj
         if is_plain(self.decay, DecayGate):
-            gates = self.decay.record(self.decay.proj(x), logit, self._beta_limit)
-            return fused.compute_gates(gates, self.backend)
-        return self.decay(x), self._beta_limit * logit.to(state_dtype(logit)).sigmoid()
+            *qkv, logit, step = fused.project_sequences(x, (*layers, self.decay.proj), self.backend)
+            gates = self.decay.record(step, logit, self._beta_limit)
+            return qkv, *fused.compute_gates(gates, self.backend)
+        *qkv, logit = fused.project_sequences(x, layers, self.backend)
+        return qkv, self.decay(x), self._beta_limit * logit.to(state_dtype(logit)).sigmoid()
 
     def _mix_sequences(self, x: Tensor, weights: list[Tensor], cu_seqlens: Tensor | None) -> Tensor:
-        qkv = [projection(x) for projection in self._qkv()]
-        log_decay, beta = self._gates(x)
+        qkv, log_decay, beta = self._project(x)
         options: dict[str, Any] = {"cu_seqlens": cu_seqlens, "backend": self.backend}
         if not weights:
             qkv = [silu(part) for part in qkv]
@@ -143,12 +144,11 @@ class GatedDeltaNet(RecurrentLayer):
         return self._attend(q, k, v, cu_seqlens=cu_seqlens, **rule)
 
     def _mix_on_cache(self, x: Tensor, weights: list[Tensor], cache: Any, index: Any) -> Tensor:
-        qkv = [projection(x) for projection in self._qkv()]
+        qkv, log_decay, beta = self._project(x)
         layer.check_cache_heads(cache.states.shape[1], qkv[2].shape[2] // self.value_dim)
         if weights:
             mixed = cache.convolve(torch.cat(qkv, 2), torch.cat(weights), index)
             qkv = mixed.split([part.shape[2] for part in qkv], 2)
-        log_decay, beta = self._gates(x)
         q, k, v = fused.rule_inputs([silu(part) for part in qkv], self.key_dim, beta.shape[2])
         out: Tensor = cache(q, k, v, index, log_decay=log_decay, beta=beta, qk_l2norm=True)
         return out

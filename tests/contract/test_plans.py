@@ -19,6 +19,7 @@ from safeops import (
     screen_index,
 )
 from safeops._compat import dispatch
+from safeops.nn import GatedDeltaNet
 from safeops_kernels.common import launch
 from tests.helpers import randn
 
@@ -150,7 +151,7 @@ UNREPEATABLE = {
     "uses another tensor": lambda pair, out: add[(1,)](Pair(out, CONSTANT), out),
     "launches unmarked": lambda pair, out: Add()[(1,)](pair, out.new_empty(4)),
     "says so": lambda pair, out: _plans.forgo_plan(),
-    "allocates much": lambda pair, out: out.new_empty(_plans.MAX_ALLOCATED),
+    "would hold more": lambda pair, out: [len(out.new_empty(_plans.MAX_EXTRA)) for _ in range(2)],
 }
 
 
@@ -162,7 +163,14 @@ def test_a_function_that_does_more_runs_every_time(counted, also):
     assert len(runs) == 4
 
 
-def test_so_does_one_that_returns_a_view(counted):
+def test_a_large_temporary_is_no_obstacle(counted):
+    function, runs = counted(lambda pair: (pair.a.new_empty(_plans.MAX_EXTRA), twice(pair))[1])
+    for _ in range(4):
+        assert_twice(function)
+    assert len(runs) == 2
+
+
+def test_a_function_that_returns_a_view_runs_every_time(counted):
     function, runs = counted(lambda pair: twice(pair)[:])
     for _ in range(4):
         assert_twice(function)
@@ -196,15 +204,14 @@ def test_a_plan_checks_its_conditions_again_and_notes_its_writes(counted):
     assert (len(runs), b._version) == (3, 5)
 
 
-def test_an_abandoned_recording_holds_no_temporary(counted):
+def test_a_recording_holds_no_temporary(counted):
     def body(pair):
-        pair.a.add_(0)
         alive.append(weakref.ref(twice(pair))() is not None)
 
     function, alive = counted(body)[0], []
-    for _ in range(3):
+    for _ in range(2):
         function(Pair(torch.randn(8), torch.randn(8)))
-    assert alive == [False] * 3
+    assert alive == [False] * 2
 
 
 @pytest.mark.parametrize(
@@ -269,6 +276,25 @@ def test_the_kernels_give_the_same_bits_from_a_plan(dtype, monkeypatch):
     monkeypatch.setattr(dispatch, "current_stream", lambda x: None)
     for result, expected in zip(planned, decode_steps(dtype), strict=True):
         assert torch.equal(result, expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("length", "packed"), [(300, True), (6000, False)])
+def test_so_does_a_layer_in_training(length, packed, monkeypatch):
+    def train():
+        torch.manual_seed(0)
+        layer = GatedDeltaNet(256, 2, num_value_heads=4, device="cuda", dtype=torch.bfloat16)
+        for step in range(4):
+            x = randn(1, length, 256, dtype=torch.bfloat16).requires_grad_()
+            offsets = torch.tensor([0, 50 * step, length - step], device="cuda")
+            y = layer(x, cu_seqlens=offsets if packed else None)
+            yield from (y, *torch.autograd.grad(y, [x, *layer.parameters()], y))
+
+    planned = list(train())
+    repeated = {k[0].__name__ for k, found in _plans._entries.items() if any(x.plan for x in found)}
+    assert packed or repeated >= {"_forward", "_backward", "backward", "_rule_gradients"}
+    monkeypatch.setattr(dispatch, "current_stream", lambda x: None)
+    assert all(map(torch.equal, planned, train()))
 
 
 @pytest.mark.cuda

@@ -81,6 +81,15 @@ def test_repeated_keys(backend, dtype, distinct, beta):
     assert_matches(on(backend), call | {"beta": torch.full_like(call["beta"], beta)})
 
 
+@quick_on_triton()
+def test_betas_gradient_doesnt_cancel_when_one_key_repeats(backend):
+    call = make_call((4, 130, 1, 32, 32), torch.bfloat16, beta=1, decay="token")
+    call |= {"k": call["k"][:, [0] * 130], "beta": torch.ones_like(call["beta"])}
+    results, seeds = differentiate(on(backend), call)
+    expected, _ = differentiate(on("torch"), call, seeds, wide=True)
+    assert_near(results["beta"], expected["beta"], torch.bfloat16)
+
+
 def test_a_key_that_flips_the_state_at_every_token(backend):
     """Nothing damps the rounding of the chunk's system, so the kernels refine its inverse."""
     call = make_call((1, 64, 8, 32, 32), torch.bfloat16, beta=1, state=False)

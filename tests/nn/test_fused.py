@@ -56,6 +56,24 @@ def test_gated_norm(dtype, size, gated):
     assert_matches(norm, [x, randn(size), gate][: 2 + gated])
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("frozen", [(), (1,), (0, 1, 2)], ids=str)
+def test_projections_of_one_input(autocast, frozen):
+    layers = [torch.nn.Linear(24, size, bias=False, device=DEVICE) for size in (16, 40, 3)]
+    for n in frozen:
+        layers[n].requires_grad_(False)
+    x = randn(9, 2, 24).requires_grad_()
+    leaves, found = [x, *(each.weight for each in layers if each.weight.requires_grad)], []
+    for backend in "triton", "torch":
+        with torch.autocast(DEVICE, torch.bfloat16, autocast):
+            ys = fused.project_sequences(x.transpose(0, 1), layers, backend)
+        found.append([*ys, *torch.autograd.grad(ys, leaves, ys)])
+    assert found[0][0].grad_fn is found[0][2].grad_fn
+    for result, wanted in zip(*found, strict=True):
+        assert result.dtype == wanted.dtype
+        assert_near(result, wanted, torch.bfloat16 if autocast else None)
+
+
 def make_layers(dtype=torch.float32, **options):
     """The layer on the kernels, and the same in float64 on the PyTorch path."""
     options = {"num_value_heads": 4, "key_dim": 16, "value_dim": 8} | options

@@ -1,7 +1,7 @@
 """The convolution's Triton back end: one kernel each way.
 
 Packed sequences first take varlen_plan and varlen_positions. The parameters' gradients are summed
-from each program's part without atomics, so every run gives the same bits.
+from each program's part by sum_partials, so every run gives the same bits.
 """
 
 import torch
@@ -11,6 +11,7 @@ from safeops_kernels.args import ConvGradients, ConvInputs
 from safeops_kernels.common import hardware, varlen
 from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.common.launch import entry_point, launcher
+from safeops_kernels.common.partials import add_up
 from safeops_kernels.conv import configs
 from safeops_kernels.conv.sliding import Tiles, causal_conv1d_bwd, causal_conv1d_fwd
 
@@ -71,7 +72,6 @@ def backward(inputs: ConvInputs, d_y: Tensor, gradients: ConvGradients) -> None:
     )
     sources = {"x": inputs.x, "dy": d_y}
     _launch(causal_conv1d_bwd, config, stretch, inputs, sources, dx=gradients.x, partials=partials)
-    sums = partials.sum(0)
-    gradients.weight.copy_(sums[:width].T)
+    add_up(partials[:, :width], gradients.weight.T)
     if gradients.bias is not None:
-        gradients.bias.copy_(sums[width])
+        add_up(partials[:, width], gradients.bias)

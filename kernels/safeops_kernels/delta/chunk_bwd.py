@@ -180,7 +180,9 @@ def _within_chunk(
     PT *= scale * _fold(chunk, layout.Q_NORM, TILES)[None, :]
     terms = PT * dot(k, tl.trans(q))
     PT = narrow(PT * write, dtype)
-    WT = tl.where(writer == reader, 0.0, _scores(held, sources, chunk, 2, 1, TILES) * decay)
+    WT = _scores(held, sources, chunk, 2, 1, TILES)
+    tl.store(sums + gates_bwd.ALONG_ERROR * C, diagonal(WT))
+    WT = tl.where(writer == reader, 0.0, WT * decay)
     WT *= -k_fold[None, :]
     terms += WT * dot(k, tl.trans(k))
     WT *= write

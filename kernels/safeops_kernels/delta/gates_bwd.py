@@ -3,6 +3,9 @@
 A *term* is what one token reads of another's write. Beta scales every term that its token writes,
 and a token's decay every term that was written before it and is read at or after it. Their
 gradients are sums of those terms, so nothing cancels across chunks.
+
+Where keys repeat, a write's terms do cancel within a chunk. But they also add up to e · dv / beta,
+so beta's gradient is taken from that, unless beta is small.
 """
 
 from typing import NamedTuple
@@ -11,11 +14,13 @@ import triton
 import triton.language as tl
 
 from safeops_kernels.common.launch import entry_point
+from safeops_kernels.common.primitives import narrow
+from safeops_kernels.common.tile_io import stride_names
 from safeops_kernels.common.varlen import find_chunk
 from safeops_kernels.delta import layout
 
 # A slot's partial sums are [PARTIALS, parts, C]. Each token has the sum of what it reads
-PARTIALS = tl.constexpr(6)
+PARTIALS = tl.constexpr(7)
 READ_BEFORE = tl.constexpr(0)  # of earlier chunks,
 READ_WITHIN = tl.constexpr(1)  # and of earlier tokens in its own.
 # It also has what is read of its write, without the factors of its beta and its key's norm,
@@ -23,6 +28,9 @@ OWN = tl.constexpr(2)  # by itself,
 WITHIN = tl.constexpr(3)  # by later tokens in its chunk,
 BEYOND = tl.constexpr(4)  # and by later chunks, without its tail.
 SPANNING = tl.constexpr(5)  # Its first entries add up to ⟨S, G⟩, of terms that pass the chunk.
+ALONG_ERROR = tl.constexpr(6)  # e · dv
+
+_SMALL_BETA = tl.constexpr(1 / 16)  # below which dv may lose digits in float16
 
 
 class Parts(NamedTuple):
@@ -61,11 +69,13 @@ def _written(
 
 # fmt: off
 @entry_point
-@triton.jit(do_not_specialize=layout.CHUNK_SIZES)
+@triton.jit(do_not_specialize=[*layout.CHUNK_SIZES, *stride_names(d_log_decay="bth", d_beta="bth")])
 def delta_gates_bwd(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
     gates: tl.tensor, partials: tl.tensor,
-    d_log_decay: tl.tensor, d_beta: tl.tensor,  # [B, H, T] to fill
+    d_log_decay: tl.tensor,
+    d_log_decay_b: tl.tensor, d_log_decay_t: tl.tensor, d_log_decay_h: tl.tensor,
+    d_beta: tl.tensor, d_beta_b: tl.tensor, d_beta_t: tl.tensor, d_beta_h: tl.tensor,
     C: tl.constexpr, PARTS: tl.constexpr,
     FOLDS: tl.constexpr,  # false if the sums are of normalised keys already
 ) -> None:
@@ -82,7 +92,13 @@ def delta_gates_bwd(
     spanning = tl.sum(tl.load(sums + SPANNING * PARTS.room * C + c, c < PARTS.spanning, 0.0))
     spanning *= tl.exp2(layout.load_log_total(gates, 0, C).to(tl.float32))
     spanned = tl.flip(tl.cumsum(tl.flip(read, 0), 0), 0) + tl.cumsum(earlier[0] * earlier[3], 0)
-    offset = (sequence.b.to(tl.int64) * H + h) * T + sequence.start + t + c
+    is_small = tl.abs(beta) < _SMALL_BETA
+    direct = _total(sums, ALONG_ERROR, c, PARTS) / tl.where(is_small, 1.0, beta)
+
+    b, h, time = sequence.b.to(tl.int64), h.to(tl.int64), (sequence.start + t + c).to(tl.int64)
+    d_log_decay += b * d_log_decay_b + time * d_log_decay_t + h * d_log_decay_h
+    d_beta += b * d_beta_b + time * d_beta_t + h * d_beta_h
     live = c < sequence.length - t
-    tl.store(d_log_decay + offset, spanned + spanning, live)
-    tl.store(d_beta + offset, own + within + beyond, live)
+    tl.store(d_log_decay, narrow(spanned + spanning, d_log_decay.dtype.element_ty), live)
+    found = tl.where(is_small, own + within + beyond, direct)
+    tl.store(d_beta, narrow(found, d_beta.dtype.element_ty), live)

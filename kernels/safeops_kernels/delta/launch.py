@@ -155,20 +155,19 @@ def backward(
     d_final: Tensor | None,
     gradients: LinearGradients,
 ) -> None:
-    batch, length, heads, _ = d_out.shape
-    d_decay = d_out.new_empty(batch, heads, length, dtype=torch.float32).mT
-    d_beta = d_decay.new_empty(batch, heads, length).mT
-    _chunk_backward(inputs, d_out, d_final, gradients._replace(log_decay=d_decay, beta=d_beta))
-    for target, found in (gradients.log_decay, d_decay), (gradients.beta, d_beta):
-        if target is not None:
-            target.copy_(found.sum_to_size(target.shape))
+    d_decay = wanted = gradients.log_decay
+    if wanted is None or wanted.ndim == 1:
+        d_decay = d_out.new_empty(d_out.shape[:3], dtype=torch.float32)
+    _chunk_backward(inputs, d_out, d_final, gradients._replace(log_decay=d_decay))
+    if wanted is not None and d_decay is not None and wanted.ndim == 1:
+        wanted.copy_(d_decay.sum((0, 1)))
 
 
 @launcher
 def _chunk_backward(
     inputs: LinearInputs, d_out: Tensor, d_final: Tensor | None, gradients: LinearGradients
 ) -> None:
-    """Both gates' gradients must be float32, and laid out in memory as [B, H, T]."""
+    """It fills in both gates' gradients for each token."""
     chunked, schedule, do = _in_chunks(inputs), _schedule(inputs, 2), as_input(d_out)
     if inputs.wy is None:
         _transform(chunked)
@@ -232,8 +231,7 @@ def _differentiate(
         **chunked.sizes,
         gates=chunked.gates,
         partials=partials,
-        d_log_decay=gradients.log_decay,
-        d_beta=gradients.beta,
+        **tile_io.strided("bth", d_log_decay=gradients.log_decay, d_beta=gradients.beta),
         C=scan.C,
         PARTS=parts,
         FOLDS=not scan.normalizes,

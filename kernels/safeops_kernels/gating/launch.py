@@ -11,6 +11,7 @@ from safeops_kernels.args import GatedNorm, Gates
 from safeops_kernels.common import tile_io
 from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.common.launch import launcher
+from safeops_kernels.common.partials import add_up
 from safeops_kernels.common.tile_io import as_input, as_output, copy_back
 from safeops_kernels.gating.gates import gates_bwd, gates_fwd
 from safeops_kernels.gating.norm import gated_rms_norm_bwd, gated_rms_norm_fwd
@@ -55,9 +56,8 @@ def gates_backward(gates: Gates, d_log_decay: Tensor, d_beta: Tensor, gradients:
         d_logits=gradients.beta_logit,
         partials=partials,
     )
-    sums = partials.sum(0)
-    gradients.log_rate.copy_(sums[0])
-    gradients.step_bias.copy_(sums[1])
+    add_up(partials[:, 0], gradients.log_rate)
+    add_up(partials[:, 1], gradients.step_bias)
 
 
 def _norm_arguments(norm: GatedNorm) -> dict[str, object]:
@@ -89,4 +89,4 @@ def norm_backward(x: Tensor, norm: GatedNorm, d_y: Tensor, d_x: Tensor, d_norm: 
     copy_back(dxs, d_x)
     if d_gates is not None and d_norm.gate is not None:
         copy_back(d_gates, d_norm.gate)
-    d_norm.norm_weight.copy_(partials.sum(0))
+    add_up(partials, d_norm.norm_weight)

@@ -8,6 +8,7 @@ from safeops_kernels.conv import launch as conv
 from safeops_kernels.gating import launch as gating
 
 KERNELS = {
+    "sum_partials",
     "varlen_positions",
     "causal_conv1d_fwd",
     "causal_conv1d_bwd",

@@ -160,6 +160,7 @@ def _add_member(
 
     # The terms within the chunk, with a row for each token that reads.
     own, ordered = shared.diagonal_masks(shared.product_layout(C, 2))
+    _store_parts(sums, gates_bwd.ALONG_ERROR, _row_sums(gl.where(own, W, 0.0)))
     gap = by_row(gates, layout.LOG_LEAD, P)[:, None] - by_column(gates, layout.LOG_LEAD, P)[None, :]
     decay = gl.exp2(gl.where(ordered, gap, float("-inf")))
     P *= decay * (scale * by_row(gates, layout.Q_NORM, P))[:, None]
