@@ -40,7 +40,7 @@ _READS = {"__get__", "__len__", "dim", "element_size", "get_device", "is_contigu
 _READS |= {"size", "stride", "is_neg", "_is_zerotensor"}
 _ALLOCATIONS = {"empty_like", "new_empty"}
 _VIEWS = {"__get__", "__getitem__", "contiguous", "detach", "expand", "flatten", "permute", "to"}
-_VIEWS |= {"reshape", "transpose", "view"}
+_VIEWS |= {"movedim", "reshape", "transpose", "view"}
 _TENSORS, _CONSTANTS = {Tensor, torch.nn.Parameter}, {NoneType, bool, int, float, str}
 _TRITON_CONSTANTS = {"constexpr", "dtype"}
 
@@ -169,7 +169,8 @@ class _Recorder(TorchFunctionMode):
         elif isinstance(x, Tensor) and x.data_ptr() == 0:
             value = 0
         elif isinstance(x, Tensor) and x in self.known:
-            plan.addresses.append((len(plan.values), *self.known[x]))
+            base, offset = self.known[x]
+            plan.addresses.append((len(plan.values), base, offset))
         else:
             self.repeatable &= type(x) in _CONSTANTS or type(x).__name__ in _TRITON_CONSTANTS
             value = x

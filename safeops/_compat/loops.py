@@ -22,8 +22,10 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from safeops._compat.dispatch import in_forward_mode_ad
 from safeops._compat.frames import skipped, traced_as_constant
 from safeops._compat.intercept import wrapped
+from safeops._compat.numbers import is_known_float
 
 T = TypeVar("T")
 
@@ -40,7 +42,7 @@ def is_control_flow(node: Node) -> bool:
 def transforms() -> tuple[str, ...]:
     """The torch.func transforms that this runs under, such as "vmap", "grad" and "jvp"."""
     stack = torch._C._functorch.get_interpreter_stack() or []
-    forward_mode = ("jvp",) * (torch.autograd.forward_ad._current_level >= 0)
+    forward_mode = ("jvp",) * in_forward_mode_ad()
     return *(x.key().name.lower() for x in stack), *forward_mode
 
 
@@ -169,7 +171,6 @@ def _adapted_closures(fake_mode: Any) -> Iterator[None]:
     """
     from torch._dynamo.output_graph import SubgraphTracer
     from torch._dynamo.utils import set_example_value
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
     applied: dict[object, Any] = {}
     copy = torch.ops.safeops.loop_copy.default if torch.is_grad_enabled() else torch.clone
@@ -189,7 +190,7 @@ def _adapted_closures(fake_mode: Any) -> Iterator[None]:
         if not isinstance(x, torch.fx.Proxy) or x.tracer is tracer:
             return lift(tracer, x)
         value = x.node.meta.get("example_value")
-        if isinstance(value, torch.SymFloat) and not free_unbacked_symbols(value):
+        if is_known_float(value):
             return float(value)
         if not isinstance(value, Tensor):
             return lift(tracer, x)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -24,6 +24,13 @@ def constant(number: Number) -> Number:
     shapes: Any = torch.fx.experimental.symbolic_shapes  # which is imported by now
     fixed: Number = shapes.guard_scalar(float(number))
     return fixed
+
+
+def is_known_float(x: object) -> TypeGuard[torch.SymFloat]:
+    """Whether it is a symbolic float that isn't read from a tensor, so that `float(x)` fixes it."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return isinstance(x, torch.SymFloat) and not free_unbacked_symbols(x)
 
 
 @contextmanager

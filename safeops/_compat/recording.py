@@ -27,7 +27,7 @@ aten = torch.ops.aten
 
 
 def wants_cuda_graphs(compiler: Any) -> bool:
-    options = getattr(compiler, "get_compiler_config", dict)() or {}
+    options: dict[str, Any] = getattr(compiler, "get_compiler_config", dict)() or {}
     return bool(options.get("triton.cudagraphs"))
 
 
@@ -51,7 +51,7 @@ def scans_recorded() -> Iterator[None]:
         return original(scheduler)
 
     with (
-        autograd_config.patch(force_non_lazy_backward_lowering=True),  # type: ignore[attr-defined]
+        autograd_config.patch(force_non_lazy_backward_lowering=True),
         wrapped(Scheduler, "should_partition", should_partition),
         wrapped(Scheduler, "graph_partition", graph_partition),
     ):

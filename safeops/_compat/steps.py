@@ -16,11 +16,11 @@ from torch.fx import GraphModule, Node
 from torch.fx import traceback as fx_traceback
 from torch.utils._python_dispatch import _disable_current_modes
 
+from safeops._compat.graphs import Line
 from safeops._compat.intercept import wrapped
-from safeops._compat.numbers import plain_tensors
+from safeops._compat.numbers import is_known_float, plain_tensors
 
 T = TypeVar("T")
-Line = tuple[str, int]
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
@@ -139,12 +139,10 @@ def _example(node: Node) -> Any:
 
 
 def _with_fixed_floats(lift: Any, tracer: Any, x: Any) -> Any:
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
-    value = _example(x.node) if isinstance(x, torch.fx.Proxy) and x.tracer is not tracer else None
-    if isinstance(value, torch.SymFloat) and not free_unbacked_symbols(value):
-        return float(value)
-    return lift(tracer, x)
+    is_outer = isinstance(x, torch.fx.Proxy) and x.tracer is not tracer
+    return (
+        float(value) if is_outer and is_known_float(value := _example(x.node)) else lift(tracer, x)
+    )
 
 
 @contextmanager

@@ -83,9 +83,8 @@ class _Projections(torch.autograd.Function):
             d_x = rows[0] @ weights[0]
             for d_y, weight in zip(rows[1:], weights[1:], strict=True):
                 d_x.addmm_(d_y, weight)
-            x = None if x is None else x.flatten(0, 1)
             pairs = zip(rows, ctx.needs_input_grad[1:], strict=True)
-            d_weights = [d_y.T @ x if needed else None for d_y, needed in pairs]
+            d_weights = [d_y.T @ x.flatten(0, 1) if needed else None for d_y, needed in pairs]
         return d_x.view(*d_ys[0].shape[:2], -1), *d_weights
 
 

@@ -10,7 +10,7 @@ MAX_HELD = 4 * MAX_TILE  # and of all its carries
 DOT_LANES = 16  # No side of a product on the tensor cores is shorter.
 SPARE_SHARED_MEMORY = 48 * 1024  # for all but the weights
 
-_MAX_UNROLL = 16
+_STEPS_AHEAD, _BYTES_AHEAD = 32, 24 * 1024  # of one program's loads, in shared memory
 _PREFETCH_REGISTERS = 64
 _UNROLLED_NODES = 600
 _UNROLLED_ACCESSES = 80  # loads and stores. Triton's compile time grows with their cube
@@ -20,22 +20,50 @@ _MIN_SEGMENT, _MAX_SEGMENTS = 128, 1024
 class Config(NamedTuple):
     lanes: int  # of one program
     warps: int
-    unroll: int  # steps whose inputs are loaded while the ones before them run
+    unroll: int  # the steps of one round of the loop
+    stages: int  # rounds whose loads are under way together
 
 
-def choose(
-    inner_lanes: int, tile: int, loads: list[int], stores: int, nodes: int, *, dots: bool
-) -> Config:
-    """`tile` is a lane's largest tensor, and `loads` has a lane's bytes for each step's loads.
+class Job(NamedTuple):
+    """What a config depends on. Sizes are one lane's."""
 
-    Steps run in order, so a GPU is kept busy by many small programs and by loads far ahead.
-    """
-    lanes = DOT_LANES if dots else max(1, min(32, 1024 // tile, next_power_of_2(inner_lanes)))
-    warps = max(4 if dots else 1, min(8, lanes * tile // 128))
-    registers = sum(cdiv(lanes * size, 128 * warps) for size in loads)
-    most = min(_MAX_UNROLL, _PREFETCH_REGISTERS // max(registers, 1), _UNROLLED_NODES // nodes)
-    most = min(most, _UNROLLED_ACCESSES // max(len(loads) + stores, 1))
-    return Config(lanes, warps, 1 if dots else next_power_of_2(most + 1) // 2 or 1)
+    inner_lanes: int
+    tile: int  # its largest tensor
+    loads: list[int]  # the bytes of each, at each step
+    stores: int
+    nodes: int
+    weights: int  # the bytes of its matrix products' shared operands
+    looks_up: bool  # Triton can't load ahead in a loop that checks indices.
+
+
+def choose(gpu: Hardware, job: Job) -> Config:
+    """Steps run in order, so a GPU is kept busy by many small programs and by loads far ahead."""
+    config = _with_products(gpu, job) if job.weights else _without_products(job)
+    return config._replace(stages=1) if job.looks_up else config
+
+
+def _with_products(gpu: Hardware, job: Job) -> Config:
+    """Half of a product's rows stay empty, while that spreads the rest of the step more widely."""
+    half = DOT_LANES // 2
+    lanes = half if job.inner_lanes <= half * gpu.multiprocessors else DOT_LANES
+    fits = job.weights + 2 * lanes * sum(job.loads) + _BYTES_AHEAD <= gpu.shared_memory
+    return Config(lanes, max(4, min(16, job.tile // 8)), 1, 3 if fits else 1)
+
+
+def _without_products(job: Job) -> Config:
+    """A warp of its own for each program, where that holds it, spares every barrier."""
+    lanes = max(1, min(32, 128 // job.tile, next_power_of_2(job.inner_lanes)))
+    warps = max(1, min(8, job.tile // 128))
+    registers = sum(cdiv(lanes * size, 128 * warps) for size in job.loads)
+    most = min(
+        16 if job.looks_up else 8,
+        _PREFETCH_REGISTERS // max(registers, 1),
+        _UNROLLED_NODES // job.nodes,
+        _UNROLLED_ACCESSES // max(len(job.loads) + job.stores, 1),
+    )
+    unroll = next_power_of_2(most + 1) // 2 or 1
+    ahead = min(_STEPS_AHEAD, _BYTES_AHEAD // max(lanes * sum(job.loads), 1)) // unroll
+    return Config(lanes, warps, unroll, 1 + min(ahead, 4))
 
 
 def segments(gpu: Hardware, warps: int, length: int) -> int:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from safeops_kernels.common.primitives import INTERPRETED, dot, narrow
+from safeops_kernels.common.primitives import INTERPRETED, LOG2_E, dot, narrow
 
 __all__ = [
     "amax",
@@ -16,11 +16,14 @@ __all__ = [
     "dot",
     "math",
     "narrow",
+    "part_of",
     "scale",
     "shift_left",
     "shift_right",
+    "tanh",
     "tl",
     "triton",
+    "word_at",
 ]
 
 
@@ -28,7 +31,7 @@ class _TorchMath:
     """For the interpreter, which has no libdevice."""
 
     def __getattr__(self, name: str) -> Callable[..., tl.tensor]:
-        function = getattr(torch, "round" if name == "rint" else name)
+        function = getattr(torch, {"rint": "round", "fast_dividef": "div"}.get(name, name))
 
         def call(*operands: tl.tensor) -> tl.tensor:
             result = function(*(torch.tensor(x.handle.data) for x in operands)).numpy()
@@ -40,6 +43,23 @@ class _TorchMath:
 
 
 math = _TorchMath() if INTERPRETED else libdevice
+
+
+@triton.jit
+def word_at(pointer: tl.tensor) -> tl.tensor:
+    """The aligned 4 bytes around a smaller number."""
+    return tl.load((pointer.to(tl.int64) & -4).to(tl.pointer_type(tl.int32)))
+
+
+@triton.jit
+def part_of(word: tl.tensor, address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    bits = word >> (address & 3) * 8
+    if dtype == tl.int1:
+        number = bits & 0xFF != 0
+    else:
+        number = bits.to(tl.int16 if dtype.primitive_bitwidth == 16 else tl.int8)
+        number = number.to(dtype, bitcast=True)
+    return number
 
 
 @triton.jit
@@ -57,6 +77,24 @@ def amin(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 def _or_nan(result: tl.tensor, x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     if x.dtype.is_floating():
         result += tl.sum(tl.where(x != x, x, 0), axis)
+    return result
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """As accurate as libdevice's, whose branch keeps a GPU from overlapping it with other work."""
+    if x.dtype == tl.float64:
+        result = math.tanh(x)
+    else:
+        size = tl.abs(x)
+        power = math.exp2(size * (2 * LOG2_E))
+        far = 1 - math.fast_dividef(tl.full(x.shape, 2, x.dtype), power + 1)
+        # Near 0 that would cancel. This minimax polynomial is within 5e-9 up to 0.625.
+        square = x * x
+        series = tl.fma(square, -0.00570498471, 0.0206390858)
+        series = tl.fma(tl.fma(series, square, -0.0537397148), square, 0.133314422)
+        near = x * tl.fma(tl.fma(series, square, -0.333332819), square, 1.0)
+        result = tl.where(size < 0.625, near, tl.where(x < 0, far * -1, far))
     return result
 
 

@@ -2,11 +2,9 @@
 
     (the lanes' indices, and all that is the same at every step)
     carry = first
-    queue = (the loads of `unroll` steps)
     for each whole round of `unroll` steps:
-        ahead = (the loads of the next round)
+        queue = (their loads, which Triton starts `stages - 1` rounds ahead)
         for each step of the queue: (the step, its stores, and carry = next)
-        queue = ahead
     for each step that is left: (the same, with its own loads)
     (the stores of the last carry)
 
@@ -35,7 +33,7 @@ _SYMBOLS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=
 _SYMBOLS |= {"and": "&", "or": "|", "xor": "^"}
 _FUNCTIONS = {x: f"math.{x}" for x in ir.LIBDEVICE} | {"round": "math.rint"}
 _FUNCTIONS |= {x: f"tl.{x}" for x in ("abs", "exp", "where")}
-_FUNCTIONS |= {x: x for x in ("shift_left", "shift_right")}
+_FUNCTIONS |= {x: x for x in ("shift_left", "shift_right", "tanh")}
 _REDUCERS = {"sum": "tl.sum", "amax": "amax", "amin": "amin"}
 
 
@@ -148,42 +146,47 @@ class _Writer:
                 yield f"{names[node]}_matrix = tl.reshape({matrix}, {padded(node.shape)})"
 
     def _loop(self) -> Iterator[str]:
-        unroll, loads = self.plan.config.unroll, [self.names[x] for x in self.loads]
+        _, _, unroll, stages = self.plan.config
         yield f"whole = end - (end - start) % {unroll}"
-        rounds = [
-            *self._prefetch("queue", "start"),
-            f"for base in tl.range(start, whole, {unroll}, num_stages=1):",
-            *_indent(self._prefetch("ahead", f"tl.minimum(base + {unroll}, whole - {unroll})")),
-            *_indent(self._seek("base", self.stores)),
-            f"    for u in tl.static_range({unroll}):",
-            *(f"        {x} = {x}_queue[u]" for x in loads),
-            *_indent(_indent(self._step())),
-            *(f"    {x}_queue = {x}_ahead" for x in loads),
-        ]
-        yield from ["if start < whole:", *_indent(rounds)]
+        yield f"for base in tl.range(start, whole, {unroll}, num_stages={stages}):"
+        yield from _indent(self._round())
         if unroll > 1:
             yield "for rest in tl.range(whole, end, num_stages=1):"
-            yield from _indent(self._seek("rest", self.loads + self.stores))
+            yield from _indent(self._seek("rest"))
             yield from (f"    {self.names[x]} = {self._value(x)}" for x in self.loads)
             yield from _indent(self._step())
 
-    def _seek(self, step: str, accesses: list[Node]) -> Iterator[str]:
-        """Find their addresses at this step. From there on, adding a stride is quicker."""
+    def _round(self) -> Iterator[str]:
+        """Triton copies ahead no less than 4 bytes, so a lone smaller number comes in its word."""
+        each = f"for u in tl.static_range({self.plan.config.unroll}):"
+        fetching, taking = list[str](), list[str]()
+        yield from self._seek("base")
+        for node in self.loads:
+            x, size = self.names[node], node.dtype.itemsize
+            yield f"{x}_queue = ()"
+            if self.plan.config.stages > 1 and size < 4 and not node.shape:
+                yield f"{x}_byte = {x}_at.to(tl.int64).to(tl.int32)"
+                fetching += [f"{x}_queue += (word_at({x}_at),)"]
+                taking += [f"{x} = part_of({x}_queue[u], {x}_byte, {DTYPES[node.dtype]})"]
+                taking += [f"{x}_byte += ({self._stride(node)} * {size}).to(tl.int32)"]
+            else:
+                fetching += [f"{x}_queue += ({self._value(node)},)"]
+                taking += [f"{x} = {x}_queue[u]"]
+            fetching += [self._advance(node)]
+        yield from [each, *_indent(fetching)] if fetching else ()
+        yield from [each, *_indent([*taking, *self._step()])]
+
+    def _seek(self, step: str) -> Iterator[str]:
+        """Find the addresses at this step. From there on, adding a stride is quicker."""
         yield f"t = length - 1 - {step}" if self.reverse else f"t = {step}"
-        yield from (f"{self.names[x]}_at = {self._address(x)}" for x in accesses)
+        yield from (f"{self.names[x]}_at = {self._address(x)}" for x in self.loads + self.stores)
+
+    def _stride(self, node: Node) -> str:
+        axis = [x.node.op for x in node.args].index("time")
+        return f"{self.pointers[node.data]}_stride{axis} * direction"
 
     def _advance(self, node: Node) -> str:
-        axis = [x.node.op for x in node.args].index("time")
-        return f"{self.names[node]}_at += {self.pointers[node.data]}_stride{axis} * direction"
-
-    def _prefetch(self, queue: str, first: str) -> Iterator[str]:
-        yield from self._seek(first, self.loads)
-        yield from (f"{self.names[x]}_{queue} = ()" for x in self.loads)
-        if self.loads:
-            yield f"for u in tl.static_range({self.plan.config.unroll}):"
-        for node in self.loads:
-            yield f"    {self.names[node]}_{queue} += ({self._value(node)},)"
-            yield f"    {self._advance(node)}"
+        return f"{self.names[node]}_at += {self._stride(node)}"
 
     def _step(self) -> Iterator[str]:
         nodes, names = self.plan.nodes, self.names

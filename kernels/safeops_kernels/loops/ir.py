@@ -27,7 +27,7 @@ leave a zero one zero, even where the other operand is NaN.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 
@@ -87,6 +87,10 @@ class Node:
         return self.shape + self.reduced
 
     @property
+    def operands(self) -> list["Node"]:
+        return [x.node for x in self.args]
+
+    @property
     def is_zero(self) -> bool:
         return self.op == "constant" and self.data == 0
 
@@ -141,23 +145,34 @@ def iota(shape: Sequence[int], axis: int) -> View:
     return make("iota", torch.int64, [shape[axis]], data=0).moved([axis])
 
 
-def in_order(roots: Iterable[Node]) -> list[Node]:
-    """All that the roots need, with each node after its arguments."""
-    done: dict[Node, None] = {}
+class HasOperands(Protocol):
+    @property
+    def operands(self) -> Sequence[Self]: ...
+
+
+N = TypeVar("N", bound=HasOperands)  # a node of this graph, or of a traced step's
+
+
+def in_order(roots: Iterable[N], given: Iterable[N] = ()) -> list[N]:
+    """All that the roots need beyond `given`, with each node after its operands."""
+    known, done = set(given), list[N]()
     pending = list(roots)[::-1]
     while pending:
-        if missing := [x.node for x in pending[-1].args if x.node not in done]:
+        if pending[-1] in known:
+            pending.pop()
+        elif missing := [x for x in pending[-1].operands if x not in known]:
             pending += missing[::-1]
         else:
-            done[pending.pop()] = None
-    return list(done)
+            known.add(pending[-1])
+            done.append(pending.pop())
+    return done
 
 
-def reached(nodes: Iterable[Node], is_source: Callable[[Node], bool]) -> set[Node]:
+def reached(nodes: Iterable[N], is_source: Callable[[N], bool]) -> set[N]:
     """The sources among nodes that are in order, and all that depend on one."""
-    found: set[Node] = set()
+    found: set[N] = set()
     for node in nodes:
-        if is_source(node) or any(x.node in found for x in node.args):
+        if is_source(node) or not found.isdisjoint(node.operands):
             found.add(node)
     return found
 

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import torch
 import triton
@@ -12,7 +11,7 @@ from torch import Tensor
 from triton.runtime.errors import PTXASError
 
 from safeops_kernels.common.hardware import cdiv
-from safeops_kernels.common.launch import launcher
+from safeops_kernels.common.launch import entry_point, launcher
 from safeops_kernels.common.primitives import INTERPRETED
 from safeops_kernels.loops import device
 from safeops_kernels.loops.generate import generate
@@ -25,13 +24,13 @@ _INTERPRETED_UNROLL = 2  # so that a few steps reach all of a kernel's loops
 
 
 @lru_cache(maxsize=1024)
-def _load(text: str) -> tuple[Any, Path]:
+def _load(text: str) -> tuple[entry_point, Path]:
     """Triton reads a kernel's source from its file, so that goes in Triton's own cache."""
     cache = triton.runtime.cache.get_cache_manager(hashlib.sha256(text.encode()).hexdigest())
     path = cache.put(text, "scan.py", binary=False)
     names = {name: getattr(device, name) for name in device.__all__} | {"__name__": __name__}
     exec(compile(text, path, "exec"), names)
-    return names["scan"], Path(path)
+    return entry_point(names["scan"]), Path(path)
 
 
 class Kernel:
@@ -39,36 +38,42 @@ class Kernel:
         if INTERPRETED:
             unroll = min(plan.config.unroll, _INTERPRETED_UNROLL)
             plan = plan._replace(config=plan.config._replace(unroll=unroll))
-        self.plan, self.source = plan, generate(plan, reverse=reverse)
+        self.reverse = reverse
+        self._adopt(plan)
+
+    def _adopt(self, plan: Plan) -> None:
+        self.plan, self.source = plan, generate(plan, reverse=self.reverse)
         self.function, self.path = _load(self.source.text)
 
     def __call__(self, buffers: Mapping[str, Tensor], length: int, span: int) -> None:
         """Run each `span` steps as a segment, all at once."""
-        plan, source = self.plan, self.source
-        shares = {name: self._shares(buffers[name], x) for name, x in plan.lanes.shares.items()}
-        tensors = [shares.get(name, buffers[name]) for name in source.buffers]
-        arguments = [part for x in tensors for part in (x, *x.stride())]
-        grid = plan.programs, cdiv(length, span)
-        # Without fused multiply-adds a step rounds as in eager, and the same when it is run again.
-        options = {"enable_fp_fusion": False, "sanitize_overflow": False}
-        options |= {"debug": source.checks_indices}
-        with torch.cuda.device_of(tensors[0]):
-            try:
-                self.function[grid](
-                    *arguments,
-                    *source.numbers,
-                    *plan.lanes.sizes,
-                    length,
-                    span,
-                    num_warps=plan.config.warps,
-                    **options,
-                )
-            except triton.OutOfResources as error:
-                raise Unfusable(f"its kernel needs more {error.name} than the GPU has") from None
-            except (triton.CompilationError, PTXASError) as error:
-                raise Unfusable(f"Triton can't compile its kernel, {self.path}") from error
-        for name, axes in plan.lanes.shares.items():
+        summed = self.plan.lanes.shares
+        shares = {name: self._shares(buffers[name], axes) for name, axes in summed.items()}
+        self._launch([shares.get(x, buffers[x]) for x in self.source.buffers], length, span)
+        for name, axes in summed.items():
             buffers[name].copy_(shares[name].sum(tuple(range(len(axes)))))
+
+    def _launch(self, tensors: list[Tensor], length: int, span: int) -> None:
+        plan, source = self.plan, self.source
+        arguments: list[object] = [part for x in tensors for part in (x, *x.stride())]
+        arguments += [*source.numbers, *plan.lanes.sizes, length, span]
+        try:
+            with torch.cuda.device_of(tensors[0]):
+                self.function[plan.programs, cdiv(length, span)](
+                    *arguments,
+                    num_warps=plan.config.warps,
+                    enable_fp_fusion=False,  # so that a step rounds as in eager, each time
+                    sanitize_overflow=False,
+                    debug=source.checks_indices,
+                )
+        except triton.OutOfResources as error:
+            if plan.config.stages == 1:
+                raise Unfusable(f"its kernel needs more {error.name} than the GPU has") from None
+            # Only Triton knows how much shared memory the loads that run ahead take.
+            self._adopt(plan._replace(config=plan.config._replace(stages=1)))
+            self._launch(tensors, length, span)
+        except (triton.CompilationError, PTXASError) as error:
+            raise Unfusable(f"Triton can't compile its kernel, {self.path}") from error
 
     def _shares(self, total: Tensor, axes: tuple[int, ...]) -> Tensor:
         sizes = [self.plan.blocks if x == BLOCKS else self.plan.lanes.sizes[x] for x in axes]

@@ -75,20 +75,28 @@ def _fit(gpu: Hardware, roots: list[Node], lanes: Lanes) -> Plan:
     nodes = ir.in_order(roots)
     changes, varying = changing(nodes), _varying(nodes, lanes)
     dots = [x for x in nodes if x.op == "dot"]
-    weights = _check_weights(gpu, dots)
+    weights = set(ir.in_order(x.args[1].node for x in dots))
     # What only leads to a product's weights passes through registers once, before the loop.
     held = {x for x in nodes if x not in weights or x in varying}
     tiles = {x: prod(padded(x.shape if x.op == "dot" else x.space)) for x in nodes if x in held}
     largest = max(tiles, key=tiles.__getitem__)
     inner = prod(lanes.sizes[x] for x in lanes.inner)
-    loads = [tiles[x] * max(x.dtype.itemsize, 4) for x in nodes if is_prefetched(x, changes)]
-    stores = sum(x.op == "store" for x in nodes)
-    config = configs.choose(inner, tiles[largest], loads, stores, len(changes), dots=bool(dots))
+    job = configs.Job(
+        inner,
+        tiles[largest],
+        loads=[tiles[x] * max(x.dtype.itemsize, 4) for x in nodes if is_prefetched(x, changes)],
+        stores=sum(x.op == "store" for x in nodes),
+        nodes=len(changes),
+        weights=_bytes_of_weights(gpu, dots),
+        looks_up=any(x.op == "index" for x in changes),
+    )
+    config = configs.choose(gpu, job)
+    most_lanes = configs.DOT_LANES if dots else config.lanes
 
     carries = [x for x in nodes if x.op == "carry"]
     for what, count, limit in (
-        ("of one tensor", tiles[largest], configs.MAX_TILE // config.lanes),
-        ("in its carries", sum(map(tiles.__getitem__, carries)), configs.MAX_HELD // config.lanes),
+        ("of one tensor", tiles[largest], configs.MAX_TILE // most_lanes),
+        ("in its carries", sum(map(tiles.__getitem__, carries)), configs.MAX_HELD // most_lanes),
     ):
         if count > limit:
             named = (x.origin for x in nodes if x.origin.line and tiles.get(x) == tiles[largest])
@@ -119,9 +127,7 @@ def _multiply_out(roots: list[Node], lanes: Lanes, *, tensor_cores: bool) -> lis
     return ir.rewrite(roots, change)
 
 
-def _check_weights(gpu: Hardware, dots: list[Node]) -> set[Node]:
-    """Returns the nodes that the weights are made from."""
-    weights = {x.args[1].node for x in dots}
+def _bytes_of_weights(gpu: Hardware, dots: list[Node]) -> int:
     # Each orientation gets a copy of its own, and products of float32 split each number in two.
     copies = {x.args[1] for x in dots}
     size = sum(
@@ -131,4 +137,4 @@ def _check_weights(gpu: Hardware, dots: list[Node]) -> set[Node]:
         raise dots[0].origin.refuse(
             f"needs {size // 1024:,} KiB of weights on chip, where {room // 1024} fit"
         )
-    return set(ir.in_order(weights))
+    return size

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from safeops.loops.fused.program import Key, Value, call, in_order, reached, zeros
+from safeops.loops.fused.program import Key, Value, call, zeros
 from safeops.loops.fused.sweeps import Sweep, is_linear
+from safeops_kernels.loops.ir import in_order, reached
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "scale", "neg", "where")
 _COPIES = ("alias", "clone", "detach", "view", "expand", "_to_copy")

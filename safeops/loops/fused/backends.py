@@ -11,6 +11,7 @@ from safeops.loops.fused import affine
 from safeops.loops.fused.lower import input_name, lower
 from safeops.loops.fused.program import Key, evaluate
 from safeops.loops.fused.sweeps import Sweep
+from safeops.loops.pytrees import copies
 from safeops_kernels.common import hardware
 from safeops_kernels.loops import configs
 from safeops_kernels.loops.plan import make_plan
@@ -31,12 +32,10 @@ class Runner(Protocol):
         """Fills `stacks`. Those have time first, as do the inputs with a slice for each step."""
 
 
-def _zeros_to_sum(sweep: Sweep, device: torch.device, *first: int) -> list[Tensor]:
-    dtypes = [torch.promote_types(x.meta.dtype, torch.float32) for x in sweep.summed]
-    return [
-        torch.zeros([*first, *x.meta.shape], dtype=dtype, device=device)
-        for x, dtype in zip(sweep.summed, dtypes, strict=True)
-    ]
+def _new_sums(sweep: Sweep, like: Tensor, *first: int) -> list[Tensor]:
+    wide = [torch.promote_types(x.meta.dtype, torch.float32) for x in sweep.summed]
+    pairs = zip(sweep.summed, wide, strict=True)
+    return [like.new_empty([*first, *x.meta.shape], dtype=dtype) for x, dtype in pairs]
 
 
 class TorchRunner(NamedTuple):
@@ -50,7 +49,7 @@ class TorchRunner(NamedTuple):
         self, inputs: Mapping[Key, Tensor], stacks: Sequence[Tensor], length: int
     ) -> Results:
         sweep, now = self.sweep, dict(inputs)
-        sums = _zeros_to_sum(sweep, self.device)
+        sums = [x.zero_() for x in _new_sums(sweep, inputs["x", 0])]
         sliced = [key for key in inputs if key[0] != "closure" and key not in sweep.carried]
         for t in reversed(range(length)) if self.reverse else range(length):
             now |= {key: inputs[key][t] for key in sliced}
@@ -60,8 +59,7 @@ class TorchRunner(NamedTuple):
                 stack[t] = next(results)
             for total in sums:
                 total += next(results)
-        copy = {"memory_format": torch.contiguous_format}
-        return Results([now[key].clone(**copy) for key in sweep.carried], sums)
+        return Results(copies([now[key] for key in sweep.carried]), sums)
 
 
 class TritonRunner:
@@ -94,13 +92,15 @@ class TritonRunner:
         if count > 1 and carried:
             firsts = self._segment_starts(buffers, firsts, length, span)
 
-        sums = _zeros_to_sum(self.sweep, self.device, count)
+        sums = _new_sums(self.sweep, inputs["x", 0], count)
         buffers |= {f"stack{n}": x for n, x in enumerate(stacks)}
         buffers |= {f"sum{n}": x for n, x in enumerate(sums)}
-        lasts = _launch(self.kernel, dict(zip(carried, firsts, strict=True)), buffers, length, span)
-        return Results(
-            [x[0] if count == 1 else x[-1].clone() for x in lasts], [x.sum(0) for x in sums]
-        )
+        lasts = [x.new_empty(x.shape[count == 1 :]) for x in firsts]
+        ends = [x[None] for x in lasts] if count == 1 else lasts
+        _launch(self.kernel, dict(zip(carried, firsts, strict=True)), ends, buffers, length, span)
+        if count > 1:
+            lasts = [x[-1].clone() for x in lasts]
+        return Results(lasts, [x.sum(0) for x in sums])
 
     def _segment_starts(
         self, buffers: dict[str, Tensor], firsts: list[Tensor], length: int, span: int
@@ -115,7 +115,8 @@ class TritonRunner:
             .expand(count, *x.meta.shape)
             for key, x in sweep.carried.items()
         }
-        ends = _launch(kernel, seeds, buffers, length, span)
+        ends = [x.new_empty(x.shape) for x in seeds.values()]
+        _launch(kernel, seeds, ends, buffers, length, span)
         starts = [x.expand(count, *x.shape[1:]).contiguous() for x in firsts]
         for n, start in enumerate(starts):
             offsets, slopes, probes = ends[n :: len(starts)]
@@ -124,10 +125,13 @@ class TritonRunner:
 
 
 def _launch(
-    kernel: "Kernel", firsts: dict[Key, Tensor], buffers: dict[str, Tensor], length: int, span: int
-) -> list[Tensor]:
-    """Returns each segment's last carry."""
-    lasts = [x.new_empty(x.shape) for x in firsts.values()]
+    kernel: "Kernel",
+    firsts: dict[Key, Tensor],
+    lasts: list[Tensor],
+    buffers: dict[str, Tensor],
+    length: int,
+    span: int,
+) -> None:
+    """`firsts` and `lasts` have each segment's first and last carry."""
     buffers = buffers | {input_name(key): x for key, x in firsts.items()}
     kernel(buffers | {f"last{n}": x for n, x in enumerate(lasts)}, length, span)
-    return lasts

@@ -8,7 +8,7 @@ import torch
 
 from safeops.loops.fused import elementwise
 from safeops.loops.fused.elementwise import Math, computed_in
-from safeops.loops.fused.program import Key, Value, in_order
+from safeops.loops.fused.program import Key, Value
 from safeops.loops.fused.sweeps import Sweep
 from safeops_kernels.loops import ir
 from safeops_kernels.loops.generate import DTYPES
@@ -52,7 +52,7 @@ def lower(sweep: Sweep) -> Graph:
         key: carry(input_name(key), load(key, x.meta), x.meta.shape)
         for key, x in sweep.carried.items()
     }
-    for value in in_order([*sweep.results, *sweep.witnesses]):
+    for value in ir.in_order([*sweep.results, *sweep.witnesses]):
         if not isinstance(value.meta, torch.Tensor):
             raise value.origin.refuse("is not among the operations that fuse")
         if value.meta.dtype not in DTYPES:

@@ -1,6 +1,7 @@
 """The ops of a fused scan. The step is an argument, as text, so a graph has one node for it."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from safeops._backend import without_autocast
 from safeops._compat.steps import version
 from safeops._ops import define_op
+from safeops._plans import planned
 from safeops.loops.fused import program
 from safeops.loops.fused.passes import Scan, passes_for
 from safeops.loops.fused.program import Key
@@ -40,7 +42,13 @@ def _fake_forward(scan: Scan) -> list[Tensor]:
 @define_op(f"scan_forward({_SCAN}) -> Tensor[]", fake=_fake_forward)
 def scan_forward(scan: Scan) -> list[Tensor]:
     with without_autocast(scan.xs[0].device), torch.no_grad():
-        return passes_for(scan).forward(scan)
+        return list(_forward(*scan))
+
+
+@planned
+def _forward(*fields: Any) -> tuple[Tensor, ...]:
+    scan = Scan(*fields)
+    return tuple(passes_for(scan).forward(scan))
 
 
 def _wanted(scan: Scan, seeds: Seeds) -> list[Key]:
@@ -80,13 +88,18 @@ def _with_tensors(scan: Scan, tensors: Sequence[Tensor]) -> Scan:
     return scan._replace(init=init, xs=xs, closures=closures)
 
 
+@lru_cache(maxsize=256)
+def _sources(text: str) -> dict[Key, set[int]]:
+    return gradient_sources(program.loads(text))
+
+
 class FusedScan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scan: Scan, needs: set[Key], *tensors: Tensor) -> tuple[Tensor, ...]:
         step = program.loads(scan.program)
         results = scan_forward(_with_tensors(scan, tuple(x.detach() for x in tensors)))
         outputs, saved = results[: len(step.outputs)], results[len(step.outputs) :]
-        ctx.sources = {key: x for key, x in gradient_sources(step).items() if key in needs}
+        ctx.sources = {key: x for key, x in _sources(scan.program).items() if key in needs}
         ctx.untraced = needs - step.differentiated
         ctx.scan = _with_tensors(scan, (None,) * len(tensors))  # type: ignore[arg-type]
         # A later write to an input mustn't reach the backward pass. In a graph, a copy that turns

@@ -5,7 +5,7 @@ Its sizes may be symbolic, so one program serves every shape. `specialize` fixes
 
 import json
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from safeops_kernels.loops.ir import Origin
+from safeops_kernels.loops.ir import Origin, in_order
 
 FORMAT_VERSION = 1
 # Gradients count the step's outputs: the carry's tensors, and then y's.
@@ -75,31 +75,6 @@ class Step(NamedTuple):
     kept: list[Value]  # what the gradients read as inputs, rather than compute it again
     differentiated: frozenset[Key]  # the inputs that its backward pass was traced for
     gradients: dict[Key, Value]  # of those that have one
-
-
-def in_order(roots: Iterable[Value], given: Iterable[Value] = ()) -> list[Value]:
-    """All that the roots need beyond `given`, with each value after its operands."""
-    known = set(given)
-    done: list[Value] = []
-    pending = list(roots)[::-1]
-    while pending:
-        if pending[-1] in known:
-            pending.pop()
-        elif missing := [x for x in pending[-1].operands if x not in known]:
-            pending += missing[::-1]
-        else:
-            known.add(pending[-1])
-            done.append(pending.pop())
-    return done
-
-
-def reached(values: Iterable[Value], is_source: Callable[[Value], bool]) -> set[Value]:
-    """The sources among values that are in order, and all that depend on one."""
-    found: set[Value] = set()
-    for value in values:
-        if is_source(value) or not found.isdisjoint(value.operands):
-            found.add(value)
-    return found
 
 
 def apply(value: Value, device: torch.device) -> Any:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from safeops.loops.fused.program import Key, Step, Value, call, evaluate, in_order, reached, zeros
+from safeops.loops.fused.program import Key, Step, Value, call, evaluate, zeros
+from safeops_kernels.loops.ir import in_order, reached
 
 _RESHAPES = ("view", "permute", "squeeze", "unsqueeze", "expand", "slice", "select")
 _UNARY_LINEAR = (*_RESHAPES, "alias", "clone", "detach", "_to_copy", "neg", "sum")

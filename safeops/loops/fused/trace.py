@@ -8,8 +8,8 @@ from torch import Tensor
 
 from safeops._compat import steps
 from safeops.loops.fused import decompositions
-from safeops.loops.fused.program import SIZE_OPS, Key, Step, Value, in_order, reached
-from safeops_kernels.loops.ir import Origin
+from safeops.loops.fused.program import SIZE_OPS, Key, Step, Value
+from safeops_kernels.loops.ir import Origin, in_order, reached
 
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 

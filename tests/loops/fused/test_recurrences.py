@@ -1,5 +1,6 @@
 """The generated kernels give the Python loop's values and gradients."""
 
+import re
 from random import Random
 
 import pytest
@@ -108,6 +109,26 @@ def test_an_lstm_in_16_bits_is_as_accurate_as_the_loop(name, dtype):
         assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.uint8, torch.int8, torch.bfloat16], ids=short_id
+)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_small_numbers_at_every_place_in_a_word(dtype, reverse):
+    xs = torch.randint(-2, 2, (LENGTH, 7), device=DEVICE).to(dtype)[:, 1:6]
+    step = lambda h, x: (h + x, (h, x.clone()))  # noqa: E731
+    found = [run(step, xs[0].float(), xs, reverse=reverse) for run in (fused_scan, plain_scan)]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_tanh_is_within_two_roundings():
+    sizes = torch.cat([torch.logspace(-30, 2, 1024), torch.linspace(0, 10, 1022)])
+    xs = torch.cat([sizes, torch.tensor([torch.inf, torch.nan])]).to(DEVICE)
+    xs = torch.stack([xs, -xs])
+    _, ys = fused_scan(lambda h, x: (h, x.tanh()), None, xs)
+    torch.testing.assert_close(ys.double(), xs.double().tanh(), rtol=2**-22, atol=0, equal_nan=True)
+    assert torch.equal(ys[:, :-1].signbit(), xs[:, :-1].signbit())
+
+
 def test_autocast():
     step, init, xs, closures = steps.lstm(4, batch=2, size=16)
     with torch.autocast(DEVICE, torch.float16):
@@ -184,6 +205,31 @@ def test_every_run_gives_the_same_bits(name):
     step, init, xs, closures = RECURRENCES[name](700)
     first, *rest = (gradients(fused_scan(step, init, xs), closures) for _ in range(4))
     assert all(all(map(torch.equal, first, again)) for again in rest)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", RECURRENCES)
+def test_a_repeated_call_follows_its_new_inputs(name):
+    """From the third on, it comes from a launch plan."""
+    for _ in range(4):
+        step, init, xs, _ = RECURRENCES[name](19)
+        with torch.no_grad():
+            assert_same(fused_scan(step, init, xs), plain_scan(step, init, xs))
+
+
+def test_loads_dont_run_ahead_if_shared_memory_is_short(monkeypatch):
+    import triton
+
+    from safeops_kernels.loops import launch
+
+    class TooLarge:
+        def __getitem__(self, grid):
+            raise triton.OutOfResources(2, 1, "shared memory")
+
+    load = launch._load
+    refuse = lambda text: (TooLarge(), None) if re.search("stages=[2-9]", text) else load(text)  # noqa: E731
+    monkeypatch.setattr(launch, "_load", refuse)
+    check(lambda h, x: (h * 0.375 - x, h), leaf(3), leaf(LENGTH, 3))
 
 
 @pytest.mark.cuda
