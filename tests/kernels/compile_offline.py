@@ -67,14 +67,15 @@ def reads_before_writing(kernel):
     with NamedTemporaryFile() as file:
         Path(file.name).write_bytes(kernel.asm["cubin"])
         sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name])
-    written = set()
+    known = set()  # the registers that hold a value. Merely copying an unwritten one is harmless.
     for op, rest in re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*) ([^;]*);", sass.decode()):
-        target = re.match(r"(?:U?P\w, )*(U?R)(\d+)\b", rest)
-        read = re.findall(r"\bU?R\d+", rest[target.end() :]) if target else []
-        if op.startswith(("R2UR", "U")) and not written.issuperset(read):
+        if not (target := re.match(r"(?:U?P\w, )*(U?R)(\d+)\b", rest)):
+            continue
+        is_known = known.issuperset(re.findall(r"\bU?R\d+", rest[target.end() :]))
+        if op.startswith("UIADD3") and not is_known:
             return True
-        for n in range(_registers_written(op)) if target else ():
-            written.add(f"{target[1]}{int(target[2]) + n}")
+        written = {f"{target[1]}{int(target[2]) + n}" for n in range(_registers_written(op))}
+        known = known - written if op in ("R2UR", "UMOV") and not is_known else known | written
     return False
 
 

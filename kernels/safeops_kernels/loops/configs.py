@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from safeops_kernels.common.hardware import Hardware, cdiv, next_power_of_2
+from safeops_kernels.common.hardware import Hardware, next_power_of_2
 
 MAX_NODES = 2000
 MAX_TILE = 128 * 128  # numbers of one tensor that a program holds in registers
@@ -10,10 +10,10 @@ MAX_HELD = 4 * MAX_TILE  # and of all its carries
 DOT_LANES = 16  # No side of a product on the tensor cores is shorter.
 SPARE_SHARED_MEMORY = 48 * 1024  # for all but the weights
 
-_STEPS_AHEAD, _BYTES_AHEAD = 32, 24 * 1024  # of one program's loads, in shared memory
-_PREFETCH_REGISTERS = 64
-_UNROLLED_NODES = 600
-_UNROLLED_ACCESSES = 80  # loads and stores. Triton's compile time grows with their cube
+_ROUNDS_AHEAD, _STEPS_AHEAD, _BYTES_AHEAD = 6, 32, 24 * 1024  # of one program's loads
+_MAX_UNROLL = 8
+_UNROLLED_NODES = 150  # Triton's compile time grows with their cube, as with
+_UNROLLED_ACCESSES = 80  # the loads and stores
 _MIN_SEGMENT, _MAX_SEGMENTS = 128, 1024
 
 
@@ -47,23 +47,22 @@ def _with_products(gpu: Hardware, job: Job) -> Config:
     half = DOT_LANES // 2
     lanes = half if job.inner_lanes <= half * gpu.multiprocessors else DOT_LANES
     fits = job.weights + 2 * lanes * sum(job.loads) + _BYTES_AHEAD <= gpu.shared_memory
-    return Config(lanes, max(4, min(16, job.tile // 8)), 1, 3 if fits else 1)
+    return Config(lanes, max(4, min(8, job.tile // 8)), 1, 3 if fits else 1)
 
 
 def _without_products(job: Job) -> Config:
     """A warp of its own for each program, where that holds it, spares every barrier."""
     lanes = max(1, min(32, 128 // job.tile, next_power_of_2(job.inner_lanes)))
     warps = max(1, min(8, job.tile // 128))
-    registers = sum(cdiv(lanes * size, 128 * warps) for size in job.loads)
+    room = _BYTES_AHEAD // max(lanes * sum(job.loads), 1)  # in steps
+    longer = 1 + job.looks_up  # since each round then waits for its loads
     most = min(
-        16 if job.looks_up else 8,
-        _PREFETCH_REGISTERS // max(registers, 1),
-        _UNROLLED_NODES // job.nodes,
+        longer * min(_MAX_UNROLL, _UNROLLED_NODES // job.nodes),
         _UNROLLED_ACCESSES // max(len(job.loads) + job.stores, 1),
+        room // 2,
     )
     unroll = next_power_of_2(most + 1) // 2 or 1
-    ahead = min(_STEPS_AHEAD, _BYTES_AHEAD // max(lanes * sum(job.loads), 1)) // unroll
-    return Config(lanes, warps, unroll, 1 + min(ahead, 4))
+    return Config(lanes, warps, unroll, 1 + min(min(_STEPS_AHEAD, room) // unroll, _ROUNDS_AHEAD))
 
 
 def segments(gpu: Hardware, warps: int, length: int) -> int:

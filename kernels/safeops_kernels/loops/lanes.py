@@ -39,11 +39,9 @@ def one_lane(
     lane_of, sizes = _choose(nodes, linear, set(ir.in_order(roots)))
     everything, lanes = set(range(len(sizes))), partial(_lanes_of, lane_of)
 
-    # A share that is stored at each step is first summed within its program, if it can be.
-    stored = [lanes(x) for x in roots if x.op == "store" and x in linear and lanes(x) != everything]
-    inner = everything - set(chain(*stored))
-    if prod(sizes[x] for x in inner) < _FEWEST_INNER:
-        inner = everything
+    stored = [lanes(x) for x in roots if x.op == "store" and x in linear]
+    loaded = [lanes(x) for x in ir.in_order(roots) if x.op == "load" and _is_timed(x)]
+    inner = _inner(sizes, stored, loaded)
     found = Lanes(sizes, tuple(sorted(inner)), {})
 
     def strip(node: Node, args: list[View]) -> View:
@@ -64,6 +62,23 @@ def one_lane(
         return view
 
     return ir.rewrite(roots, strip), found
+
+
+def _is_timed(access: Node) -> bool:
+    return any(x.op == "time" for x in access.operands)
+
+
+def _inner(sizes: Sequence[int], stored: list[set[int]], loaded: list[set[int]]) -> set[int]:
+    """The axes that a program takes a block of, given those of each step's shares and loads."""
+    everything = set(range(len(sizes)))
+    # A share that is stored at each step is first summed within its program, if it can be.
+    shared = set(chain(*(x for x in stored if x != everything)))
+    # Otherwise a load that has only the first axes is made once, instead of by every lane.
+    leading = sorted((x for x in loaded if x == set(range(len(x))) != everything), key=len)
+    for outer in [shared] * bool(shared) + leading[::-1]:
+        if prod(sizes[x] for x in everything - outer) >= _FEWEST_INNER:
+            return everything - outer
+    return everything
 
 
 def _index(lane: int) -> View:

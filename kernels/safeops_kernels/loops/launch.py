@@ -66,14 +66,17 @@ class Kernel:
                     sanitize_overflow=False,
                     debug=source.checks_indices,
                 )
-        except triton.OutOfResources as error:
-            if plan.config.stages == 1:
+        except (triton.OutOfResources, triton.CompilationError, PTXASError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "PassManager" not in str(error):
+                raise
+            # Only Triton knows how much shared memory the loads take, or where its passes fail.
+            if (plainest := plan.config._replace(unroll=1, stages=1)) != plan.config:
+                self._adopt(plan._replace(config=plainest))
+                self._launch(tensors, length, span)
+            elif isinstance(error, triton.OutOfResources):
                 raise Unfusable(f"its kernel needs more {error.name} than the GPU has") from None
-            # Only Triton knows how much shared memory the loads that run ahead take.
-            self._adopt(plan._replace(config=plan.config._replace(stages=1)))
-            self._launch(tensors, length, span)
-        except (triton.CompilationError, PTXASError) as error:
-            raise Unfusable(f"Triton can't compile its kernel, {self.path}") from error
+            else:
+                raise Unfusable(f"Triton can't compile its kernel, {self.path}") from error
 
     def _shares(self, total: Tensor, axes: tuple[int, ...]) -> Tensor:
         sizes = [self.plan.blocks if x == BLOCKS else self.plan.lanes.sizes[x] for x in axes]

@@ -84,7 +84,7 @@ def _fit(gpu: Hardware, roots: list[Node], lanes: Lanes) -> Plan:
     job = configs.Job(
         inner,
         tiles[largest],
-        loads=[tiles[x] * max(x.dtype.itemsize, 4) for x in nodes if is_prefetched(x, changes)],
+        loads=[max(tiles[x] * x.dtype.itemsize, 4) for x in nodes if is_prefetched(x, changes)],
         stores=sum(x.op == "store" for x in nodes),
         nodes=len(changes),
         weights=_bytes_of_weights(gpu, dots),

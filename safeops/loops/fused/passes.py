@@ -75,10 +75,10 @@ class Scan(NamedTuple):
 
 
 def count_chunks(step: Step, x_bytes: int) -> int:
-    """For a specialized step. A chunk's history takes about half as much as all the xs and ys."""
+    """For a specialized step. A chunk's history takes about as much as all the xs and ys."""
     history = sum(x.meta.nbytes for x in (*step.outputs[: step.carried], *step.kept))
     streams = x_bytes + sum(x.meta.nbytes for x in step.outputs[step.carried :])
-    return 1 if history <= 2 * streams else min(cdiv(2 * history, streams), MAX_CHUNKS)
+    return 1 if history <= 2 * streams else min(cdiv(history, streams), MAX_CHUNKS)
 
 
 class Passes:

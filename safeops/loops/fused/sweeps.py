@@ -19,7 +19,7 @@ class Sweep(NamedTuple):
     carried: dict[Key, Value]  # each carried input's next value
     stacked: Sequence[Value] = ()
     summed: Sequence[Value] = ()  # over time, in at least float32
-    witnesses: Sequence[Value] = ()  # a backward pass's forward results, which it doesn't compute
+    witnesses: Sequence[Value] = ()  # results that it doesn't compute, but lays its lanes out for
 
     @property
     def results(self) -> list[Value]:
@@ -34,7 +34,8 @@ def forward(step: Step, *, ys: bool, history: bool) -> Sweep:
     """It stacks the ys, and then the history: the carry that each step was given, and `kept`."""
     carried: dict[Key, Value] = {("carry", n): step.outputs[n] for n in range(step.carried)}
     given = [input_like(key, x) for key, x in carried.items()]
-    return Sweep(carried, step.outputs[step.carried :] * ys + (given + step.kept) * history)
+    stacked = step.outputs[step.carried :] * ys + (given + step.kept) * history
+    return Sweep(carried, stacked, witnesses=() if ys else step.outputs)
 
 
 def is_linear(value: Value, varying: Collection[Value]) -> bool:

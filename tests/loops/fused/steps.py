@@ -5,13 +5,14 @@ from functools import partial
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from safeops import scan
 from tests.helpers import DEVICE, randn
-from tests.loops.plain import assert_same, plain_scan
+from tests.loops.plain import assert_same, gradients, plain_scan
 
 fused_scan = partial(scan, backend="triton")
+WIDE = torch.float32, torch.float64
 
 
 def leaf(*shape, dtype=torch.float32):
@@ -28,7 +29,28 @@ def check(step, init, xs, closures=(), dtype=None, **options):
         x for x in tree_leaves([init, xs, list(closures)]) if x is not None and x.requires_grad
     ]
     result, expected = (run(step, init, xs, **options) for run in (fused_scan, plain_scan))
-    assert_same(result, expected, inputs, dtype)
+    _assert_same_but_for_noise(result, expected, dtype)
+    if inputs:
+        _assert_same_but_for_noise(gradients(result, inputs), gradients(expected, inputs), dtype)
+
+
+def _assert_same_but_for_noise(results, expected, dtype):
+    """A tensor that has cancelled or died away is all rounding, so it need only be as small."""
+    wide = [x for x in tree_leaves(expected) if x is not None and x.dtype in WIDE]
+    largest = max((x.norm() for x in wide), default=0)
+
+    def compare(ours, theirs):
+        if theirs is not None and theirs.dtype in WIDE and ours.dtype == theirs.dtype:
+            noise = 8 * torch.finfo(theirs.dtype).eps * largest
+            if (
+                ours.shape == theirs.shape
+                and ours.norm() < noise < torch.inf
+                and theirs.norm() < noise
+            ):
+                return
+        assert_same(ours, theirs, dtype=dtype)
+
+    tree_map(compare, results, expected)
 
 
 # Each recurrence returns (step, init, xs, closures), with time first.

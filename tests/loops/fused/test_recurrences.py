@@ -217,15 +217,17 @@ def test_a_repeated_call_follows_its_new_inputs(name):
             assert_same(fused_scan(step, init, xs), plain_scan(step, init, xs))
 
 
-def test_loads_dont_run_ahead_if_shared_memory_is_short(monkeypatch):
+@pytest.mark.parametrize("fault", ["shared memory", "PassManager::run failed"])
+def test_a_loop_that_triton_cant_compile_is_tried_plainly(monkeypatch, fault):
     import triton
 
     from safeops_kernels.loops import launch
 
     class TooLarge:
         def __getitem__(self, grid):
-            raise triton.OutOfResources(2, 1, "shared memory")
+            raise RuntimeError(fault) if "Pass" in fault else triton.OutOfResources(2, 1, fault)
 
+    passes._passes.cache_clear()
     load = launch._load
     refuse = lambda text: (TooLarge(), None) if re.search("stages=[2-9]", text) else load(text)  # noqa: E731
     monkeypatch.setattr(launch, "_load", refuse)
