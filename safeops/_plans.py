@@ -147,8 +147,10 @@ class _Recorder(TorchFunctionMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         before, self.watching = self.watching, False
-        yield
-        self.watching = before
+        try:
+            yield
+        finally:
+            self.watching = before
 
     def arguments(self, tensors: Sequence[Tensor]) -> list[int]:
         """The places of the arguments that these tensors are views of. Others are left out."""

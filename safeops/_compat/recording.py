@@ -19,6 +19,7 @@ from torch._inductor import config, ir
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import is_cudagraph_unsafe_fx_node
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from safeops._compat.intercept import wrapped
@@ -27,6 +28,8 @@ aten = torch.ops.aten
 
 
 def wants_cuda_graphs(compiler: Any) -> bool:
+    if splitter := getattr(compiler, "__self__", None):  # DistributedDataParallel's
+        compiler = getattr(splitter, "backend_compile_fn", compiler)
     options: dict[str, Any] = getattr(compiler, "get_compiler_config", dict)() or {}
     return bool(options.get("triton.cudagraphs"))
 
@@ -68,9 +71,11 @@ class _Loop(NamedTuple):
 
 def _loops(scheduler: Any) -> list[_Loop]:
     def describe(loop: Any) -> _Loop:
-        counters = _counter(scheduler, loop) if _is_recordable(loop.node) else []
         picks = [x for x in scheduler.nodes if isinstance(x.node, ir.MultiOutput)]
         own = [x for x in picks if x.node.inputs[0].get_name() == loop.node.get_name()]
+        returns_counter = any(x.node.indices[0][1] == 0 for x in own)
+        is_recordable = not returns_counter and _only_counts(loop.node) and _is_on_gpu(loop.node)
+        counters = _counter(scheduler, loop) if is_recordable else []
         return _Loop(loop, [*counters, loop, *own], bool(counters))
 
     if "safeops_loops" not in vars(scheduler):
@@ -87,13 +92,21 @@ def _counter(scheduler: Any, loop: Any) -> list[Any]:
     return [node] * (is_own and not node.read_writes.reads)
 
 
-def _is_recordable(loop: Any) -> bool:
-    """Whether its condition reads the counter alone, and its step runs on the GPU alone."""
-    condition, body = loop.cond_subgraph.graph_module, loop.body_subgraph.graph_module
-    counter, *others = condition.graph.find_nodes(op="placeholder")
-    reads = {user.target for x in others if _tensors(x) for user in x.users} - {aten.sym_size.int}
-    if reads or [x.ndim for x in _tensors(counter)] != [0]:
-        return False
+def _only_counts(loop: Any) -> bool:
+    """Whether its condition is that its first argument is less than a size."""
+    graph = loop.cond_subgraph.graph_module.graph
+    arguments = graph.find_nodes(op="placeholder")
+    tests = [x for x in graph.nodes if x.op == "call_function" and x.target != aten.sym_size.int]
+    return (
+        [(x.target, x.args[:1]) for x in tests] == [(aten.lt.Scalar, (arguments[0],))]
+        and [x.ndim for x in _tensors(arguments[0])] == [0]
+        and not free_unbacked_symbols([x.meta["val"] for x in arguments if "val" in x.meta])
+    )
+
+
+def _is_on_gpu(loop: Any) -> bool:
+    """Whether its step does nothing on the host but count."""
+    body = loop.body_subgraph.graph_module
     counter = body.graph.find_nodes(op="placeholder")[0]
     following = body.graph.output_node().args[0][0]
     if (following.target, following.args) != (aten.add.Tensor, (counter, 1)):

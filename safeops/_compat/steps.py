@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.fx import traceback as fx_traceback
 from torch.utils._python_dispatch import _disable_current_modes
 
+from safeops._compat.cells import plain_cells
 from safeops._compat.graphs import Line
 from safeops._compat.intercept import wrapped
 from safeops._compat.numbers import is_known_float, plain_tensors
@@ -90,6 +91,7 @@ def _capture(context: Any) -> None:
         torch._dynamo.config.patch(specialize_float=True, capture_scalar_outputs=True),
         wrapped(SubgraphTracer, "maybe_lift_tracked_freevar_to_input", _with_fixed_floats),
         _no_autocast_cache(),
+        plain_cells(),
         discard_graph_changes(frame),
     ):
         tracer = frame.output.current_tracer
@@ -118,7 +120,7 @@ def _capture(context: Any) -> None:
     options = given["options"].as_python_constant()
     no_hooks = torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing()
     # Without the Python dispatcher, some composite operations would fix their sizes.
-    with frame.fake_mode, enable_python_dispatcher(), no_hooks, _no_autocast_cache():
+    with frame.fake_mode, enable_python_dispatcher(), no_hooks, _no_autocast_cache(), plain_cells():
         found = given["prepare"].get_function()(captured, *options)
     outer = [
         ListVariable([wrap_fx_proxy(frame, _again(frame, lifted[x])) for x in group])

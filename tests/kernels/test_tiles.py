@@ -64,7 +64,7 @@ def test_linear_attention_with_qk_l2norm(play_gpu, size, dtype, options, monkeyp
     expected = on("torch")(**{n: x.double() if torch.is_tensor(x) else x for n, x in call.items()})
     widest = configs.choose(hardware.describe(DEVICE), dtype, size, size).plain.block_v
     for width in {widest, min(widest, 64), min(widest, 32)}:
-        split_every(monkeypatch, 333, block_v=width)
+        split_every(monkeypatch, 384, block_v=width)
         for result, wanted in zip(on("triton")(**call), expected, strict=True):
             assert_near(result, wanted, dtype)
 

@@ -90,6 +90,15 @@ def test_betas_gradient_doesnt_cancel_when_one_key_repeats(backend):
     assert_near(results["beta"], expected["beta"], torch.bfloat16)
 
 
+@quick_on_triton()
+def test_betas_gradient_survives_a_dv_below_float16s_range(backend):
+    call = make_call((1, 40, 2, 16, 16), torch.float16, beta=1, decay="token", state=False)
+    call["beta"], seeds = torch.full_like(call["beta"], 0.07), {"out": call["v"].flip(1) * 1e-4}
+    results, _ = differentiate(on(backend), call, seeds)
+    expected, _ = differentiate(on("torch"), call, seeds, wide=True)
+    assert_near(results["beta"], expected["beta"], torch.float16, times=2)
+
+
 def test_a_key_that_flips_the_state_at_every_token(backend):
     """Nothing damps the rounding of the chunk's system, so the kernels refine its inverse."""
     call = make_call((1, 64, 8, 32, 32), torch.bfloat16, beta=1, state=False)

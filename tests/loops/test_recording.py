@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from safeops import scan, while_loop
-from tests.helpers import DEVICE, randn
+from tests.helpers import DEVICE, randn, spy
 from tests.loops.plain import assert_same, doubles, plain_scan
 
 on_host = []
@@ -131,3 +131,35 @@ def test_no_partition_is_given_a_loops_list_of_results():
     (results,) = re.findall(r"(\w+) = \[None\] \*", code)
     assert not re.search(rf"partition\d+_args = .*\b{results}\b", code)
     assert "def partition_1" in code
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("bound", "returned"),
+    [(lambda: torch.randint(1, 9, ()), 1), (lambda: 5, 0)],
+    ids=["drawn", "used"],
+)
+def test_a_while_loop_that_looks_like_a_scan_isnt_recorded(bound, returned):
+    from safeops._compat import recording
+
+    def run(x):
+        init = torch.zeros((), dtype=torch.int64), x.exp()
+        return while_loop(lambda i, x: i < bound(), lambda i, x: (i + 1, x.sin()), init)[returned]
+
+    with (
+        mock.patch.object(recording, "_is_on_gpu", return_value=True),
+        spy(recording, "_Loop") as describe,
+        torch.compiler.config.patch(force_disable_caches=True),
+    ):
+        recorded(run)(randn(5))
+    assert [call.args[2] for call in describe.call_args_list] == [False]
+
+
+def test_cuda_graphs_are_noticed_behind_ddp():
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    from safeops._compat.recording import wants_cuda_graphs
+
+    for mode in "default", "reduce-overhead":
+        inductor = torch._TorchCompileInductorWrapper(mode, None, None)
+        assert wants_cuda_graphs(DDPOptimizer(2**25, inductor).compile_fn) == (mode != "default")

@@ -14,6 +14,7 @@ from typing import Any
 _ADDRESS = re.compile(r"bfe\.u32\s+(%r\d+), %r\d+, 4, 14;")
 _WIDENING = re.compile(r"cvt\.u64\.u32\s+(%rd\d+), (%r\d+);")
 _DESCRIPTOR = re.compile(r"\b(add\.s|or\.b)64\s+(%rd\d+), (%rd\d+), (-?\d+);")
+_KEY = "-split"  # goes into the key of Triton's cache. Change it with the rewriting
 _compiling = RLock()
 
 
@@ -48,8 +49,7 @@ def guard(kernel: Any) -> None:
         from triton.backends.nvidia.compiler import CUDABackend
 
         with _compiling:
-            # So that Triton's cache serves no binary that was made without this.
-            kernel.hash = kernel.cache_key.removesuffix("-split") + "-split"
+            kernel.hash = kernel.cache_key.removesuffix(_KEY) + _KEY
             assemble = CUDABackend.make_cubin
             CUDABackend.make_cubin = lambda self, ptx, *rest: assemble(
                 self, split_descriptors(ptx), *rest

@@ -5,7 +5,8 @@ and a token's decay every term that was written before it and is read at or afte
 gradients are sums of those terms, so nothing cancels across chunks.
 
 Where keys repeat, a write's terms do cancel within a chunk. But they also add up to e · dv / beta,
-so beta's gradient is taken from that, unless beta is small.
+so beta's gradient is taken from that, unless beta is small. Not in float16, where a small dv
+loses its digits, and which has enough of them for the terms.
 """
 
 from typing import NamedTuple
@@ -30,7 +31,7 @@ BEYOND = tl.constexpr(4)  # and by later chunks, without its tail.
 SPANNING = tl.constexpr(5)  # Its first entries add up to ⟨S, G⟩, of terms that pass the chunk.
 ALONG_ERROR = tl.constexpr(6)  # e · dv
 
-_SMALL_BETA = tl.constexpr(1 / 16)  # below which dv may lose digits in float16
+_SMALL_BETA = tl.constexpr(1 / 16)
 
 
 class Parts(NamedTuple):
@@ -78,6 +79,7 @@ def delta_gates_bwd(
     d_beta: tl.tensor, d_beta_b: tl.tensor, d_beta_t: tl.tensor, d_beta_h: tl.tensor,
     C: tl.constexpr, PARTS: tl.constexpr,
     FOLDS: tl.constexpr,  # false if the sums are of normalised keys already
+    FLOAT16: tl.constexpr,
 ) -> None:
     # fmt: on
     number, h = tl.program_id(0) // H, tl.program_id(0) % H
@@ -92,13 +94,13 @@ def delta_gates_bwd(
     spanning = tl.sum(tl.load(sums + SPANNING * PARTS.room * C + c, c < PARTS.spanning, 0.0))
     spanning *= tl.exp2(layout.load_log_total(gates, 0, C).to(tl.float32))
     spanned = tl.flip(tl.cumsum(tl.flip(read, 0), 0), 0) + tl.cumsum(earlier[0] * earlier[3], 0)
-    is_small = tl.abs(beta) < _SMALL_BETA
-    direct = _total(sums, ALONG_ERROR, c, PARTS) / tl.where(is_small, 1.0, beta)
+    by_terms = tl.abs(beta) < (float("inf") if FLOAT16 else _SMALL_BETA)
+    direct = _total(sums, ALONG_ERROR, c, PARTS) / tl.where(by_terms, 1.0, beta)
 
     b, h, time = sequence.b.to(tl.int64), h.to(tl.int64), (sequence.start + t + c).to(tl.int64)
     d_log_decay += b * d_log_decay_b + time * d_log_decay_t + h * d_log_decay_h
     d_beta += b * d_beta_b + time * d_beta_t + h * d_beta_h
     live = c < sequence.length - t
     tl.store(d_log_decay, narrow(spanned + spanning, d_log_decay.dtype.element_ty), live)
-    found = tl.where(is_small, own + within + beyond, direct)
+    found = tl.where(by_terms, own + within + beyond, direct)
     tl.store(d_beta, narrow(found, d_beta.dtype.element_ty), live)

@@ -235,5 +235,6 @@ def _differentiate(
         C=scan.C,
         PARTS=parts,
         FOLDS=not scan.normalizes,
+        FLOAT16=inputs.v.dtype == torch.float16,
         num_warps=1,
     )

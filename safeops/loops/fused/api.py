@@ -129,7 +129,9 @@ def _check_and_save(captured: steps.Captured, carried: int, reverse: bool) -> tu
     inputs = {(role, n): x for role, group in groups for n, x in enumerate(group)}
     tensors = [*captured.arguments, *captured.closures]
     device = captured.arguments[carried].device
-    if obstacle := device_obstacle(device) or captured.obstacle:
+    with plain_tensors():  # It may import the kernels, which make a tensor as they load.
+        obstacle = device_obstacle(device) or captured.obstacle
+    if obstacle:
         raise Unfusable(obstacle, captured.line)
     if others := [x.device for x in tensors if x.device != device]:
         raise Unfusable(f"it has a tensor on {others[0]}, and xs is on {device}")

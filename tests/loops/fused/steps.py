@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
 from safeops import scan
+from safeops_bench.harness.tolerance import TOLERANCE
 from tests.helpers import DEVICE, randn
 from tests.loops.plain import assert_same, gradients, plain_scan
 
@@ -51,6 +52,21 @@ def _assert_same_but_for_noise(results, expected, dtype):
         assert_same(ours, theirs, dtype=dtype)
 
     tree_map(compare, results, expected)
+
+
+def is_well_conditioned(step, init, xs, closures, **options):
+    """Whether the Python loop in float32 is itself well within the tolerance, of float64."""
+    tensors, found = tree_leaves([init, xs, closures]), []
+    if tensors[0].dtype == torch.float64:
+        return True
+    for dtype in torch.float64, torch.float32:
+        for x in tensors:
+            x.data = x.data.to(dtype)
+        result = plain_scan(step, init, xs, **options)
+        leaves = [x.detach().clone() for x in tree_leaves(result)]
+        found.append([*leaves, *gradients(result, [x for x in tensors if x.requires_grad])])
+    bound = TOLERANCE[torch.float32] / 8
+    return all((b - a).norm() <= bound * a.norm() for a, b in zip(*found, strict=True))
 
 
 # Each recurrence returns (step, init, xs, closures), with time first.

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from safeops import scan, watch
 from safeops_kernels.loops.ir import LIBDEVICE
-from tests.helpers import DEVICE, needs_triton, randn, short_id
+from tests.helpers import DEVICE, needs_triton, randn, run_python, short_id, spy
 from tests.loops.fused import steps
 from tests.loops.fused.steps import check, fused_scan, leaf, tokens
 from tests.loops.plain import assert_same, compile_counting, plain_scan
@@ -152,6 +152,31 @@ def test_torchs_cells_share_one_graph_among_batch_sizes(auto_fuses):
         xs = leaf(5, batch, 4)
         assert_same(compiled(xs), program(plain_scan, xs), [xs])
     assert len(graphs) == 1
+
+
+@pytest.mark.quick_cases("True-GRUCell")
+@pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_torchs_cells_fuse(kind, bias):
+    from safeops._compat import cells
+
+    cell = getattr(torch.nn, kind)(4, 6, bias, device=DEVICE)
+    init = (leaf(3, 6), leaf(3, 6)) if kind == "LSTMCell" else leaf(3, 6)
+    with spy(cells, "_both") as plain:
+        check(lambda h, x: (cell(x, h), h), init, leaf(5, 3, 4), cell.parameters())
+    assert plain.called
+    assert not torch.ops.aten.gru_cell.default.py_kernels
+
+
+@pytest.mark.thorough
+def test_a_first_scan_leaves_the_other_kernels_whole():
+    program = """
+import os; os.environ["TRITON_INTERPRET"] = "1"
+import torch, safeops
+safeops.scan(lambda h, x: (h + x, None), torch.zeros(8), torch.ones(5, 8), backend="triton")
+print(safeops.linear_attention(*torch.ones(3, 1, 20, 1, 16), backend="triton")[0].max().item())
+"""
+    assert float(run_python("-c", program)) == 80
 
 
 def test_lookups():

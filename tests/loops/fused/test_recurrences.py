@@ -45,6 +45,7 @@ def test_random_steps(batch):
         torch.compiler.reset()
         torch.manual_seed(seed)
         arguments, options = steps.random_scan(Random(3 * seed + batch))
+        assume(steps.is_well_conditioned(*arguments, **options))
         try:
             check(*arguments, **options)
         except ValueError as error:  # as when a long axis is rolled
