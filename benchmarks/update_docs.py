@@ -9,6 +9,7 @@ A results file that is missing leaves its rows out.
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -179,16 +180,12 @@ def delta_beside_peers() -> Iterator[Row]:
             "Job": name,
             "Shape": shape(forward),
             "ms, forward / with backward": " / ".join(ms(x.ours.timing) for x in both),
-            **{
-                f"{peer}'s ratios": " / ".join(
-                    filter(None, (ratio(fastest_peer(x, peer)) for x in both))
-                )
-                for peer in ("FlashQLA", "fla")
-            },
+            "FlashQLA's ratios": " / ".join(
+                filter(None, (ratio(fastest_peer(x, "FlashQLA")) for x in both))
+            ),
             "Peak memory over FlashQLA's": memory_over(
                 training, fastest_peer(training, "FlashQLA")
             ),
-            "Over fla's": memory_over(training, fastest_peer(training, "fla")),
         }
 
 
@@ -365,7 +362,7 @@ def draw_bars(axes: Any, title: str, bars: Bars, series: list[str]) -> None:
     axes.set_title(title, loc="left", size=10)
     axes.set_yticks(range(len(bars)), list(bars), size=9)
     axes.set_xticks([1], ["level"], size=9)
-    axes.set_xlim(0, 1.5 * max(map(max, ratios)))
+    axes.set_xlim(0, 1.75 * max(map(max, ratios)))
     axes.invert_yaxis()
     if len(series) > 1:
         axes.legend(frameon=False, fontsize=9, loc="upper right")
@@ -392,6 +389,19 @@ def draw_plots(folder: Path) -> None:
     layer |= {f"its decode step, batch {x.shape['batch']}": [x.peers[0]] for x in decoding}
     for x in hybrids:
         layer["training Qwen3.5-0.8B, {batch} × {length:,} tokens".format(**x.shape)] = [x.peers[0]]
+    rule: Bars = {
+        "{}: {batch} × {length:,} tokens, {value_heads} heads".format(name, **both[0].shape): [
+            fastest_peer(x, "FlashQLA") for x in both
+        ]
+        for name, *both in islice(delta_passes(), 5)
+    }
+    scans, loops_by_hand = results("gpu-scan"), Bars()
+    for pair in zip(scans[::2], scans[1::2], strict=False):
+        peers = [fastest_peer(x, "accelerated") or fastest_peer(x, "cuDNN") for x in pair]
+        if peers[0] is not None:
+            label = "{}, {batch} × {length:,} steps, beside {}"
+            name = pair[0].task.partition(", ")[2]
+            loops_by_hand[label.format(name, peers[0].name, **pair[0].shape)] = peers
     decode: Bars = {
         f"batch {x.shape['batch']}": [fastest_peer(x, f"StaticCache of {n}") for n in (8192, 1024)]
         for x in results("gpu-decode-1", "gpu-decode-32")
@@ -405,10 +415,12 @@ def draw_plots(folder: Path) -> None:
     panels = [
         ("Engine, beside other ways to generate", generation, loops, "gpu-generate"),
         ("Whole gated delta layers, beside fla's", layer, [""], "gpu-layer"),
+        ("The gated delta rule, beside FlashQLA", rule, passes, "gpu-delta"),
+        ("scan of a plain step, beside handwritten kernels", loops_by_hand, passes, "gpu-scan"),
         ("linear_attention, beside fla's faster operator", linear, passes, "gpu-linear"),
         ("A decode step with 512 tokens live, beside StaticCache", decode, slots, "gpu-decode-1"),
     ]
-    figure = Figure(figsize=(8.5, 9), layout="constrained")
+    figure = Figure(figsize=(8.5, 13), layout="constrained")
     figure.suptitle("How many times as fast", size=11)
     heights = [len(bars) * (1 + len(series)) for _, bars, series, _ in panels]
     for axes, (title, bars, series, name) in zip(

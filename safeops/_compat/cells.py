@@ -12,7 +12,8 @@ from safeops._compat.intercept import replaced
 
 
 def _both(x: Tensor, h: Tensor, weights: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    from_x, from_h, x_bias, h_bias = (*weights, None, None)[:4]
+    from_x, from_h, *biases = weights
+    x_bias, h_bias = (*biases, None, None)[:2]
     return linear(x, from_x, x_bias), linear(h, from_h, h_bias)
 
 

@@ -134,6 +134,7 @@ def test_no_partition_is_given_a_loops_list_of_results():
 
 
 @pytest.mark.thorough
+@pytest.mark.skipif(DEVICE == "cuda", reason="inductor refuses such a loop on two devices")
 @pytest.mark.parametrize(
     ("bound", "returned"),
     [(lambda: torch.randint(1, 9, ()), 1), (lambda: 5, 0)],

@@ -169,6 +169,7 @@ def test_torchs_cells_fuse(kind, bias):
 
 
 @pytest.mark.thorough
+@pytest.mark.skipif(DEVICE == "cuda", reason="it is about the interpreter")
 def test_a_first_scan_leaves_the_other_kernels_whole():
     program = """
 import os; os.environ["TRITON_INTERPRET"] = "1"
