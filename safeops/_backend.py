@@ -38,6 +38,11 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return None
 
 
+def as_autocast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """x as autocast gives it to a matrix product, which leaves float64 alone."""
+    return x if x.dtype == torch.float64 else x.to(dtype)
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Autocast reaches inside registered ops, where it would narrow our float32 sums."""
     if autocast_dtype(device) is None:

@@ -30,9 +30,7 @@ Ts = TypeVarTuple("Ts")
 R = TypeVar("R")
 
 MAX_KEYS, MAX_SHAPES = 1024, 16  # kinds of call that are remembered, and shapes for each
-MAX_EXTRA = (
-    2**26
-)  # bytes beyond the function's own peak, since a plan holds all temporaries at once
+MAX_EXTRA = 2**26  # bytes past the function's own peak: a plan holds all temporaries at once
 _ALLOCATION_ALIGNMENT = 512  # as in torch's allocator
 
 # What a function may do to tensors, and still be repeated. `__get__` reads an attribute.

@@ -65,16 +65,16 @@ def in_one_graph(function: Callable[[], T]) -> T:
 
 
 def _trace_in_one_graph(context: Any) -> None:
-    from safeops._compat import recording
-
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     if torch.__version__ < "2.12":
         # This logger ships at DEBUG, and would print each graph of scan's backward.
         logging.getLogger("torch._higher_order_ops.partitioner").setLevel(logging.NOTSET)
     if torch.__version__ < "2.16":
         _compile_under(frame.output, _no_donated_buffers)
-    if recording.wants_cuda_graphs(frame.output.compiler_fn):
-        _compile_under(frame.output, recording.scans_recorded)
+    if wants_cuda_graphs(frame.output.compiler_fn):
+        from safeops._compat.recording import scans_recorded  # which loads inductor
+
+        _compile_under(frame.output, scans_recorded)
     # Inductor's loops read their index with .item(), long after tracing.
     shapes = frame.output.shape_env
     shapes.settings = dataclasses.replace(
@@ -84,6 +84,13 @@ def _trace_in_one_graph(context: Any) -> None:
     with torch._dynamo.config.patch(capture_scalar_outputs=True), closures:
         result = frame.symbolic_locals["function"].call_function(frame, [], {})
     frame.symbolic_locals["results"].call_method(frame, "append", [result], {})
+
+
+def wants_cuda_graphs(compiler: Any) -> bool:
+    if splitter := getattr(compiler, "__self__", None):  # DistributedDataParallel's
+        compiler = getattr(splitter, "backend_compile_fn", compiler)
+    options: dict[str, Any] = getattr(compiler, "get_compiler_config", dict)() or {}
+    return bool(options.get("triton.cudagraphs"))
 
 
 def _compile_under(output: Any, patch: Callable[[], AbstractContextManager[Any]]) -> None:

@@ -27,13 +27,6 @@ from safeops._compat.intercept import wrapped
 aten = torch.ops.aten
 
 
-def wants_cuda_graphs(compiler: Any) -> bool:
-    if splitter := getattr(compiler, "__self__", None):  # DistributedDataParallel's
-        compiler = getattr(splitter, "backend_compile_fn", compiler)
-    options: dict[str, Any] = getattr(compiler, "get_compiler_config", dict)() or {}
-    return bool(options.get("triton.cudagraphs"))
-
-
 @contextmanager
 def scans_recorded() -> Iterator[None]:
     """The backward pass is compiled at once too, or that would happen after this has ended."""

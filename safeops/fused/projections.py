@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safeops._backend import autocast_dtype, without_autocast
+from safeops._backend import as_autocast, autocast_dtype, without_autocast
 from safeops._compat import is_plain
 from safeops._compat.dispatch import in_func_transform
 from safeops._ops import define_op
@@ -100,6 +100,6 @@ def project_sequences(x: Tensor, layers: Sequence[Any], backend: str) -> list[Te
     ):
         tensors = [x, *(layer.weight for layer in layers)]
         if dtype := autocast_dtype(x.device):
-            tensors = [each if each.dtype == torch.float64 else each.to(dtype) for each in tensors]
+            tensors = [as_autocast(each, dtype) for each in tensors]
         return list(_Projections.apply(*tensors))  # type: ignore[no-untyped-call]
     return [layer(x) for layer in layers]

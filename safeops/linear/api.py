@@ -3,7 +3,7 @@
 import torch
 from torch import Size, Tensor
 
-from safeops._backend import Backend, autocast_dtype, check_backend
+from safeops._backend import Backend, as_autocast, autocast_dtype, check_backend
 from safeops._checks import (
     FLOAT_DTYPES,
     check_device,
@@ -155,7 +155,7 @@ def prepare_tokens(
     _check_float("k", k, device)
     _check_float("v", v, device)
     if (dtype := autocast_dtype(device)) is not None:
-        q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
+        q, k, v = (as_autocast(x, dtype) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(
             f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}. "

@@ -204,6 +204,17 @@ def test_a_plan_checks_its_conditions_again_and_notes_its_writes(counted):
     assert (len(runs), b._version) == (3, 5)
 
 
+def test_an_abandoned_recording_holds_no_temporary(counted):
+    def body(pair):
+        pair.a.add_(0)
+        alive.append(weakref.ref(twice(pair))() is not None)
+
+    function, alive = counted(body)[0], []
+    for _ in range(3):
+        function(Pair(torch.randn(8), torch.randn(8)))
+    assert alive == [False] * 3
+
+
 def test_a_recording_holds_no_temporary(counted):
     def body(pair):
         alive.append(weakref.ref(twice(pair))() is not None)
