@@ -41,7 +41,7 @@ class LinearInputs(NamedTuple):
     k: Tensor
     v: Tensor  # [B, T, HV, V]
     initial_state: Tensor | None  # [N, HV, K, V + normalize], contiguous like every state
-    log_decay: Tensor | None  # [B, T, HV]
+    log_decay: Tensor | None  # [B, T, HV], or [B, T, HV, K] for each key channel
     cu_seqlens: Tensor | None  # [N + 1], not yet validated unless it is on the CPU
     scale: float
     normalize: bool
@@ -63,6 +63,10 @@ class LinearInputs(NamedTuple):
         return self.v.shape[2] // self.q.shape[2]
 
     @property
+    def decays_by_channel(self) -> bool:
+        return self.log_decay is not None and self.log_decay.ndim == 4
+
+    @property
     def packed(self) -> int:
         """The number of packed sequences, or 0."""
         return 0 if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
@@ -79,7 +83,7 @@ class LinearGradients(NamedTuple):
     k: Tensor
     v: Tensor
     initial_state: Tensor | None
-    log_decay: Tensor | None  # [B, T, HV], or [HV] for the sum over all tokens
+    log_decay: Tensor | None  # like the input, or [HV] for the sum over all tokens
     beta: Tensor | None = None
 
 

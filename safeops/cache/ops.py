@@ -178,7 +178,7 @@ def state_recur(
     )
     out = torch.empty_like(call.v, memory_format=torch.contiguous_format)
     denominator = states.new_empty(batch, heads, length) if normalize else None
-    linear = triton_backend(call.beta is not None) if is_triton(chosen) else torch_chunk
+    linear = triton_backend(inputs) if is_triton(chosen) else torch_chunk
     outputs = LinearOutputs(out, states, denominator)
     chosen.recur(step, linear.forward, inputs, outputs)
     if states is not buffer:

@@ -5,7 +5,6 @@ call the delta rule's WY buffer `systems`.
 """
 
 import warnings
-from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -68,10 +67,9 @@ class LinearBackend(Protocol):
     ) -> None: ...
 
 
-@cache
-def triton_backend(delta_rule: bool) -> LinearBackend:
+def triton_backend(inputs: LinearInputs) -> LinearBackend:
     """Imported on first use, because Triton is optional and slow to import."""
-    if delta_rule:
+    if inputs.beta is not None:
         from safeops_kernels.delta import launch as delta
 
         return delta
@@ -89,7 +87,7 @@ def _select_backend(inputs: LinearInputs, backend: str) -> LinearBackend | None:
     on_triton = use_triton(backend, v.device, obstacle)
     if v.numel() == 0 or (cu_seqlens is not None and cu_seqlens.shape[0] == 1):
         return None
-    return triton_backend(inputs.beta is not None) if on_triton else torch_chunk
+    return triton_backend(inputs) if on_triton else torch_chunk
 
 
 def state_shape(call: Call) -> tuple[int, int, int, int]:
