@@ -77,7 +77,7 @@ def like_cuda(monkeypatch):
 @pytest.fixture
 def without_fla(monkeypatch):
     """transformers' gated-delta models run their own PyTorch definition, not fla's kernels."""
-    from safeops.hf.models import GATED_DELTA_LAYERS
+    from safeops.hf.models.hybrids import GATED_DELTA_LAYERS
 
     pytest.importorskip("transformers")
     for layer in GATED_DELTA_LAYERS.values():

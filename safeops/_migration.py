@@ -13,7 +13,7 @@ from typing import Any
 
 from safeops.hf.gated_delta import GatedDeltaMixin
 from safeops.hf.generate import BaseModelMixin, adapt_for_generate
-from safeops.hf.models import GATED_DELTA_LAYERS
+from safeops.hf.models.hybrids import GATED_DELTA_LAYERS
 from safeops.hf.packing import PackingMixin
 from safeops.hf.subclass import adapt
 

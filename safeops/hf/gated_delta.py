@@ -19,7 +19,12 @@ from safeops import fused
 from safeops._backend import Backend, check_backend
 from safeops._compat import is_dtensor, is_plain
 from safeops.conv.api import convolve
-from safeops.hf.models import GATED_DELTA_LAYERS, GatedDeltaLayout, GatedDeltaSpec, Projections
+from safeops.hf.models.hybrids import (
+    GATED_DELTA_LAYERS,
+    GatedDeltaLayout,
+    GatedDeltaSpec,
+    Projections,
+)
 from safeops.hf.packing import NO_CACHE, PackingMixin
 from safeops.hf.subclass import Mixin, adapt, is_adapted
 from safeops.linear import linear_attention

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from safeops._compat.wrappers import bare_module, read_forward, wrapped_module
 from safeops.hf import gated_delta
-from safeops.hf.models import MODELS, ModelSpec
+from safeops.hf.models import MODELS, REFUSED, ModelSpec
 from safeops.hf.subclass import Mixin, is_adapted
 
 FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -71,6 +71,8 @@ def _too_long(limit: int, what: str, max_length: int) -> str:
 def _unknown_family(config: Any) -> str:
     if config.model_type in MODELS:
         return ""
+    if config.model_type in REFUSED:
+        return REFUSED[config.model_type]
     reason = f"its model_type is {config.model_type!r}, not one of {', '.join(MODELS)}"
     if config.get_text_config().model_type in MODELS:
         reason += "; for its text model alone, load it with AutoModelForCausalLM"

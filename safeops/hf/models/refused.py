@@ -1,0 +1,3 @@
+"""The families that we know and refuse, each with the reason."""
+
+REFUSED: dict[str, str] = {}
