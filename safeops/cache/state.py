@@ -54,6 +54,7 @@ class StateCache(ModuleWithPrivateState):
     [[1.0, 2.0], [3.0, 0.0]]
 
     Args:
+        num_value_heads: 0 for a layer that has only a convolution.
         normalize: As in `linear_attention`.
         conv_dim, conv_size: The channels and the width of `convolve`. Give both or neither.
         dtype: Of the buffers: float32, or float64 for float64 inputs. No cast changes it.
@@ -89,11 +90,11 @@ class StateCache(ModuleWithPrivateState):
     ) -> None:
         super().__init__()
         check_size("batch_size", batch_size)
-        check_size("num_value_heads", num_value_heads)
-        check_size("key_dim", key_dim)
-        check_size("value_dim", value_dim)
-        check_flag("normalize", normalize)
         check_size("conv_dim", conv_dim, least=0)
+        check_size("num_value_heads", num_value_heads, least=0 if conv_dim else 1)
+        check_size("key_dim", key_dim, least=min(num_value_heads, 1))
+        check_size("value_dim", value_dim, least=min(num_value_heads, 1))
+        check_flag("normalize", normalize)
         check_size("conv_size", conv_size, least=0, most=MAX_CONV_SIZE)
         if bool(conv_dim) != bool(conv_size):
             raise ValueError(
@@ -152,6 +153,8 @@ class StateCache(ModuleWithPrivateState):
         buffers = self._state_buffers()
         _check_source("q", q, states := buffers["states"])
         rows, heads, key_dim, columns = states.shape
+        if heads == 0:
+            raise ValueError("This cache has only a convolution. Make it with num_value_heads.")
         if q.shape[3] != key_dim or v.shape[2:] != (heads, columns - self.normalize):
             raise ValueError(
                 f"q must end in key_dim={key_dim}, and v in [num_value_heads={heads}, value_dim="
@@ -271,8 +274,9 @@ class StateCache(ModuleWithPrivateState):
         """`[sequences, states and histories]` for `screen_index`. This cache gets the fault."""
         positions, stamps = [], []
         for found in [cache._state_buffers() for cache in alike]:
-            positions.append(found["next_positions"])
-            stamps.append(found["_last_stamps"])
+            if found["states"].shape[1] > 0:
+                positions.append(found["next_positions"])
+                stamps.append(found["_last_stamps"])
             if found["history"] is not None:
                 positions.append(found["_history_positions"])
                 stamps.append(found["_history_stamps"])

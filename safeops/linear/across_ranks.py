@@ -2,10 +2,9 @@
 
 A slice's effect on the state is affine, `S ← T S + H`, where H is its own final state from zeros.
 
-Without beta, T is a decay. Each entry of S then has its own recurrence over the ranks, so each rank
-solves it for a shard of the entries. With beta, T is a matrix: the slice's final state from the
-identity, with values of zero. Each rank then chains the maps of a shard of the heads. Either way,
-what a rank sends doesn't grow with the number of ranks.
+Where T is one decay, each entry of S has its own recurrence over the ranks, so each rank solves it
+for a shard of the entries. Otherwise T is a matrix, and each rank chains the maps of a shard of the
+heads. Either way, what a rank sends doesn't grow with the number of ranks.
 """
 
 from collections.abc import Callable
@@ -39,11 +38,15 @@ def attend_across_ranks(
     if call.cu_seqlens is not None:
         return _attend_packed(attend, call, call.cu_seqlens, group), None
     own = _final_state(attend, call)
-    if call.beta is None:
-        first, final = _pass_states(attend, call, own, _log_decays(call, own).sum(2), group)
+    if call.beta is None and (call.log_decay is None or call.log_decay.ndim < 4):
+        first, final = _pass_states(attend, call, own, _log_decays(call, own).sum((2, 3)), group)
     else:
+        if call.beta is None:
+            transition = _diagonal(_log_decays(call, own), own)
+        else:
+            transition = _transition(attend, call, own)
         always = torch.ones((), dtype=torch.bool, device=own.device)
-        first, final = _chain_maps(call, own, _transition(attend, call, own), always, group)
+        first, final = _chain_maps(call, own, transition, always, group)
     out, _ = attend(call._replace(initial_state=first, output_final_state=False))
     return out, final
 
@@ -61,17 +64,23 @@ def _identity(like: Tensor) -> Tensor:
 
 
 def _transition(attend: Attend, call: Call, own: Tensor) -> Tensor:
-    """The delta rule's T."""
+    """The delta rule's T: the final state from the identity, with values of zero."""
     zeros = call.v.new_zeros(*call.v.shape[:3], own.shape[2])
     return _final_state(attend, call._replace(v=zeros), _identity(own).repeat(*own.shape[:2], 1, 1))
 
 
+def _diagonal(log_decays: Tensor, own: Tensor) -> Tensor:
+    """T without beta."""
+    return log_decays.sum(2).exp()[..., None] * _identity(own)
+
+
 def _log_decays(call: Call, like: Tensor) -> Tensor:
-    """`[batch, heads, time]`, in the state's dtype."""
+    """`[batch, heads, time, 1 or key_dim]`, in the state's dtype."""
     log_decay = like.new_zeros(()) if call.log_decay is None else call.log_decay.to(like.dtype)
-    if call.head_first:
-        return (log_decay[:, None] if log_decay.ndim == 1 else log_decay).expand(call.v.shape[:3])
-    return log_decay.expand(call.v.shape[:3]).mT
+    if log_decay.ndim < 4:
+        log_decay = log_decay[:, None] if call.head_first and log_decay.ndim == 1 else log_decay
+        log_decay = log_decay.expand(call.v.shape[:3])[..., None]
+    return log_decay if call.head_first else log_decay.transpose(1, 2)
 
 
 def _along_time(mask: Tensor, x: Tensor, call: Call) -> Tensor:
@@ -106,8 +115,8 @@ def _attend_packed(attend: Attend, call: Call, cu_seqlens: Tensor, group: Proces
     last = last._replace(cu_seqlens=torch.stack([zero, leaves_from, offsets[-1]]))
     own = _final_state(attend, last)
     if call.beta is None:
-        log_decays = _log_decays(call, own).where(passes & (tokens < offsets[-1]), 0)
-        transition = log_decays.sum(2).exp()[..., None, None] * _identity(own)
+        counted = passes & (tokens < offsets[-1])
+        transition = _diagonal(_log_decays(call, own).where(counted[:, None], 0), own)
     else:
         transition = _transition(attend, last, own)[1:]
     first, _ = _chain_maps(call, own[1:], transition, passes, group)

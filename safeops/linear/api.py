@@ -48,7 +48,8 @@ def linear_attention(
         initial_state: `[sequences, value_heads, key_dim, value_dim]` in float32 (float64 for
             float64 inputs). Defaults to zeros.
         output_final_state: Also return the state after each sequence's last token.
-        log_decay: `[value_heads]` or `[batch, time, value_heads]`, at most 0. `-inf` forgets all.
+        log_decay: At most 0, and `-inf` forgets all. It is `[value_heads]`, `[batch, time,
+            value_heads]`, or for each row of the state `[batch, time, value_heads, key_dim]`.
         beta: `[batch, time, value_heads]`, for the delta rule: write `beta_t · (v_t − Sᵀ k_t)` in
             place of v_t. It is stable while `beta_t · ‖k_t‖²` is from 0 to 2.
         normalize: Divide by `scale · q_t·z + eps`, where z is the decayed sum of keys. The state
@@ -104,6 +105,8 @@ def _trains_delta_kernels(call: Call, tensors: tuple[Tensor | None, ...]) -> boo
     """Whether the forward pass should keep its WY buffer for the backward one."""
     if call.beta is None or not torch.is_grad_enabled():
         return False
+    if call.log_decay is not None and call.log_decay.ndim == 4:
+        return False  # That buffer is as large as q, k, v and out together, so it is made again.
     if call.q.dtype == torch.float64 or is_exporting():
         return False
     on_kernels = call.backend == "triton" or (call.backend == "auto" and call.q.is_cuda)
@@ -165,7 +168,7 @@ def prepare_tokens(
     _check_shapes(q.shape, k.shape, v_shape, head_first)
     if log_decay is not None:
         _check_float("log_decay", log_decay, device)
-        _check_decay_shape(log_decay.shape, v_shape, head_first)
+        _check_decay_shape(log_decay.shape, v_shape, q.shape[3], head_first)
     if beta is not None:
         _check_float("beta", beta, device)
         _check_beta(beta.shape, v_shape, head_first, normalize)
@@ -211,13 +214,13 @@ def _check_shapes(q: Size, k: Size, v: Size, head_first: bool | None) -> None:
         raise ValueError(f"key_dim and value_dim must be at least 1, got {q[3]} and {v[3]}.")
 
 
-def _check_decay_shape(shape: Size, v: Size, head_first: bool | None) -> None:
-    heads = v[1 if head_first else 2]
-    if shape != ((heads,) if len(shape) == 1 else (v[0], v[1], v[2])):
+def _check_decay_shape(shape: Size, v: Size, key_dim: int, head_first: bool | None) -> None:
+    heads, by_channel = v[1 if head_first else 2], (v[0], v[1], v[2], key_dim)
+    if shape != ((heads,) if len(shape) == 1 else by_channel[: max(len(shape), 3)]):
+        axes = _axes(head_first, "value_heads")
         raise ValueError(
-            f"log_decay must be [value_heads] = [{heads}] or "
-            f"[{_axes(head_first, 'value_heads')}] = {list(v[:3])}, got {list(shape)}. "
-            "There is no decay for each key dimension."
+            f"log_decay must be [value_heads] = [{heads}], [{axes}] = {list(v[:3])} or "
+            f"[{axes}, key_dim] = {list(by_channel)}, got {list(shape)}."
         )
 
 

@@ -25,7 +25,7 @@ def linear_attention(
     batch, length, heads, value_dim = v.shape
     scale = q.shape[3] ** -0.5 if scale is None else scale
     decay = (v.new_zeros(()) if log_decay is None else log_decay.double()).exp()
-    decay = decay.expand(batch, length, heads)
+    decay = decay if decay.ndim == 4 else decay.expand(batch, length, heads)[..., None]
     if qk_l2norm:
         q, k = (x / (x.square().sum(3, keepdim=True) + 1e-6).sqrt() for x in (q, k))
     q, k = (x.repeat_interleave(heads // max(1, x.shape[2]), dim=2) for x in (q, k))
@@ -43,7 +43,7 @@ def linear_attention(
     for n, (start, stop) in enumerate(bounds):
         state = states[n * batch : (n + 1) * batch]
         for q_t, k_t, v_t, decay_t, beta_t in tokens[start:stop]:
-            state, u = decay_t[..., None, None] * state, v_t[..., None, :]
+            state, u = decay_t[..., None] * state, v_t[..., None, :]
             if beta_t is not None:
                 u = beta_t[..., None, None] * (u - k_t[..., None, :] @ state)
             state = state + k_t[..., :, None] * u

@@ -1,15 +1,15 @@
 """The chunked algorithm in PyTorch: one chunk of all heads at a time.
 
-With decays from the chunk's start to each token (lead), between tokens (pairs), and from each
-token to its end (tail):
+With the decays of `torch_decay`, from the chunk's start to each token (lead), between tokens
+(pairs), and from each token to its end (tail):
 
-    O = scale · (lead · Q S + (pairs · Q Kᵀ) V)          S ← total · S + (tail · K)ᵀ V
+    O = scale · ((lead · Q) S + (pairs · Q Kᵀ) V)        S ← total · S + (tail · K)ᵀ V
 
 To normalize, V has an extra column of ones, so that O's last column is the denominator. For the
 delta rule, V is replaced by the corrections U. They solve a triangular system, which is the UT
 transform behind the WY representation:
 
-    U = β (V − lead · K S − N U)                         N = pairs · K Kᵀ, below the diagonal
+    U = β (V − (lead · K) S − N U)                       N = pairs · K Kᵀ, below the diagonal
 """
 
 import math
@@ -22,15 +22,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from safeops._backend import without_autocast
+from safeops.linear.torch_decay import ChannelDecay, Decay, HeadDecay, NoDecay
 from safeops.linear.torch_varlen import Layout, VarlenLayout
 from safeops_kernels import args
 from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs, state_dtype
-
-
-def _exp(x: Tensor) -> Tensor:
-    """Zero a little early: a CPU is many times slower on subnormal numbers."""
-    floor = 0.8 * math.log(torch.finfo(x.dtype).tiny)
-    return x.clamp(min=floor).exp_().masked_fill_(x < floor, 0)
 
 
 def _inverse_norm(x: Tensor) -> Tensor:
@@ -41,6 +36,10 @@ def _solve(matrix: Tensor, right: Tensor, *, upper: bool) -> Tensor:
     """(I + matrix)⁻¹ right, for a strictly triangular matrix."""
     found: Tensor = torch.linalg.solve_triangular(matrix, right, upper=upper, unitriangular=True)
     return found
+
+
+def _with_channels(gate: Tensor) -> Tensor:
+    return gate if gate.ndim == 4 else gate[..., None]
 
 
 class _Chunk:
@@ -58,14 +57,10 @@ class _Chunk:
             q, k = (x.repeat_interleave(self.group, dim=1) for x in (q, k))
         self.q, self.k, self.v = q, k, pad(v, (0, 1), value=1) if inputs.normalize else v
 
-        self.decays = inputs.log_decay is not None
-        if inputs.log_decay is not None:
-            g = layout.read(inputs.log_decay[..., None], step).to(dtype)
-            # Each pair gets a sum of its own. A difference of running sums would lose small
-            # terms behind a huge one.
-            self.pairs = _exp(g.expand(-1, -1, -1, g.shape[2]).tril(-1).cumsum(2)).tril_()
-            self.lead, self.tail = _exp(g.cumsum(2)), self.pairs[:, :, -1:].mT
-            self.log_total = g.sum(2, keepdim=True)
+        self.decay = NoDecay()
+        if (log_decay := inputs.log_decay) is not None:
+            kind = ChannelDecay if inputs.decays_by_channel else HeadDecay
+            self.decay = kind(layout.read(_with_channels(log_decay), step).to(dtype))
         self.beta = None
         if inputs.beta is not None:
             self.beta = layout.read(inputs.beta[..., None], step).to(dtype)
@@ -73,35 +68,21 @@ class _Chunk:
     def correct(self, state: Tensor) -> None:
         """For the delta rule, replace v. What each token's key got wrong is kept as `errors`."""
         if self.beta is not None:
-            self.overlaps = self.scores(self.k, self.k).tril_(-1)
-            missing = self.v - self.since_start(self.k @ state)
+            self.overlaps = self.decay.scores(self.k, self.k).tril_(-1)
+            missing = self.v - self.decay.since_start(self.k) @ state
             self.errors = _solve(self.overlaps * self.beta.mT, missing, upper=False)
             self.v = self.beta * self.errors
 
-    def scores(self, left: Tensor, right: Tensor) -> Tensor:
-        scores = left @ right.mT
-        return (scores.mul_(self.pairs) if self.decays else scores).tril_()
-
-    def since_start(self, x: Tensor) -> Tensor:
-        return x * self.lead if self.decays else x
-
-    def until_end(self, x: Tensor) -> Tensor:
-        return x * self.tail if self.decays else x
-
-    def decay_and_add(self, state: Tensor, update: Tensor) -> Tensor:
-        """total · state + update, in update's memory."""
-        if not self.decays:
-            return update.add_(state)
-        # A factor just under 1 would round the same way in every chunk, and that adds up.
-        slow = self.log_total > -1
-        update.addcmul_(state, self.log_total.expm1() * slow)
-        return update.addcmul_(state, _exp(self.log_total.masked_fill(slow, 0)))
-
     def read(self, state: Tensor) -> Tensor:
-        return self.since_start(self.q @ state).add_(self.scores(self.q, self.k) @ self.v)
+        within = self.decay.scores(self.q, self.k) @ self.v
+        return within.add_(self.decay.since_start(self.q) @ state)
 
     def advance(self, state: Tensor) -> Tensor:
-        return self.decay_and_add(state, self.until_end(self.k).mT @ self.v)
+        return self.decay.carry(state, self.decay.until_end(self.k).mT @ self.v)
+
+    def d_scores(self, gradient: Tensor) -> Tensor:
+        """From the gradient of what the tokens read."""
+        return (gradient @ self.v.mT).tril_()
 
     def input_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
         """The gradient of q or k as it was given, back through GQA's copies and l2norm."""
@@ -182,20 +163,16 @@ class _Read(NamedTuple):
     """One way in which a chunk's tokens read the state: by q, or in the delta rule by k too."""
 
     query: Tensor
-    scores: Tensor
     gradient: Tensor  # of what they read
+    d_scores: Tensor
 
 
 def _d_log_decay(chunk: _Chunk, reads: list[_Read], state: Tensor, d_state: Tensor) -> Tensor:
-    """A token's decay scales every term that was written before it and is read at or after it."""
-    spanning = _exp(chunk.log_total) * (state * d_state).sum((2, 3), keepdim=True)
-    leaving = (chunk.until_end(chunk.k @ d_state) * chunk.v).sum(3, keepdim=True)
-    total = torch.cat([spanning, leaving[:, :, :-1]], dim=2).cumsum(2)
-    for query, scores, gradient in reads:
-        earlier = (chunk.since_start(query @ state) * gradient).sum(3, keepdim=True)
-        written = torch.cat([earlier, (scores * (gradient @ chunk.v.mT))[..., :-1]], dim=3)
-        total += written.cumsum(3).tril_().sum(2)[..., None]
-    return total
+    assert isinstance(decay := chunk.decay, Decay)
+    passing, leaving = (state * d_state).sum(3)[:, :, None], chunk.k * (chunk.v @ d_state.mT)
+    entering = (read.query * (read.gradient @ state.mT) for read in reads)
+    total = decay.across(passing, sum(entering, start=next(entering)), leaving)
+    return sum((decay.within(read.d_scores, read.query, chunk.k) for read in reads), start=total)
 
 
 def backward(
@@ -212,7 +189,9 @@ def backward(
     """
     dq, dk, dv, d_initial, d_log_decay, d_beta = gradients
     per_token = None
-    if d_log_decay is not None:
+    if d_log_decay is not None and inputs.decays_by_channel:
+        per_token = d_log_decay
+    elif d_log_decay is not None:
         per_token = d_out.new_empty((*inputs.v.shape[:3], 1), dtype=state_dtype(d_out))
     d_beta = None if d_beta is None else d_beta[..., None]
     needs_states = per_token is not None or d_beta is not None
@@ -235,33 +214,35 @@ def backward(
             if needs_states and step % interval == 0:
                 checkpoints[step] = state
             d_result = d_result_of(step, chunk, state)
-            result = chunk.since_start(d_result @ state.mT)
-            result += chunk.scores(d_result, chunk.v) @ chunk.k
+            result = chunk.decay.since_start(d_result @ state.mT)
+            result += chunk.decay.from_writers(chunk.d_scores(d_result), chunk.k)
             layout.write(dq, step, chunk.input_gradient(result, chunk.given_q))
 
         for step, chunk, before in backward_in_time():
             d_state = layout.enter(d_state, d_final, step, reverse=True)
-            d_result = d_result_of(step, chunk)
-            scores = chunk.scores(chunk.q, chunk.k)
-            reads = [_Read(chunk.q, scores, d_result)]
-            d_keys = chunk.until_end(chunk.v @ d_state.mT)
-            d_values = chunk.until_end(chunk.k @ d_state).add_(scores.mT @ d_result)
+            decay, d_result = chunk.decay, d_result_of(step, chunk)
+            reads = [_Read(chunk.q, d_result, chunk.d_scores(d_result))]
+            d_keys = decay.until_end(chunk.v @ d_state.mT)
+            d_values = decay.until_end(chunk.k) @ d_state
+            d_values += decay.scores(chunk.q, chunk.k).mT @ d_result
             if chunk.beta is not None and d_beta is not None and before is not None:
                 adjoint = _solve((chunk.beta * chunk.overlaps).mT, d_values, upper=True)
                 layout.write(d_beta, step, (adjoint * chunk.errors).sum(3, keepdim=True))
                 d_values = chunk.beta * adjoint
-                reads.append(_Read(chunk.k, chunk.overlaps, -d_values))
-                erasing = chunk.scores(d_values, chunk.v).tril_(-1)
-                d_keys -= chunk.since_start(d_values @ before.mT) + (erasing + erasing.mT) @ chunk.k
-            d_keys += chunk.scores(d_result, chunk.v).mT @ chunk.q
+                erasing = chunk.d_scores(-d_values).tril_(-1)
+                reads.append(_Read(chunk.k, -d_values, erasing))
+                d_keys += decay.from_writers(erasing, chunk.k)
+                d_keys -= decay.since_start(d_values @ before.mT)
+            for read in reads:
+                d_keys += decay.from_readers(read.d_scores, read.query)
             layout.write(dk, step, chunk.input_gradient(d_keys, chunk.given_k))
             layout.write(dv, step, d_values[..., : dv.shape[3]])
             if per_token is not None and before is not None:
                 layout.write(per_token, step, _d_log_decay(chunk, reads, before, d_state))
-            updates = (chunk.since_start(read.query).mT @ read.gradient for read in reads)
-            d_state = chunk.decay_and_add(d_state, sum(updates, start=next(updates)))
+            updates = (decay.since_start(read.query).mT @ read.gradient for read in reads)
+            d_state = decay.carry(d_state, sum(updates, start=next(updates)))
             layout.leave(d_state, d_initial, step, reverse=True)
 
-    if d_log_decay is not None and per_token is not None:
+    if d_log_decay is not None and per_token is not None and not inputs.decays_by_channel:
         d_log_decay.copy_(per_token[..., 0].sum_to_size(d_log_decay.shape))
     layout.finish(gradients)

@@ -31,8 +31,8 @@ def make_call(
 ):
     """Keyword arguments for shape = (batch, time, heads, key_dim, value_dim).
 
-    decay is None, "head" or "token". With normalize, q, k and z are positive, as feature maps
-    make them: a denominator near zero would magnify any rounding without bound. And
+    decay is None, "head", "token" or "channel". With normalize, q, k and z are positive, as feature
+    maps make them: a denominator near zero would magnify any rounding without bound. And
     one head's decay has one number as its gradient, which may cancel by chance: use several.
     beta is the largest that it may be. With it, keys have length 1 unless they will be normalised.
     """
@@ -47,7 +47,8 @@ def make_call(
         initial[..., value_dim:].abs_()
         call["initial_state"] = initial
     if decay is not None:
-        sizes = (batch, length, heads * group) if decay == "token" else (heads * group,)
+        axes = {"head": slice(2, 3), "token": slice(3), "channel": slice(4)}[decay]
+        sizes = (batch, length, heads * group, key_dim)[axes]
         call["log_decay"] = -randn(*sizes, dtype=wide).abs() / 32
     if beta is not None:
         call["beta"] = beta * randn(batch, length, heads * group, dtype=wide).sigmoid()
