@@ -23,7 +23,7 @@ RULES = {
     # Sizes
     r"vocab_size(_per_layer_input)?|\w+_(group_vocab|vocab_size)": VOCAB,
     r"hidden_size|d_model|n_embd|emb(edding)?_dim|(\w+_)?embedding_size": HIDDEN,
-    r"word_embed_proj_dim|lru_width": HIDDEN,
+    r"lru_width": HIDDEN,
     r"(num_hidden|num|n|(num_)?(en|de)coder)_layers|n_layer|num_blocks|depth": LAYERS,
     r"(swa_)?num_key_value_heads|num_kv_heads|kv_n_heads|linear_num_key_heads": KV_HEADS,
     r"(\w+_)?attention_heads|n_heads?|num_heads|linear_num_(value_)?heads": HEADS,
@@ -41,6 +41,7 @@ RULES = {
     # Attention
     r"(sliding|attention)_window(_size)?|window_size|attention_chunk_size": WINDOW,
     r"use_sliding_window|use_qk_norm|qk_layernorm|is_decoder": True,
+    r"local_attention": 2 * WINDOW,
     r"max_window_layers|no_rope_layer_interval": 2,
     r"attn_logit_softcapping|clip_qkv": 1.5,
     r"final_logit_softcapping|logits_soft_cap": 2.0,
@@ -74,6 +75,20 @@ _GEMMA4 = _SHARED_KV | {
     "attention_k_eq_v": True,
     "use_double_wide_mlp": True,
 }
+_ASSISTANT = {
+    "hidden_size_per_layer_input": 0,
+    "vocab_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "enable_moe_block": False,
+    "use_double_wide_mlp": False,
+}
+_SCALED_QUERIES = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": MAX_POSITIONS / 4,
+    "original_max_position_embeddings": 4,
+    "llama_4_scaling_beta": 0.5,
+}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
 _MAMBA_AND_ATTENTION = {"layers_block_type": [LINEAR, "hybrid"] * 2}
 
@@ -82,7 +97,7 @@ EXCEPTIONS = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {"rope_parameters": {SLIDING: _MROPE, FULL: None}},
     "dbrx": {"attn_config": {"kv_n_heads": KV_HEADS, "clip_qkv": 1.5, "rope_theta": 1e4}},
-    "dots3_note_text": {"per_layer_config": {1: {"kv_lora_rank": 32}, 3: {"kv_lora_rank": 32}}},
+    "dots3_note_text": {"head_dim": 24, "per_layer_config": {}},
     "falcon_h1": {
         "mlp_multipliers": [0.8, 1.3],
         "ssm_multipliers": [0.6, 0.8, 1.2, 1.4, 0.9],
@@ -91,6 +106,7 @@ EXCEPTIONS = {
     "gemma3n_text": _SHARED_KV | {"activation_sparsity_pattern": [0.5] * 2 + [0.0] * 4},
     "gemma4_text": _GEMMA4 | {"enable_moe_block": True},
     "gemma4_unified_text": _GEMMA4,
+    "gpt2": {"reorder_and_upcast_attn": True},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": [LINEAR, FULL] * 2, "position_embedding_type": "rope"},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -99,7 +115,10 @@ EXCEPTIONS = {
     "llama4_text": {"interleave_moe_layer_step": 2, "floor_scale": 4, "attn_scale": 0.5},
     "longcat_flash": {"num_layers": 2, "head_dim": 8, "qk_head_dim": None},
     "mamba2": {"num_heads": 2 * HIDDEN // HEAD_DIM},
+    "minimax_m3_vl_text": {"layer_types": [FULL, "minimax_m3_sparse"] * 2, "index_block_size": 2},
+    "ministral3": {"rope_parameters": _SCALED_QUERIES},
     "minimax": {"block_size": 8},
+    "opt": {"word_embed_proj_dim": HIDDEN // 2},
     "phi3": {"partial_rotary_factor": 0.5},
     "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_compress_ratio": 4},
     "reformer": {"axial_pos_embds_dim": [HIDDEN // 2] * 2, "attn_layers": ["local"] * 2},
@@ -112,45 +131,46 @@ EXCEPTIONS = {
 
 
 def causal_types():
+    """The name of the class for each `model_type` that `AutoModelForCausalLM` loads."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    return list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    return dict(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
 def tiny_config(model_type, **overrides):
     """For a multimodal wrapper, `overrides` are for its text model."""
     import transformers
 
-    return _shrink(transformers.AutoConfig.for_model(model_type), overrides)
+    if model_type.endswith("_assistant"):  # Its default text config fails its own checks.
+        text = tiny_config(model_type.replace("_assistant", "_text"), **_ASSISTANT)
+        return transformers.AutoConfig.for_model(model_type, text_config=text)
+    config = _shrink(transformers.AutoConfig.for_model(model_type), overrides)
+    if model_type == "gemma3n":  # Its own vision tower needs timm.
+        ids = {name: getattr(config.vision_config, name) for name in ("vocab_size", "vocab_offset")}
+        tower = _shrink(transformers.SiglipVisionConfig(), ids | {"rms_norm_eps": 1e-6})
+        vars(config)["vision_config"] = tower
+    return config
 
 
 def tiny(model_type, *, device=DEVICE, auto_class="AutoModelForCausalLM", **overrides):
     """The model in evaluation mode, with eager attention. The same call gives the same weights."""
     import transformers
 
-    config = tiny_config(model_type, **overrides)
-    if model_type == "gemma3n":  # Its own vision tower needs timm.
-        config.vision_config = _without_timm(config.vision_config)
-
-    def build():
-        auto = getattr(transformers, auto_class)
-        return auto.from_config(copy.deepcopy(config), attn_implementation="eager")
-
+    if model_type.startswith("musicgen"):  # The auto class hands its decoder the wrong config.
+        name = causal_types()[model_type]
+        default = getattr(transformers, name.replace("ForCausalLM", "DecoderConfig"))()
+        config, build = _shrink(default, overrides), getattr(transformers, name)._from_config
+    else:
+        config = tiny_config(model_type, **overrides)
+        build = getattr(transformers, auto_class).from_config
     with torch.device("meta"):
-        size = sum(x.numel() for x in build().parameters())
+        size = build(copy.deepcopy(config), attn_implementation="eager").num_parameters()
     assert size <= MAX_PARAMETERS, f"{model_type} has {size:,} parameters; add a rule for its sizes"
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        model = build()
+        model = build(config, attn_implementation="eager")
         _randomize(model)
     return model.to(device).eval()
-
-
-def _without_timm(vision):
-    import transformers
-
-    names = ("vocab_size", "vocab_offset", "rms_norm_eps")
-    return _shrink(transformers.SiglipVisionConfig(), {x: getattr(vision, x) for x in names})
 
 
 def _shrink(default, overrides):
