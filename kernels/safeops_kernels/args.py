@@ -119,19 +119,22 @@ class Unconvolved(NamedTuple):
 class Gates(NamedTuple):
     """For `log_decay = −exp(log_rate) · softplus(step + step_bias)`, and maybe for beta."""
 
-    step: Tensor  # [B, T, HV]
-    log_rate: Tensor  # [HV], like step_bias
-    step_bias: Tensor
+    step: Tensor  # [B, T, HV], or [B, T, HV, K] for each key channel
+    log_rate: Tensor  # [HV]
+    step_bias: Tensor  # [HV], or [HV, K]
     beta_logit: Tensor | None = None  # [B, T, HV], for `beta = beta_limit · sigmoid(beta_logit)`
     beta_limit: int = 1
+    floor: float | None = None  # for `floor · sigmoid(exp(log_rate) · (step + step_bias))` instead
 
 
 class GatedNorm(NamedTuple):
     """An RMS norm of each head's output, times `silu(gate)`."""
 
-    norm_weight: Tensor  # [V]
+    norm_weight: Tensor  # [V], or [HV, V]
     eps: float
     gate: Tensor | None = None  # [B, T, HV, V]
+    sigmoid: bool = False  # in place of silu
+    gate_first: bool = False  # the gate scales the norm's input, as in Mamba-2
 
 
 class DeltaLayerStep(NamedTuple):

@@ -21,11 +21,17 @@ from safeops.linear.api import check_call
 from safeops_kernels.args import ConvInputs, Unconvolved
 from safeops_kernels.delta.configs import GATES, wy_bytes
 
+TOKENS = "Tensor q, Tensor k, Tensor v, Tensor q_weight, Tensor k_weight, Tensor v_weight"
 _INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor q_weight, Tensor k_weight, Tensor v_weight, "
-    "Tensor log_decay, Tensor beta, SymInt key_dim, Tensor? cu_seqlens, Tensor? positions, "
-    "int wy_gates"
+    f"{TOKENS}, Tensor log_decay, Tensor beta, SymInt key_dim, Tensor? cu_seqlens, "
+    "Tensor? positions, int wy_gates"
 )
+
+
+class ConvBiases(NamedTuple):
+    q_bias: Tensor | None
+    k_bias: Tensor | None
+    v_bias: Tensor | None
 
 
 class Rule(NamedTuple):
@@ -43,10 +49,21 @@ def rule_inputs(qkv: list[Tensor], key_dim: int, value_heads: int) -> list[Tenso
     return [x.reshape(*x.shape[:2], x.shape[2] // n, n) for x, n in zip(qkv, sizes, strict=True)]
 
 
-def _convolutions(tokens: Unconvolved, rule: Rule) -> list[ConvInputs]:
-    cu_seqlens = rule.cu_seqlens if rule.positions is None else None
-    pairs = zip(tokens[:3], tokens[3:], strict=True)
-    return [ConvInputs(x, weight, None, True, cu_seqlens, rule.positions) for x, weight in pairs]
+def convolutions(
+    tokens: Unconvolved,
+    cu_seqlens: Tensor | None,
+    positions: Tensor | None = None,
+    biases: tuple[Tensor | None, ...] = (None, None, None),
+) -> list[ConvInputs]:
+    cu_seqlens = cu_seqlens if positions is None else None
+    parts = zip(tokens[:3], tokens[3:], biases, strict=True)
+    return [ConvInputs(x, weight, bias, True, cu_seqlens, positions) for x, weight, bias in parts]
+
+
+def keeps_dtype(tokens: Unconvolved) -> bool:
+    """Whether `linear_attention` would take q, k and v as they are."""
+    q, k, v = tokens[:3]
+    return q.dtype == k.dtype == v.dtype == (autocast_dtype(v.device) or v.dtype)
 
 
 def convolved_delta_rule(
@@ -61,24 +78,26 @@ def convolved_delta_rule(
 ) -> Tensor:
     """`linear_attention` with `qk_l2norm`, of q, k and v after `causal_conv1d` with SiLU."""
     rule, (q, k, v) = Rule(log_decay, beta, key_dim, cu_seqlens, positions), tokens[:3]
+    convs = convolutions(tokens, cu_seqlens, positions)
     if (
         torch.is_grad_enabled()
         and any(x.requires_grad for x in (*tokens, log_decay, beta))
-        and q.dtype == k.dtype == v.dtype == (autocast_dtype(v.device) or v.dtype)
+        and keeps_dtype(tokens)
         and on_kernels(backend, v, key_dim, v.shape[2] // beta.shape[2])
     ):
-        for inputs in _convolutions(tokens, rule):
+        for inputs in convs:
             check_inputs(inputs)
         check_call(_call([x.detach() for x in (q, k, v)], rule))
         return _forward(tokens, rule)[0]
-    qkv = [convolve(inputs, backend) for inputs in _convolutions(tokens, rule)]
+    qkv = [convolve(inputs, backend) for inputs in convs]
     options: dict[str, Any] = {"cu_seqlens": cu_seqlens, "qk_l2norm": True, "backend": backend}
     qkv = rule_inputs(qkv, key_dim, beta.shape[2])
     return linear_attention(*qkv, log_decay=log_decay, beta=beta, **options)[0]
 
 
 def _convolved_call(tokens: Unconvolved, rule: Rule) -> linear_ops.Call:
-    return _call([conv_ops.forward(x, "triton") for x in _convolutions(tokens, rule)], rule)
+    convs = convolutions(tokens, rule.cu_seqlens, rule.positions)
+    return _call([conv_ops.forward(inputs, "triton") for inputs in convs], rule)
 
 
 def _call(qkv: list[Tensor], rule: Rule) -> linear_ops.Call:
@@ -115,7 +134,7 @@ def _backward(
     )
     found = [
         conv_ops.backward(d_qkv.pop(0).flatten(2), inputs, "triton")
-        for inputs in _convolutions(tokens, rule)
+        for inputs in convolutions(tokens, rule.cu_seqlens, rule.positions)
     ]
     return *(x[0] for x in found), *(x[1] for x in found), d_log_decay, d_beta
 

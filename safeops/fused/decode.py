@@ -13,7 +13,6 @@ from safeops.cache.no_backward import detached, refuse_gradients
 from safeops.cache.ops import state_pool
 from safeops.fused.choice import check_shape, on_kernels
 from safeops.fused.gates import check_gates
-from safeops.fused.norm import check_norm
 from safeops_kernels.args import (
     DeltaLayerStep,
     GatedNorm,
@@ -72,13 +71,17 @@ def _detached(record: Any) -> Any:
 
 
 def step_layer(cache: StateCache, index: CacheIndex | Tensor, step: DeltaLayerStep) -> Tensor:
-    """`[batch, 1, value_heads, value_dim]`, for a call that `can_step`."""
+    """`[batch, 1, value_heads, value_dim]`, for a call that `can_step`.
+
+    The norm's gate comes last, and its weight is the same for every head.
+    """
     tokens, gates, norm = step
     sources = *tokens, *gates[:4], norm.norm_weight, norm.gate
     found, buffers = cache._step_buffers(index, tokens.v.shape[0])
     if torch.is_grad_enabled():
         tokens, gates, norm = _detached(tokens), _detached(gates), _detached(norm)
-    out = _step(Buffers(*buffers), found, tokens, gates, norm._replace(eps=constant(norm.eps)))
+    gates, norm = gates._replace(floor=constant(gates.floor)), norm._replace(eps=constant(norm.eps))
+    out = _step(Buffers(*buffers), found, tokens, gates, norm)
     return refuse_gradients(out, *sources)
 
 
@@ -93,7 +96,7 @@ def _new_result(buffers: Buffers, index: Index, tokens: Unconvolved, *rest: obje
     "Tensor(a6!) fault, Tensor positions, Tensor? rows, Tensor? stamps, Tensor q, Tensor k, "
     "Tensor v, Tensor q_weight, Tensor k_weight, Tensor v_weight, Tensor step, Tensor log_rate, "
     "Tensor step_bias, Tensor beta_logit, int beta_limit, Tensor norm_weight, float eps, "
-    "Tensor gate) -> Tensor",
+    "Tensor gate, float? floor=None, bool sigmoid=False) -> Tensor",
     fake=_new_result,
 )
 @planned
@@ -106,8 +109,10 @@ def _step(
     check_shape("key projection", tokens.k, *tokens.q.shape)
     for x, weight in zip(tokens[:3], tokens[3:], strict=True):
         check_shape("convolution weight", weight, x.shape[2], reach + 1)
-    check_gates(gates, *y.shape[:3])
-    check_norm(y, norm)
+    channels = buffers.states.shape[2:3] if gates.step.ndim == 4 else ()
+    check_gates(gates, *y.shape[:3], *channels)
+    check_shape("norm weight", norm.norm_weight, y.shape[3])
+    check_shape("output gate", norm.gate, *y.shape)
     pool = state_pool(len(buffers.states), buffers.fault)
     of_state = Progress(buffers.next_positions, buffers.last_stamps)
     of_history = Progress(buffers.history_positions, buffers.history_stamps)

@@ -6,30 +6,37 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from safeops._compat import constant
 from safeops._ops import define_op, no_second_derivative, save_records, saved_records
 from safeops._plans import planned
 from safeops.fused.choice import check_shape, on_kernels
 from safeops_kernels.args import Gates, state_dtype
 
-_GATES = "Tensor step, Tensor log_rate, Tensor step_bias, Tensor? beta_logit, int beta_limit"
+_GATES = (
+    "Tensor step, Tensor log_rate, Tensor step_bias, Tensor? beta_logit, int beta_limit, "
+    "float? floor=None"
+)
 
 
 def compute_gates(gates: Gates, backend: str) -> tuple[Tensor, Tensor | None]:
     """Both are in float32, or float64."""
-    step, log_rate, step_bias, logit, limit = gates
+    gates = gates._replace(floor=constant(gates.floor))
+    step, log_rate, step_bias, logit, limit, floor = gates
     if on_kernels(backend, step):
         log_decay, beta = _forward(gates)
         return log_decay, None if logit is None else beta
     wide = state_dtype(step)
-    log_decay = -log_rate.to(wide).exp() * softplus(step.to(wide) + step_bias.to(wide))
+    step, rate = step.to(wide) + step_bias.to(wide), log_rate.to(wide).exp()
+    rate = rate[:, None] if step.ndim == 4 else rate
+    log_decay = -rate * softplus(step) if floor is None else floor * (rate * step).sigmoid()
     return log_decay, None if logit is None else limit * logit.to(wide).sigmoid()
 
 
-def check_gates(gates: Gates, batch: int, length: int, heads: int) -> None:
-    check_shape("decay projection", gates.step, batch, length, heads)
+def check_gates(gates: Gates, batch: int, length: int, heads: int, *channels: int) -> None:
+    check_shape("decay projection", gates.step, batch, length, heads, *channels)
     check_shape("beta projection", gates.beta_logit, batch, length, heads)
     check_shape("decay rate", gates.log_rate, heads)
-    check_shape("decay bias", gates.step_bias, heads)
+    check_shape("decay bias", gates.step_bias, heads, *channels)
 
 
 def _new_gradients(d_log_decay: Tensor, d_beta: Tensor, gates: Gates) -> tuple[Tensor, ...]:
@@ -58,7 +65,7 @@ def _differentiate(ctx: Any, d_log_decay: Tensor, d_beta: Tensor) -> dict[str, T
 
 
 def _new_results(gates: Gates) -> tuple[Tensor, Tensor]:
-    shapes = gates.step.shape, (0,) if gates.beta_logit is None else gates.step.shape
+    shapes = gates.step.shape, (0,) if gates.beta_logit is None else gates.step.shape[:3]
     log_decay, beta = (gates.step.new_empty(shape, dtype=torch.float32) for shape in shapes)
     return log_decay, beta
 

@@ -8,14 +8,14 @@ import torch
 from safeops import CacheIndex, fused
 from safeops.fused import decode
 from safeops.nn import GatedDeltaNet
-from safeops_kernels.args import GatedNorm, Gates
+from safeops_kernels.args import GatedNorm, Gates, Unconvolved
 from tests.helpers import DEVICE, KERNEL_DTYPES, assert_near, needs_triton, randn, short_id, spy
 
 pytestmark = needs_triton
 every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
 
 
-def assert_matches(function, inputs):
+def assert_matches(function, inputs, dtype=None):
     """`function(backend, *inputs)` returns a list, which is compared with all its gradients."""
     found, seeds = [], None
     for backend, tensors in ("triton", inputs), ("torch", [x.double() for x in inputs]):
@@ -25,18 +25,23 @@ def assert_matches(function, inputs):
         cast = [seed.to(x.dtype) for seed, x in zip(seeds, results, strict=True)]
         found.append([*results, *torch.autograd.grad(results, leaves, cast)])
     for result, wanted in zip(*found, strict=True):
-        assert_near(result, wanted)
+        assert_near(result, wanted, dtype)
 
 
 @every_dtype
-@pytest.mark.parametrize("with_beta", [False, True])
-def test_gates(dtype, with_beta):
+@pytest.mark.parametrize(
+    ("shape", "with_beta", "floor"),
+    [((19,), False, None), ((19,), True, None), ((3, 40), True, None), ((67, 2), True, -5.0)],
+    ids=short_id,
+)
+def test_gates(dtype, shape, with_beta, floor):
     def gates(backend, *tensors):
-        log_decay, beta = fused.compute_gates(Gates(*tensors, beta_limit=2), backend)
+        log_decay, beta = fused.compute_gates(Gates(*tensors, beta_limit=2, floor=floor), backend)
         return [log_decay, beta] if with_beta else [log_decay]
 
-    step, logit = (3 * randn(2, 35, 19, 2, dtype=dtype)).unbind(3)
-    assert_matches(gates, [step, randn(19), randn(19, dtype=dtype), logit][: 3 + with_beta])
+    step, logit = (3 * randn(2, 35, *x, 2, dtype=dtype)[..., 0] for x in (shape, shape[:1]))
+    inputs = [step, randn(shape[0]), randn(*shape, dtype=dtype), logit]
+    assert_matches(gates, inputs[: 3 + with_beta])
 
 
 def test_each_decay_is_accurate_however_small():
@@ -54,6 +59,38 @@ def test_gated_norm(dtype, size, gated):
 
     x, gate = randn(2, 19, 3, 2 * size, dtype=dtype).chunk(2, 3)
     assert_matches(norm, [x, randn(size), gate][: 2 + gated])
+
+
+@pytest.mark.quick_cases("600-*-bfloat16")
+@every_dtype
+@pytest.mark.parametrize("option", ["sigmoid", "gate_first"])
+@pytest.mark.parametrize("size", [24, 600, 4096, 8200])
+def test_gated_norm_of_groups(dtype, size, option):
+    def norm(backend, x, weight, gate):
+        return [fused.gated_rms_norm(x, GatedNorm(weight, 1e-3, gate, **{option: True}), backend)]
+
+    x, gate = randn(2, 19, 2, 2 * size, dtype=dtype).chunk(2, 3)
+    assert fused.can_normalize(x, "triton")
+    assert_matches(norm, [x, randn(2, size), gate])
+
+
+@pytest.mark.quick_cases("24-True-float32")
+@every_dtype
+@pytest.mark.parametrize(("head_dim", "packed"), [(24, True), (64, False)])
+def test_convolved_ssd(dtype, head_dim, packed):
+    """Packed, it has no biases, and its last tokens are past the last offset."""
+    offsets = torch.tensor([0, 2, 2, 67], device=DEVICE) if packed else None
+
+    def ssd(backend, joined, weight, dt, log_decay, skip, bias=None):
+        tokens = Unconvolved(*joined.split(widths, 2), *weight.split(widths))
+        biases = fused.ConvBiases(*[None] * 3 if bias is None else bias.split(widths))
+        ssm = fused.SSM(dt, log_decay, skip, 16)
+        return [fused.convolved_ssd(tokens, biases, ssm, cu_seqlens=offsets, backend=backend)]
+
+    widths, batch = [32, 32, 4 * head_dim], 1 if packed else 2
+    joined, dt = randn(batch, 70, sum(widths), dtype=dtype), randn(batch, 70, 4).abs()
+    inputs = [joined, randn(sum(widths), 4), dt, -dt / 8, randn(4), randn(sum(widths))]
+    assert_matches(ssd, inputs[: 6 - packed], dtype)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -1,8 +1,9 @@
 """One decode step of a gated delta layer, from its projections to its gated norm.
 
     q, k, v = silu(conv(q, k, v))                    a = exp(−exp(log_rate) · softplus(step + bias))
-    u = β (v − a Sᵀ k)          S ← a S + k uᵀ          y = norm(scale · Sᵀ q) · silu(gate)
+    u = β (v − Sᵀ a k)          S ← a S + k uᵀ          y = norm(scale · Sᵀ q) · silu(gate)
 
+The decay a is one number, or one for each row of S. `Gates` and `GatedNorm` have the other options.
 The convolution is a kernel of its own. Value heads share q and k, so in one kernel a program would
 have to take them in turn, and its waits for their history would leave the memory idle.
 """
@@ -15,11 +16,12 @@ from torch import Tensor
 
 from safeops_kernels.args import DeltaLayerStep, StateRows
 from safeops_kernels.cache import configs
-from safeops_kernels.common.activations import inverse_rms, sigmoid, silu, softplus
+from safeops_kernels.common.activations import inverse_rms, sigmoid, silu
 from safeops_kernels.common.gate import split_decay
 from safeops_kernels.common.hardware import cdiv, next_power_of_2
 from safeops_kernels.common.l2norm import inverse_norm_of
 from safeops_kernels.common.launch import entry_point
+from safeops_kernels.common.log_decay import log_decay_of
 from safeops_kernels.common.primitives import VALID, masked_by_status, narrow, only_if
 
 
@@ -81,9 +83,11 @@ def qkv_conv_step(
 @triton.jit
 def gated_delta_step(
     qkv: tl.tensor, steps: Rows, log_rate: tl.tensor, step_bias: tl.tensor, logits: Rows,
-    limit: tl.float32, gates: Rows, norm_weight: tl.tensor, eps: tl.float32, scale: tl.float32,
+    limit: tl.float32, floor: tl.tensor,  # which may be None
+    gates: Rows, norm_weight: tl.tensor, eps: tl.float32, scale: tl.float32,
     states: tl.tensor, rows: StateRows, y: tl.tensor, H: tl.constexpr, HV: tl.constexpr,
     K: tl.constexpr, V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    BY_CHANNEL: tl.constexpr, SIGMOID: tl.constexpr,
 ) -> None:
     # fmt: on
     BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
@@ -93,8 +97,9 @@ def gated_delta_step(
     qkv += n * (2 * H * K + HV * V)
     q = tl.load(qkv + h // (HV // H) * K + i, i < K, 0.0).to(tl.float32)
     k = tl.load(qkv + (H + h // (HV // H)) * K + i, i < K, 0.0).to(tl.float32)
-    step = tl.load(steps.data + n * steps.stride + h).to(tl.float32)
-    step += tl.load(step_bias + h).to(tl.float32)
+    place = h * K + tl.minimum(i, K - 1)[:, None] if BY_CHANNEL else h
+    step = tl.load(steps.data + n * steps.stride + place).to(tl.float32)
+    step += tl.load(step_bias + place).to(tl.float32)
     rate, logit = tl.load(log_rate + h), tl.load(logits.data + n * logits.stride + h)
 
     outs, squares = (), 0.0
@@ -108,15 +113,15 @@ def gated_delta_step(
         gate = tl.load(gates.data + n * gates.stride + h * V + j, j < V, 0.0).to(tl.float32)
         weight = tl.load(norm_weight + j, j < V, 0.0).to(tl.float32)
 
-        kept, lost = split_decay(-tl.exp(rate.to(tl.float32)) * softplus(step))
+        kept, lost = split_decay(log_decay_of(step, tl.exp(rate.to(tl.float32)), floor))
         k_norm = inverse_norm_of(tl.sum(k * k))
-        held = (kept + lost) * k_norm * tl.sum(k[:, None] * S, 0)
+        held = k_norm * tl.sum((kept + lost) * k[:, None] * S, 0)
         u = limit * sigmoid(logit.to(tl.float32)) * k_norm * (v - held)
         S = S * kept + (S * lost + k[:, None] * u[None, :])
         tl.store(at, S, only_if(status == VALID, inside))
         out = scale * inverse_norm_of(tl.sum(q * q)) * tl.sum(q[:, None] * S, 0)
         out = narrow(out, y.dtype.element_ty).to(tl.float32)  # as a prefill rounds it
-        outs += (out * weight * silu(gate),)
+        outs += (out * weight * (sigmoid(gate) if SIGMOID else silu(gate)),)
         squares += tl.sum(out * out)
     for block in tl.static_range(BLOCKS):
         j, out = block * BLOCK_V + d, outs[block] * inverse_rms(squares, V, eps)
@@ -163,6 +168,7 @@ def launch_layer_step(
         step_bias=gates.step_bias.contiguous(),
         logits=_rows(gates.beta_logit),
         limit=float(gates.beta_limit),
+        floor=gates.floor,
         gates=_rows(norm.gate),
         norm_weight=norm.norm_weight.contiguous(),
         eps=norm.eps,
@@ -176,4 +182,6 @@ def launch_layer_step(
         V=V,
         BLOCK_K=block_k,
         BLOCK_V=min(configs.LAYER_STEP_TILE // block_k, max(16, next_power_of_2(V))),
+        BY_CHANNEL=gates.step.ndim == 4,
+        SIGMOID=norm.sigmoid,
     )

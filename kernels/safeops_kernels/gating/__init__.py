@@ -1,1 +1,1 @@
-"""What stands around a recurrence in a layer: its gates, and the gated norm of its output."""
+"""What stands around a recurrence in a layer: its gates, its skip and its output's gated norm."""

@@ -1,6 +1,10 @@
 """A recurrence's gates from their projections, in one pass each way.
 
-log_decay = −exp(log_rate) · softplus(step + step_bias)          beta = limit · sigmoid(logit)
+    log_decay = −exp(log_rate) · softplus(step + step_bias)
+          or floor · sigmoid(exp(log_rate) · (step + step_bias))
+    beta = limit · sigmoid(logit)
+
+Each head has K steps: one, or one for each key channel.
 """
 
 from typing import Any, NamedTuple
@@ -10,32 +14,40 @@ import triton.language as tl
 
 from safeops_kernels.common.activations import sigmoid, softplus
 from safeops_kernels.common.launch import entry_point
+from safeops_kernels.common.log_decay import log_decay_of
 from safeops_kernels.common.primitives import narrow, offsets
 
 
 class Tile(NamedTuple):
-    """Some tokens of contiguous [tokens, H] tensors."""
+    """Some tokens and columns of a contiguous [tokens, width] tensor."""
 
     at: Any
     inside: Any
-    h: Any
-    step: Any  # with its bias
-    rate: Any
+    column: Any
+
+
+@triton.jit
+def _find_tile(
+    tokens: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> Tile:
+    t = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = (t < tokens)[:, None] & (column < width)[None, :]
+    return Tile(offsets(t, width, column, 1), inside, column)
 
 
 # fmt: off
 @triton.jit
-def _load_tile(
-    tokens: tl.tensor, H: tl.tensor, steps: tl.tensor, log_rate: tl.tensor, step_bias: tl.tensor,
-    ROWS: tl.constexpr, BLOCK_H: tl.constexpr,
-) -> Tile:
+def _load_steps(
+    tile: Tile, steps: tl.tensor, log_rate: tl.tensor, step_bias: tl.tensor, H: tl.tensor,
+    K: tl.constexpr,
+) -> tl.tuple:
     # fmt: on
-    t = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    h = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
-    at, inside = offsets(t, H, h, 1), (t < tokens)[:, None] & (h < H)[None, :]
-    bias = tl.load(step_bias + h, h < H, 0.0).to(tl.float32)[None, :]
-    rate = tl.exp(tl.load(log_rate + h, h < H, 0.0).to(tl.float32))[None, :]
-    return Tile(at, inside, h, tl.load(steps + at, inside, 0.0).to(tl.float32) + bias, rate)
+    """The steps with their bias, and their rates."""
+    exists = tile.column < H * K
+    bias = tl.load(step_bias + tile.column, exists, 0.0).to(tl.float32)[None, :]
+    rate = tl.exp(tl.load(log_rate + tile.column // K, exists, 0.0).to(tl.float32))[None, :]
+    return tl.load(steps + tile.at, tile.inside, 0.0).to(tl.float32) + bias, rate
 
 
 # fmt: off
@@ -43,15 +55,19 @@ def _load_tile(
 @triton.jit(do_not_specialize=["tokens", "H"])
 def gates_fwd(
     tokens: tl.int64, H: tl.tensor, steps: tl.tensor, log_rate: tl.tensor, step_bias: tl.tensor,
-    logits: tl.tensor, limit: tl.float32,  # without logits there is no beta
-    log_decay: tl.tensor, beta: tl.tensor, ROWS: tl.constexpr, BLOCK_H: tl.constexpr,
+    floor: tl.tensor, logits: tl.tensor,  # Either may be None. Without logits there is no beta.
+    limit: tl.float32, log_decay: tl.tensor, beta: tl.tensor,
+    K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:
     # fmt: on
-    tile = _load_tile(tokens, H, steps, log_rate, step_bias, ROWS, BLOCK_H)
-    if logits is not None:
-        logit = tl.load(logits + tile.at, tile.inside, 0.0).to(tl.float32)
-        tl.store(beta + tile.at, limit * sigmoid(logit), tile.inside)
-    tl.store(log_decay + tile.at, -tile.rate * softplus(tile.step), tile.inside)
+    tile = _find_tile(tokens, H * K, ROWS, COLUMNS)
+    step, rate = _load_steps(tile, steps, log_rate, step_bias, H, K)
+    tl.store(log_decay + tile.at, log_decay_of(step, rate, floor), tile.inside)
+    if logits is not None:  # noqa: SIM102 (one is decided when compiling)
+        if tl.program_id(1) * COLUMNS < H:
+            heads = _find_tile(tokens, H, ROWS, COLUMNS)
+            logit = tl.load(logits + heads.at, heads.inside, 0.0).to(tl.float32)
+            tl.store(beta + heads.at, limit * sigmoid(logit), heads.inside)
 
 
 # fmt: off
@@ -59,21 +75,28 @@ def gates_fwd(
 @triton.jit(do_not_specialize=["tokens", "H"])
 def gates_bwd(
     tokens: tl.int64, H: tl.tensor, steps: tl.tensor, log_rate: tl.tensor, step_bias: tl.tensor,
-    logits: tl.tensor, limit: tl.float32, d_log_decay: tl.tensor, d_beta: tl.tensor,
-    d_steps: tl.tensor, d_logits: tl.tensor,
-    partials: tl.tensor,  # [programs, 2, H], for log_rate and step_bias
-    ROWS: tl.constexpr, BLOCK_H: tl.constexpr,
+    floor: tl.tensor, logits: tl.tensor, limit: tl.float32, d_log_decay: tl.tensor,
+    d_beta: tl.tensor, d_steps: tl.tensor, d_logits: tl.tensor,
+    rate_partials: tl.tensor, bias_partials: tl.tensor,  # [programs, K, H] and [programs, H, K]
+    K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:
     # fmt: on
-    tile = _load_tile(tokens, H, steps, log_rate, step_bias, ROWS, BLOCK_H)
-    scaled = tl.load(d_log_decay + tile.at, tile.inside, 0.0) * -tile.rate
-    if logits is not None:
-        logit = tl.load(logits + tile.at, tile.inside, 0.0).to(tl.float32)
-        d_logit = tl.load(d_beta + tile.at, tile.inside, 0.0) * limit
-        d_logit *= sigmoid(logit) * sigmoid(-logit)
-        tl.store(d_logits + tile.at, narrow(d_logit, d_logits.dtype.element_ty), tile.inside)
-    d_step = scaled * sigmoid(tile.step)
+    tile = _find_tile(tokens, H * K, ROWS, COLUMNS)
+    step, rate = _load_steps(tile, steps, log_rate, step_bias, H, K)
+    scaled = tl.load(d_log_decay + tile.at, tile.inside, 0.0) * rate
+    if floor is None:
+        d_step, d_log_rate = -scaled * sigmoid(step), -scaled * softplus(step)
+    else:
+        d_step = scaled * floor * sigmoid(rate * step) * sigmoid(-rate * step)
+        d_log_rate = d_step * step
     tl.store(d_steps + tile.at, narrow(d_step, d_steps.dtype.element_ty), tile.inside)
-    partials += tl.program_id(0).to(tl.int64) * 2 * H + tile.h
-    tl.store(partials, tl.sum(scaled * softplus(tile.step), 0), tile.h < H)
-    tl.store(partials + H, tl.sum(d_step, 0), tile.h < H)
+    first, c = tl.program_id(0).to(tl.int64) * H * K, tile.column
+    tl.store(rate_partials + first + c % K * H + c // K, tl.sum(d_log_rate, 0), c < H * K)
+    tl.store(bias_partials + first + c, tl.sum(d_step, 0), c < H * K)
+    if logits is not None:  # noqa: SIM102
+        if tl.program_id(1) * COLUMNS < H:
+            heads = _find_tile(tokens, H, ROWS, COLUMNS)
+            logit = tl.load(logits + heads.at, heads.inside, 0.0).to(tl.float32)
+            d_logit = tl.load(d_beta + heads.at, heads.inside, 0.0) * limit
+            d_logit *= sigmoid(logit) * sigmoid(-logit)
+            tl.store(d_logits + heads.at, narrow(d_logit, d_logits.dtype.element_ty), heads.inside)

@@ -16,6 +16,9 @@ KERNELS = {
     "gates_bwd",
     "gated_rms_norm_fwd",
     "gated_rms_norm_bwd",
+    "ssd_values",
+    "ssd_add_skip",
+    "ssd_bwd",
     "qkv_conv_step",
     "gated_delta_step",
 }
@@ -32,15 +35,23 @@ def launch_all(capability):
         conv.forward(inputs, x)
         conv.backward(inputs, x, args.ConvGradients(x, weight, bias))
 
-    gates, wide = (
-        args.Gates(empty(2, 1, 2), empty(2), empty(2), empty(2, 1, 2)),
-        torch.empty(2, 1, 2),
-    )
-    gating.gates_forward(gates, (wide, wide))
-    gating.gates_backward(gates, wide, wide, gates)
-    for size in 128, 256:
+    x, dt = empty(2, 1, 2, 64), torch.empty(2, 1, 2)
+    gating.ssd_values(x, dt, x)
+    gating.ssd_add_skip(x, empty(2), x)
+    gating.ssd_backward(x, dt, empty(2), x, x, dt, empty(2))
+    for size in 4096, 16384:
         out = empty(2, 1, 2, size)
-        norm = args.GatedNorm(empty(size), 1e-6, out)
+        norm = args.GatedNorm(empty(2, size), 1e-6, out, gate_first=True)
+        gating.norm_forward(out, norm, out)
+        gating.norm_backward(out, norm, out, out, norm)
+
+    for size, channels, floor in (128, (), None), (128, (128,), None), (256, (256,), -5.0):
+        step, logit = empty(2, 1, 2, *channels), empty(2, 1, 2)
+        gates = args.Gates(step, empty(2), empty(2, *channels), logit, floor=floor)
+        gating.gates_forward(gates, (step.float(), dt))
+        gating.gates_backward(gates, step.float(), dt, gates)
+        out = empty(2, 1, 2, size)
+        norm = args.GatedNorm(empty(size), 1e-6, out, sigmoid=bool(channels))
         gating.norm_forward(out, norm, out)
         gating.norm_backward(out, norm, out, out, norm)
 
