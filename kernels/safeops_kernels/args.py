@@ -1,7 +1,7 @@
 """The named records that cross from safeops into a back end, whether Triton's or PyTorch's.
 
 Shapes use B for the batch, T for time, N for sequences, H for query and key heads, HV for value
-heads, K and V for head sizes, and D for a KV cache's head size. Token tensors may have any strides.
+heads, K and V for head sizes, and D for the size of a KV cache's keys. Tokens may have any strides.
 """
 
 from collections.abc import Callable, Iterable
@@ -188,14 +188,33 @@ class Pool(NamedTuple):
 
 
 class KVBuffers(NamedTuple):
-    keys: Tensor  # [rows or pages, slots, H, D], like values
-    values: Tensor
-    fault: Tensor  # this and the last three fields are as in `Pool`
+    keys: Tensor  # [rows or pages, slots, H, D]
+    fault: Tensor  # this, held, window and ledger are as in `Pool`
+    values: Tensor | None = None  # [rows or pages, slots, H, V], or None in a latent cache
     key_scales: Tensor | None = None  # [rows or pages, slots, H], for fp8, like value_scales
     value_scales: Tensor | None = None
     held: Tensor | None = None
     window: int | None = None
     ledger: Tensor | None = None
+    latent_dim: int = 0  # In a latent cache, a value is so many of its key's first entries.
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim if self.values is None else self.values.shape[3]
+
+    @property
+    def width(self) -> int:
+        """The numbers that are stored for each head of a token."""
+        return self.keys.shape[3] + (0 if self.values is None else self.values.shape[3])
+
+    @property
+    def stored(self) -> list[tuple[Tensor, Tensor | None]]:
+        """The keys and any values, each with its scales."""
+        keys = self.keys, self.key_scales
+        return [keys] if self.values is None else [keys, (self.values, self.value_scales)]
+
+    def result_shape(self, q: Tensor) -> tuple[int, ...]:
+        return *q.shape[:3], self.value_dim
 
     @property
     def pool(self) -> Pool:
@@ -204,8 +223,12 @@ class KVBuffers(NamedTuple):
 
 
 class NewKV(NamedTuple):
-    k: Tensor  # [B, T, H, D], like v
-    v: Tensor
+    k: Tensor  # [B, T, H, D]
+    v: Tensor | None = None  # [B, T, H, V], or None for a latent cache
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.k] if self.v is None else [self.k, self.v]
 
 
 class Query(NamedTuple):

@@ -7,6 +7,7 @@ import torch
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_SIZE = 256
+MAX_KEY_SIZE, MAX_VALUE_SIZE = 576, 512  # in a KV cache
 MAX_TOKENS = 2**30  # per sequence: the kernels count them in 32 bits
 MAX_CONV_SIZE = 32  # each tap is unrolled
 MAX_MARKER_IDS = 256  # each id is one unrolled comparison
@@ -43,6 +44,18 @@ def attention_obstacle(dtype: torch.dtype, length: int, *head_sizes: int) -> str
     if max(head_sizes) > MAX_HEAD_SIZE:
         return f"the kernels take head sizes up to {MAX_HEAD_SIZE}, got {max(head_sizes)}"
     return _dtype_obstacle(dtype)
+
+
+def kv_obstacle(keys: torch.Tensor, value_dim: int, dtype: torch.dtype, length: int) -> str | None:
+    """For a cache with this buffer of keys, and queries of this dtype."""
+    if (head_dim := keys.shape[3]) > MAX_KEY_SIZE or value_dim > MAX_VALUE_SIZE:
+        return (
+            f"the kernels take head sizes up to {MAX_KEY_SIZE} for keys and {MAX_VALUE_SIZE} for "
+            f"values, got {head_dim} and {value_dim}"
+        )
+    if keys.dtype == torch.float8_e4m3fn and (obstacle := fp8_obstacle(keys.device)):
+        return obstacle
+    return attention_obstacle(dtype, length, 1)
 
 
 def group_obstacle(length: int, group: int) -> str | None:

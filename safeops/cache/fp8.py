@@ -25,22 +25,17 @@ def dequantise(x: Tensor, scales: Tensor) -> Tensor:
 
 def encode(buffers: KVBuffers, new: NewKV) -> list[tuple[Tensor, Tensor]]:
     """Each buffer, with what it gets for these tokens."""
-    if buffers.key_scales is None or buffers.value_scales is None:
-        return [(buffers.keys, new.k), (buffers.values, new.v)]
-    (k, k_scales), (v, v_scales) = _quantise(new.k), _quantise(new.v)
+    pairs: list[tuple[Tensor, Tensor]] = []
+    for (data, scales), x in zip(buffers.stored, new.tensors, strict=True):
+        pairs += (
+            [(data, x)] if scales is None else zip((raw(data), scales), _quantise(x), strict=True)
+        )
+    return pairs
+
+
+def decode(buffers: KVBuffers, slots: tuple[Tensor | slice, Tensor | slice]) -> list[Tensor]:
+    """The keys and any values at `slots`, which indexes a buffer's first two axes."""
     return [
-        (raw(buffers.keys), k),
-        (raw(buffers.values), v),
-        (buffers.key_scales, k_scales),
-        (buffers.value_scales, v_scales),
+        data[slots] if scales is None else dequantise(raw(data)[slots], scales[slots])
+        for data, scales in buffers.stored
     ]
-
-
-def decode(
-    buffers: KVBuffers, slots: tuple[Tensor | slice, Tensor | slice]
-) -> tuple[Tensor, Tensor]:
-    """The keys and values at `slots`, which indexes a buffer's first two axes."""
-    if buffers.key_scales is None or buffers.value_scales is None:
-        return buffers.keys[slots], buffers.values[slots]
-    k = dequantise(raw(buffers.keys)[slots], buffers.key_scales[slots])
-    return k, dequantise(raw(buffers.values)[slots], buffers.value_scales[slots])

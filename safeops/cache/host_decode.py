@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
+from safeops.cache.sdpa import fused_sdpa
 from safeops.cache.validate_host import Integers
 from safeops_kernels.args import Index, KVBuffers, NewKV, Query
 from safeops_kernels.cache.formats import FILLED, LINK, STAMPS, VERSION, WRITES
@@ -78,7 +78,7 @@ def write(buffers: KVBuffers, batch: Batch, new: NewKV) -> None:
     (num_pages, page_size, _, _), ledger = buffers.keys.shape, buffers.ledger.numpy()
     members, (columns, slots) = np.arange(len(batch.table)), np.divmod(batch.positions, page_size)
     pages, entries = batch.table[members, columns], torch.from_numpy(batch.entries)
-    for buffer, x in (buffers.keys, new.k), (buffers.values, new.v):
+    for (buffer, _), x in zip(buffers.stored, new.tensors, strict=True):
         buffer[torch.from_numpy(pages), torch.from_numpy(slots)] = x[entries, 0]
     ledger[pages, FILLED] = slots + 1
     ledger[pages, WRITES] += 1
@@ -93,8 +93,8 @@ def attend(
 ) -> Tensor:
     """The buffers must hold each page's heads one after another. `room` lends memory."""
     q, (_, page_size, heads, head_dim) = query.q, buffers.keys.shape
-    out, lengths = q.new_zeros(q.shape), batch.positions + 1 - batch.oldest
-    for group in _groups(lengths, GROUP_BYTES // (2 * heads * head_dim * q.itemsize)):
+    out, lengths = q.new_zeros(buffers.result_shape(q)), batch.positions + 1 - batch.oldest
+    for group in _groups(lengths, GROUP_BYTES // (heads * buffers.width * q.itemsize)):
         # A shorter sequence repeats its last slot. Any other slot might hold NaN.
         seen = batch.oldest[group, None] + np.arange(lengths[group[0]])
         mask = seen <= batch.positions[group, None]
@@ -103,16 +103,17 @@ def attend(
         vectors = torch.from_numpy(
             (starts[:, None] + page_size * np.arange(heads)[:, None]).ravel()
         )
-        size = len(vectors) * head_dim
-        gathered = room(q, 2 * size)[: 2 * size].view(2, -1, head_dim)
-        for buffer, target in zip((buffers.keys, buffers.values), gathered, strict=True):
-            torch.index_select(buffer.transpose(1, 2).view(-1, head_dim), 0, vectors, out=target)
-        k, v = gathered.view(2, len(group), heads, -1, head_dim)
+        free, gathered = room(q, len(vectors) * buffers.width), []
+        for buffer, _ in buffers.stored:
+            size = len(vectors) * (dim := buffer.shape[3])
+            target, free = free[:size].view(-1, dim), free[size:]
+            torch.index_select(buffer.transpose(1, 2).view(-1, dim), 0, vectors, out=target)
+            gathered.append(target.view(len(group), heads, -1, dim))
         entries = torch.from_numpy(batch.entries[group])
         grouped = q[entries].reshape(len(group), heads, -1, head_dim)  # GQA, as in sdpa.py
         visible = None if mask.all() else torch.from_numpy(mask)[:, None, None]
-        result = scaled_dot_product_attention(grouped, k, v, visible, scale=query.softmax_scale)
-        out[entries] = result.reshape(len(group), *q.shape[1:])
+        result = fused_sdpa(grouped, gathered[0], gathered[-1], visible, scale=query.softmax_scale)
+        out[entries] = result[..., : buffers.value_dim].reshape(len(group), *out.shape[1:])
     return out
 
 

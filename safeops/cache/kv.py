@@ -23,6 +23,7 @@ from safeops._plans import planned
 from safeops.cache import ops
 from safeops.cache.errors import raise_recorded
 from safeops.cache.index import CacheIndex, RowIds, as_row_pairs, by_rows, unpack_index
+from safeops.cache.kv_ops import KV_OPS, LATENT_OPS, KVOps
 from safeops.cache.no_backward import detached, refuse_gradients
 from safeops_kernels.args import Index, KVBuffers, NewKV, Query
 from safeops_kernels.cache.formats import FILLED, FP8, RING_POSITIONS, STAMPS
@@ -49,23 +50,28 @@ class KVCache(ModuleWithPrivateState):
     torch.Size([2, 3, 4, 8])
 
     Args:
+        value_dim: The size of a value. By default it is `head_dim`, that of a key.
+        latent: A value is the first `value_dim` entries of its key, as in DeepSeek's latent
+            attention. Only keys are stored, and each call's v is None.
         window: A query sees only this many positions, its own included.
         ring: Keep position p in slot `p % max_length`, so that positions have no bound. It needs a
             window, and a call of T tokens needs `max_length >= window + T - 1`.
         dtype: Of the buffers. `torch.float8_e4m3fn` takes q, k and v in any float dtype.
 
     Attributes:
-        keys, values: `[rows or pages, slots, num_kv_heads, head_dim]`, not always contiguous.
+        keys: `[rows or pages, slots, num_kv_heads, head_dim]`, not always contiguous.
+        values: The same with `value_dim`, or in a latent cache None.
         key_scales, value_scales: In fp8, the float32 factor of each of their vectors. Else None.
     """
 
     keys: Tensor
-    values: Tensor
+    values: Tensor | None
     key_scales: Tensor | None
     value_scales: Tensor | None
     _held: Tensor | None  # in a ring: 1 + each slot's position, or 0
     _ledger: Tensor  # what each row or page holds, and whose it is
     _fault: Tensor  # the last bad index met on the GPU, or 0
+    _latent_dim = 0  # a latent cache's value_dim
     is_paged = False
 
     def __init__(
@@ -75,6 +81,8 @@ class KVCache(ModuleWithPrivateState):
         num_kv_heads: int,
         head_dim: int,
         *,
+        value_dim: int | None = None,
+        latent: bool = False,
         window: int | None = None,
         ring: bool = False,
         dtype: torch.dtype | None = None,
@@ -86,6 +94,14 @@ class KVCache(ModuleWithPrivateState):
         check_size("max_length", max_length, most=MAX_TOKENS)
         check_size("num_kv_heads", num_kv_heads)
         check_size("head_dim", head_dim)
+        check_flag("latent", latent)
+        value_dim = head_dim if value_dim is None else value_dim
+        check_size("value_dim", value_dim)
+        if latent and value_dim > head_dim:
+            raise ValueError(
+                f"With latent=True a value is part of its key, so value_dim must be at most "
+                f"head_dim={head_dim}, got {value_dim}."
+            )
         if window is not None:
             check_size("window", window, most=MAX_TOKENS)
         check_flag("ring", ring)
@@ -97,6 +113,7 @@ class KVCache(ModuleWithPrivateState):
             raise TypeError(f"dtype must be one of {[*FLOAT_DTYPES, FP8]}, got {dtype!r}.")
         check_backend(backend)
         self.window, self.backend = None if window is None else int(window), backend
+        self._latent_dim = int(value_dim) if latent else 0
 
         def zeros(*shape: int, dtype: torch.dtype | None, by_head: bool = False) -> Tensor:
             """`by_head` puts each head's slots side by side in memory."""
@@ -104,17 +121,16 @@ class KVCache(ModuleWithPrivateState):
             return torch.empty_permuted(shape, list(order), dtype=dtype, device=device).zero_()
 
         by_head = torch.empty(0, device=device).is_cpu  # where SDPA reads that layout faster
-        shape, fp8 = (batch_size, max_length, num_kv_heads, head_dim), dtype == FP8
+        shape, fp8 = (batch_size, max_length, num_kv_heads), dtype == FP8
         # Keys and values stay apart: inductor copies a tensor that is written through a view.
         # Made in inference mode, they couldn't be written outside it.
         with torch.inference_mode(False):
             buffers: dict[str, Tensor | None] = {
-                name: zeros(*shape, dtype=dtype, by_head=by_head) for name in ("keys", "values")
+                name: zeros(*shape, size, dtype=dtype, by_head=by_head) if size else None
+                for name, size in (("keys", head_dim), ("values", 0 if latent else value_dim))
             }
-            for name in ("key_scales", "value_scales"):
-                buffers[name] = (
-                    zeros(*shape[:3], dtype=torch.float32, by_head=True) if fp8 else None
-                )
+            for name, scaled in ("key_scales", fp8), ("value_scales", fp8 and not latent):
+                buffers[name] = zeros(*shape, dtype=torch.float32, by_head=True) if scaled else None
             buffers["_held"] = zeros(*shape[:2], dtype=torch.int64) if ring else None
             buffers["_ledger"] = zeros(batch_size, STAMPS + max_length, dtype=torch.int64)
             buffers["_fault"] = zeros(1, dtype=torch.int64)
@@ -130,6 +146,8 @@ class KVCache(ModuleWithPrivateState):
         num_kv_heads: int,
         head_dim: int,
         *,
+        value_dim: int | None = None,
+        latent: bool = False,
         window: int | None = None,
         dtype: torch.dtype | None = None,
         device: Device = None,
@@ -139,6 +157,7 @@ class KVCache(ModuleWithPrivateState):
         check_size("num_pages", num_pages)
         check_size("page_size", page_size, most=MAX_TOKENS)
         options: dict[str, Any] = {"window": window, "dtype": dtype, "device": device}
+        options |= {"value_dim": value_dim, "latent": latent}
         cache = cls(num_pages, page_size, num_kv_heads, head_dim, backend=backend, **options)
         cache.is_paged = True
         return cache
@@ -147,11 +166,23 @@ class KVCache(ModuleWithPrivateState):
     def ring(self) -> bool:
         return self._held is not None
 
+    @property
+    def latent(self) -> bool:
+        return self._latent_dim > 0
+
+    @property
+    def value_dim(self) -> int:
+        return self._latent_dim if self.values is None else self.values.shape[3]
+
+    @property
+    def _ops(self) -> KVOps:
+        return LATENT_OPS if self._latent_dim else KV_OPS
+
     def forward(
         self,
         q: Tensor,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         index: CacheIndex | Tensor,
         *,
         scale: float | None = None,
@@ -161,11 +192,11 @@ class KVCache(ModuleWithPrivateState):
         """`write`, then `attend`."""
         return self._attend(Query(q, scale, softcap, sinks), NewKV(k, v), index)
 
-    def write(self, k: Tensor, v: Tensor, index: CacheIndex | Tensor) -> None:
-        """Store k and v, both `[batch, time, num_kv_heads, head_dim]`. Padding is skipped."""
+    def write(self, k: Tensor, v: Tensor | None, index: CacheIndex | Tensor) -> None:
+        """Store k and v, `[batch, time, num_kv_heads, head_dim or value_dim]`, but no padding."""
         buffers = self._kv_buffers()
         new = _prepare_new(buffers, NewKV(k, v))
-        ops.kv_write(buffers, self._index(buffers, index, k), new, self.backend)
+        self._ops.write(buffers, self._index(buffers, index, k), new, self.backend)
 
     def attend(
         self,
@@ -185,7 +216,7 @@ class KVCache(ModuleWithPrivateState):
             sinks: `[heads]`, one more score in each head's softmax, whose value is zero.
 
         Returns:
-            A tensor like q, with zeros for padding.
+            `[batch, time, heads, value_dim]` in q's dtype, with zeros for padding.
         """
         return self._attend(Query(q, scale, softcap, sinks), None, index)
 
@@ -194,7 +225,7 @@ class KVCache(ModuleWithPrivateState):
         buffers, q = self._kv_buffers(), given.q
         query = _prepare_query(buffers, given)
         if new is None:
-            out = ops.kv_attend(buffers, self._index(buffers, index, q), query, self.backend)
+            out = self._ops.attend(buffers, self._index(buffers, index, q), query, self.backend)
         else:
             prepared = _prepare_new(buffers, new)
             if q.shape[:2] != new.k.shape[:2]:
@@ -203,7 +234,7 @@ class KVCache(ModuleWithPrivateState):
                     f"got {list(q.shape)}."
                 )
             found = self._index(buffers, index, q)
-            out = ops.kv_write_attend(buffers, found, prepared, query, self.backend)
+            out = self._ops.write_attend(buffers, found, query, prepared, self.backend)
         out = out if query.q is q else out.to(q.dtype)
         return refuse_gradients(out, q, given.sinks, *new or ())
 
@@ -218,14 +249,16 @@ class KVCache(ModuleWithPrivateState):
         source, target = as_row_pairs(source, target, buffers.keys.device)
         if length is not None:
             check_size("length", length, least=0)
-        ops.kv_copy_rows(buffers, source, target, length)
+        self._ops.copy_rows(buffers, source, target, length)
 
     def check(self) -> None:
         """Raise IndexError if the GPU has met a bad index since the last check. Syncs."""
         raise_recorded(self._kv_buffers().pool, self.is_paged)
 
     def extra_repr(self) -> str:
-        options = [f"window={self.window}"] * (self.window is not None)
+        options = [f"value_dim={self.value_dim}"] * (self.value_dim != self.keys.shape[3])
+        options += ["latent=True"] * self.latent
+        options += [f"window={self.window}"] * (self.window is not None)
         options += ["ring=True"] * self.ring + ["paged"] * self.is_paged
         return ", ".join([*map(str, self.keys.shape), *options, f"dtype={self.keys.dtype}"])
 
@@ -235,7 +268,7 @@ class KVCache(ModuleWithPrivateState):
             self._add_exact_buffer("_ledger", lambda: full_ledger(self.keys, ring=self.ring))
 
     def _plan_parts(self) -> tuple[object, ...]:
-        return *_by_name(self._buffers), self.window, self.is_paged, self.backend
+        return *_by_name(self._buffers), self._latent_dim, self.window, self.is_paged, self.backend
 
     def _kv_buffers(self) -> KVBuffers:
         found = self._state_buffers()
@@ -248,6 +281,7 @@ class KVCache(ModuleWithPrivateState):
             held=found["_held"],
             window=self.window,
             ledger=found["_ledger"],
+            latent_dim=self._latent_dim,
         )
         if buffers.key_scales is None and buffers.keys.dtype not in FLOAT_DTYPES:
             raise TypeError(
@@ -328,15 +362,27 @@ def _prepare(name: str, x: Tensor, keys: Tensor) -> Tensor:
 
 
 def _prepare_new(buffers: KVBuffers, new: NewKV) -> NewKV:
-    k, v = _prepare("k", new.k, buffers.keys), _prepare("v", new.v, buffers.keys)
-    _, _, kv_heads, head_dim = buffers.keys.shape
+    k, (_, _, kv_heads, head_dim) = _prepare("k", new.k, buffers.keys), buffers.keys.shape
     if len(shape := k.shape) != 4 or shape[2] != kv_heads or shape[3] != head_dim:
         raise ValueError(
             f"k must be [batch, time, num_kv_heads={kv_heads}, head_dim={head_dim}], got "
             f"{list(k.shape)}. For [batch, heads, time, dim] pass k.transpose(1, 2)."
         )
-    if v.shape != shape:
-        raise ValueError(f"v must be {list(k.shape)} like k, got {list(v.shape)}.")
+    if buffers.values is None:
+        if new.v is not None:
+            raise ValueError(
+                "v must be None for a latent cache, whose values are k[..., :value_dim]. "
+                "For values of their own, make the cache without latent=True."
+            )
+        return NewKV(k)
+    if new.v is None:
+        raise TypeError("v must be a tensor, got None. Only a cache with latent=True takes None.")
+    v, expected = _prepare("v", new.v, buffers.keys), (*shape[:3], buffers.values.shape[3])
+    if v.shape != expected:
+        raise ValueError(
+            f"v must be {list(expected)}, like k but with the cache's value_dim, got "
+            f"{list(v.shape)}."
+        )
     return NewKV(k, v)
 
 

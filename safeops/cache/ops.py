@@ -1,4 +1,4 @@
-"""The caches' ops. Each takes the whole buffers and indexes them inside, so nothing is copied."""
+"""The ops of StateCache and `screen_index`. Each takes whole buffers, so nothing is copied."""
 
 from typing import NamedTuple
 
@@ -6,106 +6,23 @@ import torch
 from torch import Tensor
 
 from safeops._ops import define_op
-from safeops._plans import holds, planned
-from safeops.cache import backends, fp8, torch_host, validate_host
+from safeops._plans import planned
+from safeops.cache import backends, torch_host, validate_host
 from safeops.cache.backends import CacheBackend, is_triton, select_backend
 from safeops.cache.errors import bad_index
 from safeops.linear import torch_chunk
 from safeops.linear.ops import triton_backend
 from safeops_kernels.args import (
     Index,
-    KVBuffers,
     LinearInputs,
     LinearOutputs,
-    NewKV,
     Pool,
     Progress,
-    Query,
     StateStep,
 )
-from safeops_kernels.cache.formats import FILLED, STAMPS, WRITES, Fault
+from safeops_kernels.cache.formats import STAMPS, Fault
 from safeops_kernels.common.launch import is_aligned
-from safeops_kernels.limits import MAX_TOKENS, attention_obstacle, fp8_obstacle, group_obstacle
-
-# KVCache
-
-
-def _kv_backend(
-    buffers: KVBuffers, index: Index, x: Tensor, backend: str, *, read_only: bool = False
-) -> CacheBackend:
-    """For a call whose queries, or else keys, are x."""
-    if backend != "triton" and backends.raises_at_once(x.device):
-        return torch_host
-    (_, length, heads, head_dim), device, pool = x.shape, x.device, buffers.pool
-    obstacle = attention_obstacle(x.dtype, pool.capacity(index), head_dim)
-    obstacle = obstacle or group_obstacle(length, heads // buffers.keys.shape[2])
-    if buffers.key_scales is not None:
-        obstacle = obstacle or fp8_obstacle(device)
-    chosen = select_backend(backend, device, obstacle)
-    if backends.raises_at_once(device):  # in Triton's interpreter
-        validate_host.validate(pool, index, read_only=read_only)
-    return chosen
-
-
-def _are_apart(keys: Tensor, values: Tensor, k: Tensor, v: Tensor) -> bool:
-    own = keys.untyped_storage().data_ptr(), values.untyped_storage().data_ptr()
-    return k.untyped_storage().data_ptr() not in own and v.untyped_storage().data_ptr() not in own
-
-
-def _unaliased(buffers: KVBuffers, new: NewKV) -> NewKV:
-    """A view of the cache, as when rows are reordered, must be read before any is written."""
-    if holds(_are_apart, buffers.keys, buffers.values, new.k, new.v):
-        return new
-    return NewKV(new.k.clone(), new.v.clone())
-
-
-@define_op(
-    "kv_write(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor k, Tensor v, "
-    "Tensor positions, Tensor? rows, str backend, Tensor? page_table=None, "
-    "Tensor? cu_seqlens=None, Tensor(a10!)? key_scales=None, Tensor(a11!)? value_scales=None, "
-    "Tensor(a12!)? held=None, SymInt? window=None, Tensor(a14!)? ledger=None, "
-    "Tensor? stamps=None) -> ()",
-    fake=lambda *_: None,
-)
-@planned
-def kv_write(buffers: KVBuffers, index: Index, new: NewKV, backend: str) -> None:
-    chosen = _kv_backend(buffers, index, new.k, backend)
-    if new.k.numel() > 0:
-        chosen.append(buffers, index, _unaliased(buffers, new))
-
-
-@define_op(
-    "kv_attend(Tensor keys, Tensor values, Tensor(a2!) fault, Tensor q, Tensor positions, "
-    "Tensor? rows, float? scale, str backend, Tensor? page_table=None, Tensor? cu_seqlens=None, "
-    "Tensor? key_scales=None, Tensor? value_scales=None, Tensor? held=None, SymInt? window=None, "
-    "float? softcap=None, Tensor? sinks=None, Tensor? ledger=None, Tensor? stamps=None) -> Tensor",
-    fake=lambda buffers, index, query, backend: query.q.new_empty(query.q.shape),
-)
-@planned
-def kv_attend(buffers: KVBuffers, index: Index, query: Query, backend: str) -> Tensor:
-    chosen = _kv_backend(buffers, index, query.q, backend, read_only=True)
-    if query.q.numel() == 0:
-        return query.q.new_empty(query.q.shape)
-    return chosen.attend(buffers, index, None, query)
-
-
-@define_op(
-    "kv_write_attend(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor q, Tensor k, "
-    "Tensor v, Tensor positions, Tensor? rows, float? scale, str backend, Tensor? page_table=None, "
-    "Tensor? cu_seqlens=None, Tensor(a12!)? key_scales=None, Tensor(a13!)? value_scales=None, "
-    "Tensor(a14!)? held=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, "
-    "Tensor(a18!)? ledger=None, Tensor? stamps=None) -> Tensor",
-    fake=lambda buffers, index, new, query, backend: query.q.new_empty(query.q.shape),
-)
-@planned
-def kv_write_attend(
-    buffers: KVBuffers, index: Index, new: NewKV, query: Query, backend: str
-) -> Tensor:
-    chosen = _kv_backend(buffers, index, query.q, backend)
-    if query.q.numel() == 0:
-        return query.q.new_empty(query.q.shape)
-    return chosen.attend(buffers, index, _unaliased(buffers, new), query)
-
+from safeops_kernels.limits import MAX_TOKENS, attention_obstacle
 
 # StateCache
 
@@ -224,7 +141,7 @@ class StateBuffers(NamedTuple):
     history_stamps: Tensor | None
 
 
-def _validate_copy(pool: Pool, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+def validate_copy(pool: Pool, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Bad rows raise on the host. On CUDA they are reported, and copy row 0 onto itself."""
     both, ordered = torch.stack([source.long(), target.long()]), target.sort().values
     bad = ((both < 0) | (both >= pool.num_pages)).any() | (ordered[1:] == ordered[:-1]).any()
@@ -238,35 +155,13 @@ def _validate_copy(pool: Pool, source: Tensor, target: Tensor) -> tuple[Tensor, 
 
 
 @define_op(
-    "kv_copy_rows(Tensor(a0!) keys, Tensor(a1!) values, Tensor(a2!) fault, Tensor source, "
-    "Tensor target, SymInt? length=None, Tensor(a6!)? key_scales=None, "
-    "Tensor(a7!)? value_scales=None, Tensor(a8!)? held=None, Tensor(a9!)? ledger=None) -> ()",
-    fake=lambda *_: None,
-)
-def kv_copy_rows(buffers: KVBuffers, source: Tensor, target: Tensor, length: int | None) -> None:
-    source, target = _validate_copy(buffers.pool, source, target)
-    for x in (buffers.keys, buffers.values, buffers.key_scales, buffers.value_scales, buffers.held):
-        if x is not None:
-            slots = fp8.raw(x)[:, :length]
-            slots[target] = slots[source]
-    if (ledger := buffers.ledger) is not None:
-        columns = ledger if length is None else ledger[:, : STAMPS + length]
-        entries = columns[source]
-        entries[:, WRITES] = ledger[target, WRITES]
-        if columns.shape != ledger.shape:  # a copy's history ends after `length` slots
-            filled = entries[:, FILLED]
-            entries[:, FILLED] = filled.where(source == target, filled.clamp(max=length))
-        columns[target] = entries
-
-
-@define_op(
     "state_copy_rows(Tensor(a0!) states, Tensor(a1!) next_positions, Tensor(a2!) fault, "
     "Tensor source, Tensor target, Tensor(a5!)? history, Tensor(a6!)? history_positions, "
     "Tensor(a7!)? last_stamps=None, Tensor(a8!)? history_stamps=None) -> ()",
     fake=lambda *_: None,
 )
 def state_copy_rows(buffers: StateBuffers, fault: Tensor, source: Tensor, target: Tensor) -> None:
-    source, target = _validate_copy(state_pool(len(buffers.states), fault), source, target)
+    source, target = validate_copy(state_pool(len(buffers.states), fault), source, target)
     for buffer in buffers:
         if buffer is not None:
             buffer[target] = buffer[source]

@@ -1,6 +1,7 @@
 """The definition, token by token in float64. Tests and benchmarks check against it.
 
 Its buffers are [rows, positions, heads, dim]: it knows nothing of pages, rings or packing.
+A latent cache's values are `keys[..., :value_dim]`.
 """
 
 import torch
@@ -36,7 +37,7 @@ def attend(
     """Attention of q [batch, time, heads, dim] at positions [batch, time]."""
     scale = q.shape[3] ** -0.5 if scale is None else scale
     group = q.shape[2] // keys.shape[2]
-    out = torch.zeros_like(q, dtype=torch.float64)
+    out = q.new_zeros(*q.shape[:3], values.shape[3], dtype=torch.float64)
     for sequence, row in enumerate(rows.tolist()):
         for token, position in enumerate(positions[sequence].tolist()):
             if position < 0:

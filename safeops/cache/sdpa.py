@@ -1,21 +1,39 @@
 """Causal attention of a sequence's last tokens over its live keys and values, for `torch_host`.
 
-Queries are `[B, T, H, D]`. Keys and values are `[B, KV heads, N, D]`: they start at the first
+Queries are `[B, T, H, D]`. Keys and values are `[B, KV heads, N, D or V]`: they start at the first
 query's window, and end with the last query's own.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from einops import einsum, rearrange
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from safeops_kernels.args import Query
+from safeops_kernels.args import KVBuffers, Query
 
 QUERY_BLOCK = 512  # bounds the size of a mask
 MAX_SCORES = 2**24  # that are held at once, where SDPA can't be used
 
 
-def attend_last(query: Query, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+def fused_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """With values of another size than keys, SDPA would hold all scores and repeat the KV heads."""
+    if (extra := k.shape[3] - (value_dim := v.shape[3])) == 0:
+        return scaled_dot_product_attention(q, k, v, mask, **options)
+    if extra > 0:
+        return fused_sdpa(q, k, pad(v, (0, extra)), mask, **options)[..., :value_dim]
+    return fused_sdpa(pad(q, (0, -extra)), pad(k, (0, -extra)), v, mask, **options)
+
+
+def attend_stored(buffers: KVBuffers, query: Query, seen: Sequence[Tensor]) -> Tensor:
+    """Over keys and any values. A latent cache's keys serve whole as values, to save a copy."""
+    out = _attend_last(query, seen[0], seen[-1], buffers.window)
+    return out[..., : buffers.latent_dim] if buffers.values is None else out
+
+
+def _attend_last(query: Query, k: Tensor, v: Tensor, window: int | None) -> Tensor:
     q, scale = query.q, query.softmax_scale
     (batch, count, heads, head_dim), (_, kv_heads, length, _) = q.shape, k.shape
     # SDPA has no softcap or sinks, and it scales its causal mask too.
@@ -23,11 +41,11 @@ def attend_last(query: Query, k: Tensor, v: Tensor, window: int | None) -> Tenso
     if by_sdpa and count == 1 and q.dtype == k.dtype:
         # GQA: a group of heads poses as several queries of one head, and so reads its keys once.
         groups = q.reshape(batch, kv_heads, -1, head_dim)
-        return scaled_dot_product_attention(groups, k, v, scale=scale).reshape_as(q)
+        return fused_sdpa(groups, k, v, None, scale=scale).reshape(batch, 1, heads, -1)
 
     dtype = torch.promote_types(q.dtype, k.dtype if by_sdpa else torch.float32)
     if not dtype == q.dtype == k.dtype:
-        wide = attend_last(query._replace(q=q.to(dtype)), k.to(dtype), v.to(dtype), window)
+        wide = _attend_last(query._replace(q=q.to(dtype)), k.to(dtype), v.to(dtype), window)
         return wide.to(q.dtype)
 
     reach = min(length, window or length)
@@ -38,7 +56,7 @@ def attend_last(query: Query, k: Tensor, v: Tensor, window: int | None) -> Tenso
     attend = _by_sdpa if by_sdpa else _by_scores
     if count <= block:
         return attend(query, k, v, window)
-    out = q.new_empty(q.shape)
+    out = q.new_empty(batch, count, heads, v.shape[3])
     for begin in range(0, count, block):
         first, tokens = length - count + begin, slice(begin, begin + block)
         seen = slice(max(first - reach + 1, 0), first + block)
@@ -58,7 +76,7 @@ def _by_sdpa(query: Query, k: Tensor, v: Tensor, window: int | None) -> Tensor:
     q, length = query.q, k.shape[2]
     causal = q.shape[1] == length and (window is None or length <= window)
     mask = None if causal else _visible(q, k, window)
-    return scaled_dot_product_attention(
+    return fused_sdpa(
         q.transpose(1, 2), k, v, mask, is_causal=causal, scale=query.softmax_scale, enable_gqa=True
     ).transpose(1, 2)
 

@@ -79,7 +79,8 @@ def attend(buffers: KVBuffers, index: Index, new: NewKV | None, query: Query) ->
         _write(buffers, found, new)
     with without_autocast(query.q.device):
         out = _online_softmax(buffers, found, query)
-    out = query.q.new_empty(query.q.shape).copy_(out.reshape(query.q.shape))
+    shape = buffers.result_shape(query.q)
+    out = query.q.new_empty(shape).copy_(out.reshape(shape))
     out.masked_fill_(~found.valid[:, :, None, None], torch.nan)
     return out.masked_fill_(~found.live[:, :, None, None], 0)
 
@@ -97,7 +98,7 @@ def _online_softmax(buffers: KVBuffers, found: Validated, query: Query) -> Tenso
         reach = min(reach, buffers.window + positions.shape[1] - 1)
     base = oldest.masked_fill(positions < 0, RING_POSITIONS).amin(1, keepdim=True)
 
-    out = torch.zeros_like(q)
+    out = q.new_zeros(*q.shape[:-1], buffers.value_dim)
     total = q.new_zeros(*q.shape[:-1], 1)
     maximum = torch.full_like(total, torch.finfo(dtype).min)
     if query.sinks is not None:
@@ -109,7 +110,8 @@ def _online_softmax(buffers: KVBuffers, found: Validated, query: Query) -> Tenso
     for begin in range(0, reach, block):
         p = base + torch.arange(begin, min(begin + block, reach), device=q.device)
         slots = _slots(buffers.pool, found, sequence[:, :1], p)
-        k, v = (x.to(dtype) for x in fp8.decode(buffers, slots))
+        stored = [x.to(dtype) for x in fp8.decode(buffers, slots)]
+        k, v = stored[0], stored[-1][..., : buffers.value_dim]
         hidden = (p[:, None] > positions[:, :, None]) | (p[:, None] < oldest[:, :, None])
         v.masked_fill_(hidden.all(1)[:, :, None, None], 0)  # a zero weight doesn't cancel NaN
         scores = einsum(q, k, "b t h g d, b n h d -> b t h g n")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from safeops._backend import without_autocast
 from safeops.cache import fp8, host_decode
-from safeops.cache.sdpa import attend_last
+from safeops.cache.sdpa import attend_stored
 from safeops.cache.validate_host import (
     Integers,
     Run,
@@ -100,7 +100,7 @@ def attend(buffers: KVBuffers, index: Index, new: NewKV | None, query: Query) ->
     with without_autocast(q.device):
         if len(runs) == 1 and _tokens(q, runs[0]) is q:
             return _attend_run(buffers, runs[0], query).contiguous()
-        out = q.new_zeros(q.shape)
+        out = q.new_zeros(buffers.result_shape(q))
         for run in runs:
             _tokens(out, run).copy_(_attend_run(buffers, run, query._replace(q=_tokens(q, run))))
     return out
@@ -109,43 +109,45 @@ def attend(buffers: KVBuffers, index: Index, new: NewKV | None, query: Query) ->
 def _decode_batch(buffers: KVBuffers, index: Index, query: Query) -> host_decode.Batch | None:
     if not host_decode.serves(buffers, index, query):
         return None
-    by_head = _is_by_head(buffers.keys) and _is_by_head(buffers.values)
-    return host_decode.live_batch(buffers, index) if by_head else None
+    return host_decode.live_batch(buffers, index) if _is_by_head(buffers) else None
 
 
 def _attend_run(buffers: KVBuffers, run: Run, query: Query) -> Tensor:
-    keys, values = buffers.keys, buffers.values
-    if run.table is not None and _is_by_head(keys) and _is_by_head(values):
+    if run.table is not None and _is_by_head(buffers):
         return _attend_pages(buffers, run, run.table, query)
-    pages, slots = _slots(run, range(run.oldest, run.positions.stop), keys)
+    pages, slots = _slots(run, range(run.oldest, run.positions.stop), buffers.keys)
     if isinstance(pages, slice) and isinstance(slots, slice) and buffers.key_scales is None:
-        k, v = _view(keys, pages, slots), _view(values, pages, slots)
+        seen = [_view(data, pages, slots) for data, _ in buffers.stored]
     else:
-        k, v = (x.transpose(1, 2) for x in fp8.decode(buffers, (pages, slots)))
-    return attend_last(query, k, v, buffers.window)
+        seen = [x.transpose(1, 2) for x in fp8.decode(buffers, (pages, slots))]
+    return attend_stored(buffers, query, seen)
 
 
-def _is_by_head(buffer: Tensor) -> bool:
+def _is_by_head(buffers: KVBuffers) -> bool:
     """Whether each page holds its heads one after another, as in a cache made on the CPU."""
-    _, page_size, heads, size = buffer.shape
-    return buffer.stride() == (heads * page_size * size, size, page_size * size, 1)
+    for data, _ in buffers.stored:
+        _, page_size, heads, size = data.shape
+        if data.stride() != (heads * page_size * size, size, page_size * size, 1):
+            return False
+    return True
 
 
 def _attend_pages(buffers: KVBuffers, run: Run, table: Integers, query: Query) -> Tensor:
     """Gathers the live pages, for as many sequences and heads at a time as MAX_GATHERED allows."""
-    q, (_, page_size, heads, head_dim) = query.q, buffers.keys.shape
+    q, (_, page_size, heads, _) = query.q, buffers.keys.shape
     pages = table[run.rows, None, run.oldest // page_size : run.positions[-1] // page_size + 1]
     blocks = pages * np.int64(heads) + np.arange(heads)[:, None]  # [sequences, heads, pages]
-    each = 2 * pages.shape[2] * page_size * head_dim * buffers.keys.itemsize
+    each = pages.shape[2] * page_size * buffers.width * buffers.keys.itemsize
     if (at_once := max(MAX_GATHERED // each, 1)) >= run.size * heads:
-        return attend_last(query, *_gather(buffers, run, blocks), buffers.window)
-    out, group, step = q.new_empty(q.shape), q.shape[2] // heads, max(at_once // heads, 1)
+        return attend_stored(buffers, query, _gather(buffers, run, blocks))
+    out = q.new_empty(buffers.result_shape(q))
+    group, step = q.shape[2] // heads, max(at_once // heads, 1)
     for n, h in product(range(0, run.size, step), range(0, heads, at_once)):
         members, own = slice(n, n + step), slice(h * group, (h + at_once) * group)
         sinks = None if query.sinks is None else query.sinks[own]
-        k, v = _gather(buffers, run, blocks[members, h : h + at_once])
+        seen = _gather(buffers, run, blocks[members, h : h + at_once])
         part = query._replace(q=q[members, :, own], sinks=sinks)
-        out[members, :, own] = attend_last(part, k, v, buffers.window)
+        out[members, :, own] = attend_stored(buffers, part, seen)
     return out
 
 
@@ -160,15 +162,16 @@ def _room_to_gather(like: Tensor, count: int) -> Tensor:
     return room.view(like.dtype)
 
 
-def _gather(buffers: KVBuffers, run: Run, blocks: Integers) -> tuple[Tensor, Tensor]:
-    """The keys and values that a run sees. A block is one head's part of a page."""
-    keys, (num_pages, page_size, heads, head_dim) = buffers.keys, buffers.keys.shape
-    (sequences, some_heads, pages), size = blocks.shape, page_size * head_dim
+def _gather(buffers: KVBuffers, run: Run, blocks: Integers) -> list[Tensor]:
+    """The keys and any values that a run sees. A block is one head's part of a page."""
+    keys, (num_pages, page_size, heads, key_dim) = buffers.keys, buffers.keys.shape
+    (sequences, some_heads, pages), slots = blocks.shape, blocks.size * page_size
     first, length = run.oldest % page_size, run.positions.stop - run.oldest
     numbers = torch.from_numpy(blocks.ravel()).to(keys.device)
-    room = fp8.raw(_room_to_gather(keys, 2 * blocks.size * size))
+    room = fp8.raw(_room_to_gather(keys, slots * buffers.width))
 
     def gather(buffer: Tensor, scales: Tensor | None, offset: int) -> Tensor:
+        size = page_size * (head_dim := buffer.shape[3])
         source = fp8.raw(buffer).as_strided((num_pages * heads, size), (size, 1))
         target = room.as_strided((blocks.size, size), (size, 1), offset)
         torch.index_select(source, 0, numbers, out=target)
@@ -180,8 +183,7 @@ def _gather(buffers: KVBuffers, run: Run, blocks: Integers) -> tuple[Tensor, Ten
         scales = scales[numbers // heads, :, numbers % heads].view(sequences, some_heads, -1)
         return fp8.dequantise(seen, scales.narrow(2, first, length))
 
-    k = gather(keys, buffers.key_scales, 0)
-    return k, gather(buffers.values, buffers.value_scales, blocks.size * size)
+    return [gather(*stored, n * slots * key_dim) for n, stored in enumerate(buffers.stored)]
 
 
 def _advance(step: StateStep) -> list[Run]:

@@ -18,7 +18,7 @@ from safeops.cache import CacheFullError, CacheIndex, KVCache, PageAllocator, St
 from safeops.engine.requests import Request
 from safeops.engine.shapes import Shape
 from safeops_kernels.common.hardware import cdiv
-from safeops_kernels.limits import attention_obstacle, device_obstacle, fp8_obstacle
+from safeops_kernels.limits import attention_obstacle, device_obstacle, kv_obstacle
 
 MEMORY_SHARE = 0.5  # of what is free. The rest is for activations, and for training between calls.
 SPARE_ROWS = 32  # for prefixes that wait to be forked. Recurrent states are large, and get one.
@@ -123,10 +123,11 @@ class Layout:
 
 def _runs_on_kernels(cache: KVCache | StateCache, device: torch.device) -> bool:
     """Without them, a step of fixed shape goes through every page that it might have."""
-    stored = cache.keys if isinstance(cache, KVCache) else cache.states
-    obstacle = attention_obstacle(stored.dtype, 1, stored.shape[-1])
-    if stored.dtype == torch.float8_e4m3fn:
-        obstacle = fp8_obstacle(device) or attention_obstacle(torch.float32, 1, stored.shape[-1])
+    if isinstance(cache, KVCache):
+        dtype = cache.keys.dtype if cache.key_scales is None else torch.bfloat16
+        obstacle = kv_obstacle(cache.keys, cache.value_dim, dtype, 1)
+    else:
+        obstacle = attention_obstacle(cache.states.dtype, 1, cache.states.shape[-1])
     return (
         device.type == "cuda"
         and cache.backend != "torch"

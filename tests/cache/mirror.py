@@ -66,18 +66,25 @@ class Mirror:
             cache = KVCache.paged(pages, page_size, kv_heads, head_dim, **options)
             self.table = torch.randperm(pages, device=cache.keys.device).view(rows, -1)
         self.cache, self.device = poisoned(cache), cache.keys.device
-        self.dtype, self.heads = dtype, (kv_heads * group, kv_heads, kv_heads)
+        self.dtype, self.heads = dtype, (kv_heads * group, kv_heads)
         self.kept = reference.through_fp8 if fp8 else torch.Tensor.double
-        shape = rows, length, kv_heads, head_dim
-        self.keys = torch.full(shape, torch.nan, dtype=torch.float64, device=self.device)
-        self.values = self.keys.clone()
+        shape = rows, length, kv_heads, head_dim + cache.value_dim
+        both = torch.full(shape, torch.nan, dtype=torch.float64, device=self.device)
+        self.keys, self.values = both.split([head_dim, cache.value_dim], 3)
+        if cache.latent:
+            self.values = self.keys[..., : cache.value_dim]
 
     def tensor(self, values):
         return torch.tensor(values, device=self.device, dtype=torch.int64)
 
     def qkv(self, batch, length):
         like = {"dtype": self.dtype, "device": self.device}
-        return [randn(batch, length, heads, self.keys.shape[3], **like) for heads in self.heads]
+        q, k = (randn(batch, length, heads, self.keys.shape[3], **like) for heads in self.heads)
+        return [
+            q,
+            k,
+            None if self.cache.latent else randn(*k.shape[:3], self.cache.value_dim, **like),
+        ]
 
     def index(self, sequences, rows=None, packed=False, tail=0):
         """With `packed`, the sequences may differ in length, and `tail` tokens follow them."""
@@ -96,10 +103,13 @@ class Mirror:
         cache, rows = self.cache, len(self.keys)
         piece = cache.keys.shape[1] - cache.window + 1 if cache.ring else length
         _, k, v = self.qkv(rows, length)
-        self.keys[:, :length], self.values[:, :length] = self.kept(k), self.kept(v)
+        self.keys[:, :length] = self.kept(k)
+        if v is not None:
+            self.values[:, :length] = self.kept(v)
         for start in range(0, length, piece):
             index = self.index([span(start, min(piece, length - start))] * rows)
-            cache.write(k[:, start : start + piece], v[:, start : start + piece], index)
+            tokens = slice(start, start + piece)
+            cache.write(k[:, tokens], None if v is None else v[:, tokens], index)
         return self
 
     def step(self, sequences, rows=None, *, packed=False, tail=0, qkv=None, apart=False, **scoring):
@@ -113,12 +123,13 @@ class Mirror:
             out = self.cache(q, k, v, index, **scoring)
         self.cache.check()
 
-        expected, offset = torch.zeros_like(q, dtype=torch.float64), 0
+        expected, offset = self.values.new_zeros(*q.shape[:3], self.values.shape[3]), 0
         for n, sequence in enumerate(sequences):
             at = slice(0, 1) if packed else slice(n, n + 1), slice(offset, offset + len(sequence))
             where = self.tensor([sequence]), self.tensor([n if rows is None else rows[n]])
             reference.write(self.keys, self.kept(k[at]), *where)
-            reference.write(self.values, self.kept(v[at]), *where)
+            if v is not None:
+                reference.write(self.values, self.kept(v[at]), *where)
             expected[at] = reference.attend(
                 self.keys, self.values, q[at], *where, window=self.cache.window, **scoring
             )

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from safeops import KVCache, PageAllocator
 from safeops.cache import host_decode, torch_host
+from tests.cache.mirror import poisoned
 from tests.helpers import assert_near, spy
 
 CHANGES = st.tuples(
@@ -20,8 +21,10 @@ CHANGES = st.tuples(
 )
 
 
-def project(batch, length):
-    return [torch.randn(batch, length, heads, 4, dtype=torch.float64) for heads in (4, 2, 2)]
+def project(cache, batch, length):
+    sizes = (4, 4), (2, 4), (2, cache.value_dim)
+    q, k, v = (torch.randn(batch, length, *size, dtype=torch.float64) for size in sizes)
+    return q, k, None if cache.latent else v
 
 
 def changed(index, name, row, column, value):
@@ -47,15 +50,15 @@ def outcome(cache, tokens, index):
     st.sampled_from([None, 1, 2, 5]),
     st.lists(CHANGES, max_size=2),
     st.sampled_from([1, 2000, 2**21]),
+    st.sampled_from([{}, {"value_dim": 3}, {"value_dim": 6}, {"value_dim": 3, "latent": True}]),
 )
-def test_it_equals_the_loop(lengths, window, changes, group_bytes):
-    cache = KVCache.paged(48, 3, 2, 4, window=window, dtype=torch.float64)
-    cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+def test_it_equals_the_loop(lengths, window, changes, group_bytes, values):
+    cache = poisoned(KVCache.paged(48, 3, 2, 4, window=window, dtype=torch.float64, **values))
     pages = PageAllocator(48, 3, 14)
-    cache(*project(8, 10), pages.reserve(range(8), lengths, length=10))
+    cache(*project(cache, 8, 10), pages.reserve(range(8), lengths, length=10))
     pages.fork(0, 8, cache)
     for step in range(3):
-        index, tokens = pages.reserve(range(9), 1, batch_size=10), project(10, 1)
+        index, tokens = pages.reserve(range(9), 1, batch_size=10), project(cache, 10, 1)
         for change in changes if step == 1 else []:
             index = changed(index, *change)
         twin = copy.deepcopy(cache)

@@ -13,7 +13,12 @@ from safeops import CacheIndex, KVCache
 from tests.cache.mirror import FP8, Mirror, contents, span
 from tests.helpers import DEVICE, short_id
 
-KINDS = [{}, {"page_size": 4}, {"fp8": True, "window": 4, "ring": 8}]
+KINDS = [
+    {},
+    {"page_size": 4},
+    {"fp8": True, "window": 4, "ring": 8},
+    {"value_dim": 8, "latent": True},
+]
 
 
 def saved_and_loaded(cache):
@@ -45,7 +50,7 @@ def test_every_copy_reuses_the_first_graph_with_static_buffers(kind, used_in):
             with used_in():
                 call = *mirror.qkv(1, 1), mirror.index([[9]])
                 out = step(cache, *call)
-                mirror.keys, mirror.values = mirror.keys.clone(), mirror.values.clone()
+                mirror.keys, mirror.values = copy.deepcopy((mirror.keys, mirror.values))
                 torch.testing.assert_close(out, mirror.step([[9]], qkv=call[:3]))
     assert counter.frame_count == 1
 

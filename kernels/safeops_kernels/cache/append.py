@@ -36,14 +36,14 @@ def _vectors(
 @entry_point
 @triton.jit(do_not_specialize=[*Sizes._fields, "workers"])
 def kv_append(
-    k_ptr: tl.tensor, k_strides: tl.tuple, v_ptr: tl.tensor, v_strides: tl.tuple,  # [B, T, H, D]
-    keys: Buffer, values: Buffer,
+    k_ptr: tl.tensor, k_strides: tl.tuple, v_ptr: tl.tensor, v_strides: tl.tuple,  # [B, T, H, ·]
+    keys: Buffer, values: Buffer,  # A latent cache has no v.
     workers: tl.tensor,  # programs for each sequence, or with varlen in all
     new_plan: tl.tensor,  # to fill in, or None if there is a plan
     index: IndexArgs, ledger: Ledger, sequence_stride: tl.tensor, token_stride: tl.tensor,
     row_stride: tl.tensor, N: tl.tensor, T: tl.tensor, num_pages: tl.tensor, capacity: tl.tensor,
-    H: tl.constexpr, D: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_P: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, V: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_P: tl.constexpr,
 ) -> None:
     # fmt: on
     sizes = Sizes(sequence_stride, token_stride, row_stride, N, T, num_pages, capacity)
@@ -53,17 +53,19 @@ def kv_append(
         n, worker, offset, _ = find_varlen_tile(index.plan, N, worker, H, BLOCK_M)
     seq = find_sequence(index, sizes, ledger, n, BLOCK_P)
 
-    d = tl.arange(0, BLOCK_D)
+    d, e = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_V)
     vectors = seq.count.to(tl.int64) * H
     for block in range(worker, tl.cdiv(vectors, BLOCK_M).to(tl.int32), workers):
         m = tl.cast(block, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
         t, h, live = m // H, m % H, m < vectors
-        mask = live[:, None] & (d < D)[None, :]
-        k = tl.load(_vectors(k_ptr, k_strides, b, offset + seq.first + t, h, d), mask, 0.0)
-        v = tl.load(_vectors(v_ptr, v_strides, b, offset + seq.first + t, h, d), mask, 0.0)
+        in_k, in_v = live[:, None] & (d < D)[None, :], live[:, None] & (e < V)[None, :]
+        k = tl.load(_vectors(k_ptr, k_strides, b, offset + seq.first + t, h, d), in_k, 0.0)
+        if values.data is not None:
+            v = tl.load(_vectors(v_ptr, v_strides, b, offset + seq.first + t, h, e), in_v, 0.0)
         page, slot = slot_of(index, sizes, seq, seq.start + t, live)
-        store_vectors(keys, k, page, slot, h, live, mask)
-        store_vectors(values, v, page, slot, h, live, mask)
+        store_vectors(keys, k, page, slot, h, live, in_k)
+        if values.data is not None:
+            store_vectors(values, v, page, slot, h, live, in_v)
         position = seq.base + seq.start + t
         if index.held is not None:
             tl.store(held_at(index, page, slot), position + 1, live & (h == 0))
@@ -81,8 +83,8 @@ def kv_append(
 def launch_append(buffers: KVBuffers, index: KernelIndex, new: NewKV) -> KernelIndex:
     """Returns the index with a plan, so that the attention after this needn't validate it."""
     batch, length, heads, head_dim = new.k.shape
-    block_d = next_power_of_2(head_dim)
-    block_m = configs.APPEND_TILE // max(block_d, 32)
+    block_d, block_v = next_power_of_2(head_dim), next_power_of_2(buffers.value_dim)
+    block_m = configs.APPEND_TILE // max(block_d, block_v, 32)
     if index.args.VARLEN:
         workers = count_varlen_tiles(index.sizes.N, length * heads, block_m)
     else:
@@ -97,15 +99,17 @@ def launch_append(buffers: KVBuffers, index: KernelIndex, new: NewKV) -> KernelI
         k_ptr=new.k,
         k_strides=new.k.stride(),
         v_ptr=new.v,
-        v_strides=new.v.stride(),
+        v_strides=None if new.v is None else new.v.stride(),
         keys=as_buffer(buffers.keys, buffers.key_scales),
         values=as_buffer(buffers.values, buffers.value_scales),
         workers=workers,
         new_plan=plan,
         H=heads,
         D=head_dim,
+        V=buffers.value_dim,
         BLOCK_M=block_m,
         BLOCK_D=block_d,
+        BLOCK_V=block_v,
         **index.keywords,
         **configs.validation_options(index.pages_to_validate),
     )

@@ -13,6 +13,10 @@ of a tile's keys, and `kv_attention_combine` weighs their results by their log-s
 of splits follows from shapes alone. Where each begins and ends is worked out on the device, so a
 captured CUDA graph serves any positions.
 
+A tile's sides are powers of two. So that a key of 192 or 576 isn't padded to the next one, it is
+taken in two parts: 128 or 512 entries, and the rest. In a latent cache the first part serves as
+the value too, and is loaded once.
+
 A long prefill is bound by arithmetic. It masks only the blocks at the causal edge and the window's,
 and on Hopper leaves the copies of consecutive slots to TMA.
 """
@@ -31,6 +35,7 @@ from safeops_kernels.cache.buffers import (
     Buffer,
     as_buffer,
     in_float16,
+    largest_entry,
     reciprocal,
     scales_at,
     unit_for,
@@ -47,7 +52,7 @@ from safeops_kernels.cache.plan import (
 )
 from safeops_kernels.cache.validate import FAULT_SPAN, UNWRITTEN
 from safeops_kernels.common import hardware
-from safeops_kernels.common.hardware import cdiv, next_power_of_2
+from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.common.launch import ALIGNMENT, entry_point, is_aligned
 from safeops_kernels.common.primitives import INTERPRETED, LOG2_E, dot, narrow, offsets
 
@@ -71,6 +76,7 @@ class Tile(NamedTuple):
     """A tile of queries, and what it attends to."""
 
     q: Any
+    q_rest: Any  # its entries past the first part, or None
     positions: Any
     scale: Any
     cap: Any
@@ -80,7 +86,8 @@ class Tile(NamedTuple):
     sizes: Sizes
     seq: Sequence
     shared: Any  # (from, to): the positions that every row sees
-    k_view: Any  # a TMA descriptor of the live keys, like v_view, or None
+    k_view: Any  # a TMA descriptor of the live keys, like the next two, or None
+    rest_view: Any
     v_view: Any
 
 
@@ -96,12 +103,12 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 # fmt: off
 @triton.jit
-def _pointers(
-    buffer: Buffer, tile: Tile, index: IndexArgs,
-    page: tl.tensor, slot: tl.tensor, first: tl.tensor, d: tl.tensor,
+def _load(
+    buffer: Buffer, tile: Tile, index: IndexArgs, slots: tl.tuple, d: tl.tensor, SIZE: tl.constexpr
 ) -> tl.tensor:
     # fmt: on
-    """To one head's keys or values at these slots, which hold the positions from `first` on."""
+    """Entries d of one head's keys or values, at slots that hold the positions from `first` on."""
+    page, slot, first, live = slots
     if index.table is None and index.held is None:
         # The slots are consecutive, so only one number differs from step to step.
         start = buffer.data + (page * buffer.row_stride + tile.head * buffer.head_stride)
@@ -110,7 +117,8 @@ def _pointers(
         pointers += tl.cast(first, tl.int64) * buffer.slot_stride
     else:
         pointers = vectors_at(buffer, page, slot, tile.head, d)
-    return pointers
+    # Mask the loads too: a zero weight doesn't cancel a NaN in an unused slot.
+    return tl.load(pointers, live[:, None] & (d < SIZE)[None, :], 0.0)
 
 
 # fmt: off
@@ -126,17 +134,27 @@ def _describe(
     return tl.make_tensor_descriptor(start, shape, [buffer.slot_stride, 1], [BLOCK_N, BLOCK_D])
 
 
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    """total + a @ b. Hopper's fast instructions need 64 rows, which b's transpose may have."""
+    if SWAP:
+        total = tl.trans(dot(tl.trans(b), tl.trans(a), None if total is None else tl.trans(total)))
+    else:
+        total = dot(a, b, total)
+    return total
+
+
 # fmt: off
 @triton.jit
 def _accumulate(
     tile: Tile, index: IndexArgs, softmax: Softmax, begin: tl.tensor, end: tl.tensor,
-    D: tl.constexpr, BLOCK_N: tl.constexpr,
+    D: tl.constexpr, V: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr,
 ) -> Softmax:
     # fmt: on
     """Take in positions begin..end − 1."""
     o, peak, maximum, total = softmax.o, softmax.peak, softmax.maximum, softmax.total
-    q, d = tile.q, tl.arange(0, tile.q.shape[1])
-    in_head = (d < D)[None, :]
+    q, d, e = tile.q, tl.arange(0, tile.q.shape[1]), tl.arange(0, o.shape[1])
+    LATENT: tl.constexpr = tile.v_cache.data is None
     # Counted from 0: with `begin` as its bound, Triton 3.9 neither vectorises nor prefetches here.
     for step in range(tl.cdiv(end - begin, BLOCK_N)):
         first = begin + step * BLOCK_N
@@ -145,19 +163,27 @@ def _accumulate(
             first &= -BLOCK_N
         n = first + tl.arange(0, BLOCK_N)
         if tile.k_view is not None:
-            k, v = tile.k_view.load([first, 0]), tile.v_view.load([first, 0])
+            k = tile.k_view.load([first, 0])
+            v = k if LATENT else tile.v_view.load([first, 0])
+            if tile.q_rest is not None:
+                k_rest = tile.rest_view.load([first, q.shape[1]])
         else:
             page, slot = slot_of(index, tile.sizes, tile.seq, n, n < end)
-            # Mask the loads too: a zero weight doesn't cancel a NaN in an unused slot.
-            live = (n < end)[:, None] & in_head
-            k = tl.load(_pointers(tile.k_cache, tile, index, page, slot, first, d), live, 0.0)
-            v = tl.load(_pointers(tile.v_cache, tile, index, page, slot, first, d), live, 0.0)
-        if tile.k_cache.scales is None:
-            scores = dot(q, tl.trans(k)) * tile.scale
-        else:
+            slots = page, slot, first, n < end
+            k = _load(tile.k_cache, tile, index, slots, d, D)
+            v = k if LATENT else _load(tile.v_cache, tile, index, slots, e, V)
+            if tile.q_rest is not None:
+                rest = q.shape[1] + tl.arange(0, tile.q_rest.shape[1])
+                k_rest = _load(tile.k_cache, tile, index, slots, rest, D)
+        if tile.k_cache.scales is not None:
             key_scales = tl.load(scales_at(tile.k_cache, page, slot, tile.head), n < end, 0.0)
-            value_scales = tl.load(scales_at(tile.v_cache, page, slot, tile.head), n < end, 0.0)
-            scores = dot(q, tl.trans(widen(k, q.dtype))) * (key_scales[None, :] * tile.scale)
+            value_scales = key_scales
+            if not LATENT:
+                value_scales = tl.load(scales_at(tile.v_cache, page, slot, tile.head), n < end, 0.0)
+        scores = _product(q, tl.trans(widen(k, q.dtype)), None, SWAP)
+        if tile.q_rest is not None:
+            scores = _product(tile.q_rest, tl.trans(widen(k_rest, q.dtype)), scores, SWAP)
+        scores *= tile.scale if tile.k_cache.scales is None else key_scales[None, :] * tile.scale
         if tile.cap is not None:
             scores = tile.cap * _tanh(scores)
         if q.shape[0] < LARGE_TILE or (first < tile.shared[0]) | (first + BLOCK_N > tile.shared[1]):
@@ -170,14 +196,14 @@ def _accumulate(
         new_maximum = tl.maximum(maximum, tl.max(scores, 1))
         weights = tl.exp2(scores - new_maximum[:, None])
         shrink = tl.exp2(maximum - new_maximum)
-        if tile.v_cache.scales is None:
-            o = dot(narrow(weights, v.dtype), v, o * shrink[:, None])
+        if tile.k_cache.scales is None:
+            o = _product(narrow(weights, v.dtype), v, o * shrink[:, None], SWAP)
         else:
             scaled, old_unit = weights * value_scales[None, :], unit_for(peak) * shrink
             peak = tl.maximum(peak * shrink, tl.max(scaled, 1))
             per_unit = reciprocal(unit_for(peak))
             o *= (old_unit * per_unit)[:, None]
-            o = dot((scaled * per_unit[:, None]).to(q.dtype), widen(v, q.dtype), o)
+            o = _product((scaled * per_unit[:, None]).to(q.dtype), widen(v, q.dtype), o, SWAP)
         total = total * shrink + tl.sum(weights, 1)
         maximum = new_maximum
     return Softmax(o, peak, maximum, total)
@@ -189,7 +215,7 @@ def _accumulate(
 def kv_attention(
     q_ptr: tl.tensor, q_strides: tl.tuple,  # [B, T, H * G, D]
     keys: Buffer, values: Buffer,
-    o_ptr: tl.tensor,  # [B, T, H * G, splits, D], contiguous
+    o_ptr: tl.tensor,  # [B, T, H * G, splits, V], contiguous
     lse_ptr: tl.tensor,  # [B, T, H * G, splits], contiguous; None if not split
     sinks_ptr: tl.tensor,  # [H * G], contiguous, or None
     scale: tl.float32,  # times log2(e), or over softcap
@@ -197,9 +223,11 @@ def kv_attention(
     splits: tl.tensor,
     index: IndexArgs, ledger: Ledger, sequence_stride: tl.tensor, token_stride: tl.tensor,
     row_stride: tl.tensor, N: tl.tensor, T: tl.tensor, num_pages: tl.tensor, capacity: tl.tensor,
-    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr,  # KV heads, GQA's group size, head size
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    TMA: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr,  # KV heads, and GQA's group size
+    D: tl.constexpr, V: tl.constexpr,  # the sizes of a key and a value
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_REST: tl.constexpr, BLOCK_V: tl.constexpr,
+    TMA: tl.constexpr, SWAP: tl.constexpr,
 ) -> None:
     # fmt: on
     sizes = Sizes(sequence_stride, token_stride, row_stride, N, T, num_pages, capacity)
@@ -216,11 +244,14 @@ def kv_attention(
 
     m = number * BLOCK_M + tl.arange(0, BLOCK_M)
     t, head = (m // G).to(tl.int64), h * G + m % G
-    d = tl.arange(0, BLOCK_D)
-    inside = (t < tokens)[:, None] & (d < D)[None, :]
+    d, inside = tl.arange(0, BLOCK_D), (t < tokens)[:, None]
     batch_stride, time_stride, head_stride, dim_stride = q_strides
     q_rows = b * batch_stride + (offset + t) * time_stride + head * head_stride
-    q = tl.load(q_ptr + offsets(q_rows, 1, d, dim_stride), inside, 0.0)
+    q = tl.load(q_ptr + offsets(q_rows, 1, d, dim_stride), inside & (d < D)[None, :], 0.0)
+    q_rest = None
+    if BLOCK_REST > 0:
+        d = BLOCK_D + tl.arange(0, BLOCK_REST)
+        q_rest = tl.load(q_ptr + offsets(q_rows, 1, d, dim_stride), inside & (d < D)[None, :], 0.0)
     position_ptrs = index.positions + b * sequence_stride + (offset + t) * token_stride
     given = tl.load(position_ptrs, t < readable, -1)
 
@@ -242,16 +273,27 @@ def kv_attention(
     check_from, check_to = tl.maximum(begin - 1, oldest), tl.where(begin < end, end, 0)
 
     if keys.scales is not None and q.dtype == tl.bfloat16:
-        q, scale = in_float16(q, scale)
+        # fp8 converts far faster to float16, whose range each query must first be scaled into.
+        largest = largest_entry(q)
+        if BLOCK_REST > 0:
+            largest = tl.maximum(largest, largest_entry(q_rest))
+            q_rest = in_float16(q_rest, unit_for(largest)[:, None])
+        unit = unit_for(largest)[:, None]
+        q, scale = in_float16(q, unit), scale * unit
     maximum, total = tl.full([BLOCK_M], LOWEST, tl.float32), tl.zeros([BLOCK_M], tl.float32)
-    softmax = Softmax(tl.zeros([BLOCK_M, BLOCK_D], tl.float32), total, maximum, total)
+    softmax = Softmax(tl.zeros([BLOCK_M, BLOCK_V], tl.float32), total, maximum, total)
     row = tl.where(begin < end, seq.row, 0)  # A bad sequence may name none.
     k_view = _describe(keys, row, h, end, D, BLOCK_N, BLOCK_D) if TMA else None
-    v_view = _describe(values, row, h, end, D, BLOCK_N, BLOCK_D) if TMA else None
+    rest_view = _describe(keys, row, h, end, D, BLOCK_N, BLOCK_REST) if TMA and BLOCK_REST else None
+    HAS_VALUES: tl.constexpr = values.data is not None
+    v_view = _describe(values, row, h, end, V, BLOCK_N, BLOCK_V) if TMA and HAS_VALUES else None
     shared = oldest_seen(index, length - 1), tl.minimum(seq.start + earliest + 1, end)
-    tile = Tile(q, positions, scale, cap, keys, values, h, sizes, seq, shared, k_view, v_view)
+    tile = Tile(
+        q, q_rest, positions, scale, cap, keys, values, h, sizes, seq, shared,
+        k_view, rest_view, v_view,
+    )  # fmt: skip
     if begin < end:  # or an empty split would still fill the loop's pipeline
-        softmax = _accumulate(tile, index, softmax, begin, end, D, BLOCK_N)
+        softmax = _accumulate(tile, index, softmax, begin, end, D, V, BLOCK_N, SWAP)
     if CHECKS_LATER:
         is_last = end == length
         lacks = lacks_positions(ledger, index, sizes, n, seq, check_from, check_to, is_last, 128)
@@ -267,11 +309,12 @@ def kv_attention(
         maximum, total = new_maximum, total * shrink + tl.exp2(sinks - new_maximum)
     total = tl.where(total == 0, 1.0, total)
     o = softmax.o * (shrink / total)[:, None]
-    if values.scales is not None:
+    if keys.scales is not None:
         o *= unit_for(softmax.peak)[:, None]
     o = tl.where((given < 0)[:, None], 0.0, tl.where(bad, float("nan"), o))
     o_rows = ((b * T + offset + t) * (H * G) + head) * splits + split
-    tl.store(o_ptr + offsets(o_rows, D, d, 1), narrow(o, o_ptr.dtype.element_ty), inside)
+    e, o = tl.arange(0, BLOCK_V), narrow(o, o_ptr.dtype.element_ty)
+    tl.store(o_ptr + offsets(o_rows, V, e, 1), o, inside & (e < V)[None, :])
     if lse_ptr is not None:
         tl.store(lse_ptr + o_rows, tl.where(given < 0, 0.0, maximum + tl.log2(total)), t < tokens)
 
@@ -303,7 +346,7 @@ def _suits_tma(buffers: KVBuffers, index: KernelIndex) -> bool:
         x.stride(3) == 1
         and is_aligned(x)
         and all(n > 0 and n * x.element_size() % ALIGNMENT == 0 for n in x.stride()[:3])
-        for x in (buffers.keys, buffers.values)
+        for x, _ in buffers.stored
     )
 
 
@@ -312,11 +355,12 @@ def launch_attention(buffers: KVBuffers, index: KernelIndex, query: Query, out: 
     batch, length, heads, head_dim = q.shape
     kv_heads, sequences, capacity = buffers.keys.shape[2], index.sizes.N, index.sizes.capacity
     rows = length * (heads // kv_heads)
-    gpu, block_d = hardware.describe(q.device), max(64, next_power_of_2(head_dim))
+    gpu, value_dim = hardware.describe(q.device), buffers.value_dim
+    widths = configs.choose_widths(head_dim, value_dim, latent=buffers.values is None)
     tokens = batch * length // max(sequences, 1)
     work = configs.Workload(
         q.element_size(),
-        block_d,
+        widths,
         rows=batch * rows // max(sequences, 1),
         all_rows=batch * length * heads,
         consecutive_keys=min(tokens, buffers.window or tokens) * _suits_tma(buffers, index),
@@ -332,7 +376,7 @@ def launch_attention(buffers: KVBuffers, index: KernelIndex, query: Query, out: 
 
     parts, lse = out, None
     if splits > 1:
-        parts = q.new_empty(batch, length, heads, splits, head_dim, dtype=torch.float32)
+        parts = q.new_empty(batch, length, heads, splits, value_dim, dtype=torch.float32)
         lse = q.new_empty(batch, length, heads, splits, dtype=torch.float32)
     kv_attention[(programs * splits,)](
         q_ptr=q,
@@ -348,17 +392,21 @@ def launch_attention(buffers: KVBuffers, index: KernelIndex, query: Query, out: 
         H=kv_heads,
         G=heads // kv_heads,
         D=head_dim,
+        V=value_dim,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
-        BLOCK_D=block_d,
+        BLOCK_D=widths.key,
+        BLOCK_REST=widths.rest,
+        BLOCK_V=widths.value or widths.key,
         TMA=config.tma,
+        SWAP=config.swap,
         maxnreg=config.registers,
         num_warps=config.warps,
         num_stages=config.stages,
         **index.keywords,
     )
     if splits > 1:
-        columns = min(block_d, configs.COMBINE_TILE // splits)
-        kv_attention_combine[batch * length * heads, cdiv(head_dim, columns)](
-            parts, lse, out, SPLITS=splits, D=head_dim, BLOCK_D=columns, num_warps=1
+        columns = min(widths.value or widths.key, configs.COMBINE_TILE // splits)
+        kv_attention_combine[batch * length * heads, cdiv(value_dim, columns)](
+            parts, lse, out, SPLITS=splits, D=value_dim, BLOCK_D=columns, num_warps=1
         )

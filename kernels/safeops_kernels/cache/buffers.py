@@ -16,7 +16,7 @@ SMALLEST_SCALE = tl.constexpr(formats.SMALLEST_SCALE)
 class Buffer(NamedTuple):
     """A kernel argument. It is flat, because Triton loses constants in nested tuples."""
 
-    data: Any  # [rows or pages, slots, H, D]
+    data: Any  # [rows or pages, slots, H, D], or None for a latent cache's values
     row_stride: int
     slot_stride: int
     head_stride: int
@@ -27,7 +27,9 @@ class Buffer(NamedTuple):
     scale_head_stride: Any = None
 
 
-def as_buffer(data: Tensor, scales: Tensor | None) -> Buffer:
+def as_buffer(data: Tensor | None, scales: Tensor | None) -> Buffer:
+    if data is None:
+        return Buffer(None, 0, 0, 0, 0)
     row, slot, head, dim = data.stride()
     if scales is None:
         return Buffer(data, row, slot, head, dim)
@@ -73,7 +75,7 @@ def _round_to_fp8(x: tl.tensor) -> tl.tensor:
 def _quantise(x: tl.tensor) -> tl.tuple:
     """Vectors as (fp8, scales). The division is exact, so PyTorch's path stores the same bits."""
     x = x.to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(x), 1) * (1 / FP8_MAX), SMALLEST_SCALE)
+    scale = tl.maximum(largest_entry(x) * (1 / FP8_MAX), SMALLEST_SCALE)
     return _round_to_fp8(tl.div_rn(x, tl.broadcast_to(scale[:, None], x.shape))), scale
 
 
@@ -92,8 +94,8 @@ def store_vectors(
 
 @triton.jit
 def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """fp8 in a wider dtype, which holds it exactly."""
-    if INTERPRETED:
+    """fp8 in a wider dtype, which holds it exactly. Anything else has that dtype already."""
+    if INTERPRETED and x.dtype != dtype:
         code = x.to(tl.uint8, bitcast=True).to(tl.int32)
         bits = ((code & 0x80) << 24) | ((code & 0x7F) << 20)
         exact = bits.to(tl.float32, bitcast=True) * 2.0**120
@@ -115,8 +117,10 @@ def reciprocal(unit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def in_float16(q: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    """bfloat16 queries in float16, to which fp8 converts far faster, and a scale for each."""
-    q = q.to(tl.float32)
-    unit = unit_for(tl.max(tl.abs(q), 1))[:, None]
-    return (q * reciprocal(unit)).to(tl.float16), scale * unit
+def largest_entry(x: tl.tensor) -> tl.tensor:
+    return tl.max(tl.abs(x.to(tl.float32)), 1)
+
+
+@triton.jit
+def in_float16(x: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    return (x.to(tl.float32) * reciprocal(unit)).to(tl.float16)

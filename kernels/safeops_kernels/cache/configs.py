@@ -24,6 +24,23 @@ class Config(NamedTuple):
     stages: int
     registers: int | None = None  # With 128 a thread, two programs of 8 warps fit at once.
     tma: bool = False
+    swap: bool = False  # Keys take the rows of both matrix products, and queries the columns.
+
+
+class Widths(NamedTuple):
+    """Of a tile's parts. Each is a power of two, or 0 if there is no such part."""
+
+    key: int
+    rest: int  # of a key that is taken in two parts
+    value: int  # 0 in a latent cache, where the key's first part serves
+
+
+def choose_widths(head_dim: int, value_dim: int, *, latent: bool) -> Widths:
+    key, value = max(next_power_of_2(head_dim), 64), max(next_power_of_2(value_dim), 64)
+    rest = next_power_of_2(max(head_dim - key // 2, 16))
+    if key <= value or rest == key // 2:
+        return Widths(key, 0, 0 if latent else value)
+    return Widths(key // 2, rest, 0 if latent else value)
 
 
 # By (bytes per element of q, BLOCK_D): one for decode, one for prefill.
@@ -31,9 +48,11 @@ LARGE_TILES = {
     (2, 64): (Config(16, 64, 4, 3), Config(128, 64, 4, 3)),
     (2, 128): (Config(16, 64, 4, 3), Config(128, 64, 8, 3)),
     (2, 256): (Config(16, 32, 4, 3), Config(64, 32, 4, 2)),
+    (2, 512): (Config(16, 32, 4, 2), Config(32, 32, 8, 2)),
     (4, 64): (Config(16, 32, 4, 2), Config(32, 32, 4, 2)),
     (4, 128): (Config(16, 32, 4, 2), Config(32, 32, 4, 2)),
     (4, 256): (Config(16, 16, 4, 2), Config(16, 16, 4, 2)),
+    (4, 512): (Config(16, 16, 8, 1), Config(16, 16, 8, 1)),
 }
 SMALL_TILES = LARGE_TILES | {
     (2, 128): (Config(16, 64, 4, 2), Config(64, 32, 4, 3)),
@@ -60,7 +79,7 @@ class Workload(NamedTuple):
     """What an attention's tile depends on. A row is a (token, query head) pair."""
 
     element_size: int
-    block_d: int
+    widths: Widths
     rows: int  # for one KV head, in the average sequence
     all_rows: int
     consecutive_keys: int  # that its last token is known to see, and that TMA could copy
@@ -69,7 +88,10 @@ class Workload(NamedTuple):
 
 
 def choose_attention(gpu: Hardware, work: Workload) -> Config:
-    size = work.element_size, work.block_d
+    size = (
+        work.element_size,
+        min(next_power_of_2(max(sum(work.widths[:2]), work.widths.value)), 512),
+    )
     is_full = work.all_rows >= FULL_GPU_ROWS * gpu.multiprocessors
     decode, prefill = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[size]
     if work.fp8:

@@ -10,7 +10,6 @@ None syncs with the host. A bad sequence writes nothing, gets NaN, and leaves it
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from safeops_kernels.args import (
@@ -43,7 +42,7 @@ def append(buffers: KVBuffers, index: Index, new: NewKV) -> None:
 
 
 def attend(buffers: KVBuffers, index: Index, new: NewKV | None, query: Query) -> Tensor:
-    out = torch.empty_like(query.q, memory_format=torch.contiguous_format)
+    out = query.q.new_empty(buffers.result_shape(query.q))
     _attend(buffers, index, new, query, out)
     return out
 

@@ -36,7 +36,7 @@ def launch_kv(
     scales = torch.empty(2, 2, data.shape[1]).mT if fp8 else None
     held = integers(2, 1024) if ring else None
     window, ledger = 512 if options else None, integers(2, STAMPS + data.shape[1])
-    buffers = KVBuffers(data, data, integers(1), scales, scales, held, window, ledger)
+    buffers = KVBuffers(data, integers(1), data, scales, scales, held, window, ledger)
     q = torch.empty(1 if packed else 2, length, 8, size, dtype=dtype)
     index = Index(
         positions=integers(q.shape[:2]),
