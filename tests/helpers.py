@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 
-from safeops.hf.models import MODELS
 from safeops_bench.harness.tolerance import TOLERANCE
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -17,8 +16,11 @@ BACKENDS = ["torch", pytest.param("triton", marks=needs_triton)]
 
 KERNEL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
-HYBRID_TYPES = tuple(name for name, spec in MODELS.items() if spec.gated_delta)
-ATTENTION_TYPES = tuple(name for name in MODELS if name not in HYBRID_TYPES)
+# The families that every adapter's tests go through. tests/hf/test_every_model.py has them all.
+HYBRID_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid")
+ATTENTION_TYPES = ("llama", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_oss", "mistral")
+ATTENTION_TYPES += ("mixtral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3")
+MODEL_TYPES = ATTENTION_TYPES + HYBRID_TYPES
 
 
 def randn(*shape, dtype=torch.float32, device=DEVICE):

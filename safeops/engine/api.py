@@ -86,7 +86,8 @@ class Engine:
         if tokenizer is not None:
             check_tokenizer(tokenizer)
         self.model, self.tokenizer = model, tokenizer
-        self.max_length = models.check_model(unwrap(model).model, max_length)
+        inner, autocast, _ = unwrap(model)
+        self.max_length = models.check_model(inner, max_length, autocast)
         self._options = CacheOptions(
             self.max_length, num_pages, int(page_size), cache_dtype, backend
         )
@@ -218,9 +219,8 @@ class Engine:
     ) -> list[Request]:
         """Refuse a bad call, which changes nothing, or make it the engine's one call."""
         model, autocast, config = unwrap(self.model)
-        models.check_model(model, self.max_length)
         autocast = autocast or autocast_dtype(next(model.parameters()).device)
-        causal_lm = models.as_causal_lm(model, autocast)
+        causal_lm = models.as_causal_lm(model, self.max_length, autocast)
         stops, vocab_size = read_stops(stop, config, self.tokenizer), causal_lm.vocab_size
         ends = end_tokens(eos, config, self.tokenizer, vocab_size)
         detokenizer = None if self.tokenizer is None else Detokenizer(self.tokenizer, stops)
@@ -248,10 +248,13 @@ class Engine:
                     runner.record(layout, caches)
                     self._recorded = (fingerprint(model), autocast), runner
             runner.begin(ends, machines)
+        if (rotary := models.rotary_change(causal_lm)) is not None:
+            for request in requests:
+                request.horizon = rotary.horizon(len(request.prompt))
         # A recurrent state is large, so a hybrid keeps none for the prefixes of different prompts.
         ordered = share_prefixes(requests, None if layout.row_bytes else options.page_size)
-        scheduler = Scheduler(ordered, Pages(layout, caches, longest[0].max_cached), shapes)
-        self._call = Call(scheduler, runner, detokenizer, streams)
+        pages = Pages(layout, caches, longest[0].max_cached)
+        self._call = Call(Scheduler(ordered, pages, shapes, rotary), runner, detokenizer, streams)
         return requests
 
     def _find_caches(self, layout: Layout, shapes: Shapes, longest: list[Request]) -> Caches:

@@ -15,14 +15,13 @@ from safeops._compat.compiling import (
     own_cublas_workspace,
     sharing_graphs,
 )
-from safeops.cache import CacheIndex
 from safeops.engine.inputs import Arrays, Inputs, StepInputs
 from safeops.engine.models import CausalLM, StockLM
 from safeops.engine.projections import fuse_projections, run_linear
-from safeops.hf.attention import run_layer
+from safeops.hf.context import run_layer
 
 Function = Callable[[Inputs], Sequence[Tensor]]
-HiddenStates = Callable[[Tensor, Sequence[Any], Sequence[CacheIndex]], Tensor]
+HiddenStates = Callable[..., Tensor]
 
 
 def _run_model(model: CausalLM, *inputs: Any) -> Tensor:
@@ -32,12 +31,12 @@ def _run_model(model: CausalLM, *inputs: Any) -> Tensor:
 def compile_model(model: CausalLM, *, on_kernels: bool) -> HiddenStates:
     """For a transformers model, we compile one decoder layer of each kind and reuse it."""
     if isinstance(model, StockLM):
-        model.run_layer = _compile(run_layer, on_kernels)
+        model.compiled_layer = _compile(run_layer, on_kernels)
         if on_kernels:
-            model.run_head = run_linear
+            model.route_head(run_linear)
         return model.hidden_states
     compiled = _compile(_run_model, on_kernels)
-    return lambda *inputs: compiled(model, *inputs)
+    return lambda tokens, *others: compiled(tokens.shape, model, tokens, *others)
 
 
 def _compile(function: Any, on_kernels: bool) -> Callable[..., Any]:
@@ -48,15 +47,11 @@ def _compile(function: Any, on_kernels: bool) -> Callable[..., Any]:
     options = with_pass(fuse_projections) | {"combo_kernels": True} if on_kernels else None
     compiled = torch.compile(function, dynamic=False, fullgraph=True, options=options)
 
-    def call(*arguments: Any) -> Any:
+    def call(shape: torch.Size, *arguments: Any) -> Any:
         nonlocal compiled
-        tensors = list(_tensors(arguments))
-        batch, length = tensors[0].shape[:2]
-        for x in tensors:
-            if batch > 1 and x.shape[:1] == (batch,):
-                mark_dynamic(x, 0)
-            elif length > 1 and x.shape[:2] == (1, length):
-                mark_dynamic(x, 1)
+        for x in _tensors(arguments) if shape.numel() > 1 else ():
+            if (axis := _varying_axis(x, *shape)) is not None:
+                mark_dynamic(x, axis)
         try:
             with sharing_graphs():
                 return compiled(*arguments)
@@ -69,6 +64,16 @@ def _compile(function: Any, on_kernels: bool) -> Callable[..., Any]:
         return (compiled := function)(*arguments)
 
     return call
+
+
+def _varying_axis(x: Tensor, batch: int, length: int) -> int | None:
+    """A step varies in its batch, or if it is packed, in its length."""
+    for first in range(x.ndim - 1):  # Gemma 3n stacks several streams before the batch.
+        if x.shape[first : first + 2] == (batch, length):
+            return first + (batch == 1)
+    if batch > 1:
+        return 0 if x.shape[:1] == (batch,) else None
+    return None
 
 
 def _tensors(x: Any) -> Iterator[Tensor]:

@@ -1,20 +1,23 @@
 """What the engine needs of a model, and how a transformers model gives it."""
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from safeops._checks import check_size
-from safeops._compat import has_forward_hooks, is_dtensor
+from safeops._compat import alias_module, has_forward_hooks
 from safeops.cache import CacheIndex
+from safeops.engine.requests import RotaryChange
+from safeops.fused.projections import is_plain_linear
 from safeops.hf import support
-from safeops.hf.attention import ForwardContext, run_layer
-from safeops.hf.mixers import stock_mixers
-from safeops.hf.models import MODELS
-from safeops.hf.view import CHECKPOINTING_HOOK, OUTPUTS_HOOK, CausalLMView, run_view
+from safeops.hf.context import ForwardContext, run_layer, run_view
+from safeops.hf.head import CausalLMView, body_of
+from safeops.hf.models import spec_of
+from safeops.hf.parts import text_config
+from safeops.hf.view import CHECKPOINTING_HOOK, OUTPUTS_HOOK
 
 MEMBERS = ("vocab_size", "mixers", "hidden_states", "logits")
 DEFAULT_MAX_LENGTH = 8192  # for a model that states none
@@ -40,31 +43,44 @@ class CausalLM(Protocol):
 class StockLM(CausalLMView):
     """A transformers model as a `CausalLM`."""
 
-    def __init__(self, model: Any, autocast: torch.dtype | None) -> None:
-        super().__init__(model, "Engine")
-        self.vocab_size: int = model.config.vocab_size
-        self._mixers = stock_mixers(model, autocast, "auto")
-        self.run_layer: Callable[..., Any] = run_layer
-        self.run_head: Callable[[Any, Tensor], Tensor] = operator.call
+    def __init__(self, model: Any, max_length: int, autocast: torch.dtype | None) -> None:
+        reading = support.read_model(model, max_length, autocast, "Engine")
+        super().__init__(model, reading.plan, "Engine")
+        self.vocab_size: int = text_config(model).vocab_size
+        self._mixers = reading.mixers(body_of(model), max_length, autocast, "auto")
+        self.compiled_layer: Callable[..., Any] | None = None  # It takes the tokens' shape first.
+        steady = reading.change_within(max_length)
+        self.rotary = None if steady is None else RotaryChange(steady, spec_of(model).recomputes)
 
     def mixers(self) -> Iterable[Any]:
         return self._mixers
 
     def hidden_states(
-        self, tokens: Tensor, caches: Sequence[Any], indices: Sequence[CacheIndex]
+        self,
+        tokens: Tensor,
+        caches: Sequence[Any],
+        indices: Sequence[CacheIndex],
+        horizons: Tensor | None = None,
     ) -> Tensor:
-        context, positions = ForwardContext(caches, indices, self.run_layer), indices[0].positions
-        outputs = run_view(
-            self._body, context, input_ids=tokens, position_ids=positions.clamp(min=0)
-        )
+        positions, compiled = indices[0].positions.clamp(min=0), self.compiled_layer
+        lengths = None if horizons is None else torch.maximum(horizons, positions + 1)
+        run = run_layer if compiled is None else partial(compiled, tokens.shape)
+        context = ForwardContext(self._plan, caches, indices, lengths, run)
+        outputs = run_view(self._body, context, {"input_ids": tokens, "position_ids": positions})
         hidden: Tensor = outputs.last_hidden_state
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._capped(self.run_head(self.lm_head, hidden))
+        return self._head(hidden)
+
+    def route_head(self, run: Callable[[Any, Tensor], Tensor]) -> None:
+        """Have `run(layer, x)` stand in for the head's linear layer, if that is a plain one."""
+        if is_plain_linear(layer := getattr(self._head_model, "lm_head", None)):
+            self._head_model.lm_head = routed = alias_module(layer)
+            routed.forward = partial(run, layer)
 
 
-def check_model(model: Any, max_length: int | None) -> int:
+def check_model(model: Any, max_length: int | None, autocast: torch.dtype | None) -> int:
     """Returns `max_length`, by default the most that the model is made for."""
     if max_length is not None:
         check_size("max_length", max_length, least=2, most=2**29)
@@ -76,11 +92,14 @@ def check_model(model: Any, max_length: int | None) -> int:
             )
         check_size("model.vocab_size", model.vocab_size)
         return int(max_length or DEFAULT_MAX_LENGTH)
-    config = model.config
-    if max_length is None and (spec := MODELS.get(config.model_type)):
-        limits = [limit for limit, _ in support.length_limits(config, spec, generate=False)]
-        max_length = min([config.max_position_embeddings, *limits])
-    support.check_model(model, max_length := max_length or DEFAULT_MAX_LENGTH, "Engine")
+    support.check_model(model, "Engine")
+    stated = getattr(text_config(model), "max_position_embeddings", None) or DEFAULT_MAX_LENGTH
+    if support.is_sharded(model):  # It can't run until a call.
+        return int(max_length or stated)
+    if max_length is None:
+        reading = support.read_model(model, 1, autocast, "Engine")
+        max_length = min([stated, *(limit for limit, _ in support.length_limits(model, reading))])
+    support.read_model(model, max_length, autocast, "Engine")
     return int(max_length)
 
 
@@ -88,20 +107,26 @@ def _is_stock(model: Any) -> bool:
     return support.is_transformers_model(model) and not hasattr(model, "mixers")
 
 
-def as_causal_lm(model: Any, autocast: torch.dtype | None) -> CausalLM:
-    if any(map(is_dtensor, model.parameters())):
+def as_causal_lm(model: Any, max_length: int, autocast: torch.dtype | None) -> CausalLM:
+    if support.is_sharded(model):
         raise NotImplementedError(
             "Engine needs all of a model's weights on each rank, but these are sharded. With "
             "FSDP2, call it inside `with safeops.distributed.unsharded(model):`."
         )
-    causal_lm: CausalLM = StockLM(model, autocast) if _is_stock(model) else model
+    causal_lm: CausalLM = StockLM(model, max_length, autocast) if _is_stock(model) else model
     return causal_lm
+
+
+def rotary_change(model: CausalLM) -> RotaryChange | None:
+    return model.rotary if isinstance(model, StockLM) else None
 
 
 def can_be_recorded(model: Any) -> bool:
     """Whether replaying its kernels is known to do all that calling it does."""
     # Experts have shapes that depend on the data, or else copy their weights for each token.
-    if _is_stock(model) and getattr(model.config, "num_experts_per_tok", None):
+    if _is_stock(model) and (
+        spec_of(model).needs_host or getattr(text_config(model), "num_experts_per_tok", None)
+    ):
         return False
     return not any(map(_needs_the_host, model.modules()))
 

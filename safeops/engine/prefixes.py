@@ -22,8 +22,16 @@ def share_prefixes(requests: list[Request], page_size: int | None) -> list[Reque
     """Link the requests into a tree of prefixes, and return them in the order to start them.
 
     Equal prompts share all but their last token, whose logits each needs. Others share whole
-    pages, or with a `page_size` of None, nothing.
+    pages, or with a `page_size` of None, nothing. Only those with the same horizon share.
     """
+    groups: dict[int, list[Request]] = {}
+    for request in requests:
+        groups.setdefault(request.horizon, []).append(request)
+    return [x for group in groups.values() for x in _link(group, page_size)]
+
+
+def _link(requests: list[Request], page_size: int | None) -> list[Request]:
+    horizon, last = requests[0].horizon, max(request.index for request in requests)
     # The samples of a prompt have one array, whose bytes we make once.
     keys = {
         id(prompt): prompt.tobytes()
@@ -33,14 +41,14 @@ def share_prefixes(requests: list[Request], page_size: int | None) -> list[Reque
     shared = [_shared(a.prompt, b.prompt, page_size) for a, b in pairwise(ordered)]
 
     # In sorted order, each prefix is a run of neighbours. The stack holds those not yet closed.
-    stack = [root := _Node(Job(requests[0].prompt[:0]), len(requests), 0)]
+    stack = [root := _Node(Job(requests[0].prompt[:0]), last, 0)]
     for request, with_next in zip(ordered, [*shared, 0], strict=True):
         node = _Node(request, request.index)
         while stack[-1].job.length > with_next:
             stack[-1].add(node)
             node = stack.pop()
         if stack[-1].job.length < with_next:
-            stack.append(_Node(Job(request.prompt[:with_next]), len(requests), 0))
+            stack.append(_Node(Job(request.prompt[:with_next], horizon=horizon), last, 0))
         stack[-1].add(node)
 
     # Depth first, with the largest branch last. The last to fork from a prefix takes its place,

@@ -60,6 +60,19 @@ class Sampling(NamedTuple):
     top_k: int = 0
 
 
+class RotaryChange(NamedTuple):
+    """Past `length` tokens, a model's rotary frequencies depend on the length of the sequence."""
+
+    length: int
+    recomputes: bool  # They change once, and then all of the sequence is fed anew.
+
+    def horizon(self, length: int) -> int:
+        """For the tokens of a prompt of this length."""
+        if length <= self.length:
+            return 0
+        return self.length + 1 if self.recomputes else length
+
+
 @dataclass(eq=False)
 class Job:
     """Tokens to feed to the model. A plain `Job` is a prefix that several others start with."""
@@ -70,6 +83,7 @@ class Job:
     started: bool = False
     fed: int = 0  # its tokens in the caches, counting those of steps under way
     waiters: int = 0  # the jobs that have yet to fork from it
+    horizon: int = 0  # Its tokens are rotated as in a sequence of at least this length.
 
     @property
     def length(self) -> int:

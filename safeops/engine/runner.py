@@ -19,7 +19,7 @@ from safeops.engine import graphs
 from safeops.engine.constraints import Capacity, Constraints, capacity_for
 from safeops.engine.graphs import Function
 from safeops.engine.inputs import Arrays, Inputs, StepInputs, send
-from safeops.engine.models import CausalLM
+from safeops.engine.models import CausalLM, rotary_change
 from safeops.engine.pools import Caches, Layout
 from safeops.engine.requests import Sampling
 from safeops.engine.scheduler import Step
@@ -111,13 +111,13 @@ class Runner:
         with self._inference():
             for shape in self._shapes.all():
                 indices = [x.reserve([], [], **shape._asdict()) for x in allocators]
-                step = Step(np.zeros(indices[0].positions.shape, np.int64), indices, [], [], [])
-                recorded.record(*self._body_call(step))
+                zeros = np.zeros(indices[0].positions.shape, np.int64)
+                recorded.record(*self._body_call(Step(zeros, indices, [], [], [], zeros)))
         self._record_heads(recorded, constrained=False)
         self._graphs = recorded
 
     def _record_heads(self, recorded: graphs.Graphs, *, constrained: bool) -> None:
-        idle = Step(np.zeros(0, np.int64), [], [], [], [])
+        idle = Step(np.zeros(0, np.int64), [], [], [], [], np.zeros(0, np.int64))
         with self._inference():
             for rows in reversed(self._shapes.batch_sizes):
                 recorded.record(*self._head_call(idle, rows, constrained))
@@ -165,6 +165,8 @@ class Runner:
         for pool, index in enumerate(step.indices):
             fields |= {f"page_table{pool}": index.page_table, f"stamps{pool}": index.stamps}
         arrays = {name: x.numpy() for name, x in fields.items() if x is not None}
+        if rotary_change(self._model) is not None:
+            arrays["horizons"] = step.horizons
         key = step.tokens.shape, "cu_seqlens" in arrays
         return key, self._body, {"tokens": step.tokens, **arrays}
 
@@ -184,7 +186,9 @@ class Runner:
             for pool in set(self._pools)
         }
         tokens = torch.where(is_pending, latest, tokens)
-        hidden = self._hidden_states(tokens, self._layers, [indices[pool] for pool in self._pools])
+        each = [indices[pool] for pool in self._pools]
+        horizons = [inputs["horizons"]] if "horizons" in inputs else []
+        hidden = self._hidden_states(tokens, self._layers, each, *horizons)
         _check_result("hidden_states", hidden, tokens.shape, None)
         if self._hidden is None:
             self._hidden = hidden.new_zeros(self._shapes.max_batch_tokens, hidden.shape[2])

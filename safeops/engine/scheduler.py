@@ -11,7 +11,7 @@ import numpy as np
 
 from safeops.cache import CacheFullError, CacheIndex
 from safeops.engine.pools import Pages
-from safeops.engine.requests import Ids, Job, Request
+from safeops.engine.requests import Ids, Job, Request, RotaryChange
 from safeops.engine.shapes import Shapes
 
 # In a step that has a prefill, a decoding sequence goes through the prefill's kernels, which take
@@ -27,11 +27,14 @@ class Step(NamedTuple):
     requests: list[Request]  # Those whose last token is fed, and which get a new one.
     columns: list[int]  # where each of those tokens is, among the step's
     slots: list[int]
+    horizons: Ids  # of each token's job
 
 
 class Scheduler:
-    def __init__(self, requests: list[Request], pages: Pages, shapes: Shapes) -> None:
-        self._pages, self._shapes = pages, shapes
+    def __init__(
+        self, requests: list[Request], pages: Pages, shapes: Shapes, rotary: RotaryChange | None
+    ) -> None:
+        self._pages, self._shapes, self._rotary = pages, shapes, rotary
         self._waiting = deque(requests)
         self._running: list[Request] = []  # oldest first
         self._free_slots = list(range(shapes.max_batch_size))
@@ -116,10 +119,13 @@ class Scheduler:
         indices = self._pages.reserve([job.key for job in counts], list(counts.values()), shape)
 
         tokens = np.zeros(indices[0].positions.shape, np.int64)
-        step, flat, end = Step(tokens, indices, [], [], []), tokens.reshape(-1), 0
+        step = Step(tokens, indices, [], [], [], np.zeros_like(tokens))
+        flat, end = tokens.reshape(-1), 0
         for job, count in counts.items():
             end += count
             flat[end - count : end] = _tokens(job, count)
+            if job.horizon:
+                step.horizons.reshape(-1)[end - count : end] = job.horizon
             job.fed += count
             if count == unfed[job] and isinstance(job, Request):
                 step.requests.append(job)
@@ -128,7 +134,15 @@ class Scheduler:
                 job.sampled += 1
                 if job.sampled == job.max_new_tokens:
                     self.retire(job)
+                elif self._rotary is not None and self._rotary.recomputes:
+                    self._set_horizon(job, self._rotary.horizon(job.length))
         return step
+
+    def _set_horizon(self, request: Request, horizon: int) -> None:
+        """With other rotary frequencies, it starts again, and from no prefix."""
+        if horizon != request.horizon:
+            self._drop(request)
+            request.horizon, request.parent = horizon, None
 
     def _make_room(self) -> None:
         """Preempt the newest request, to recompute it later. The only one evicts prefixes."""

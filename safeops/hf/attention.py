@@ -1,67 +1,32 @@
-"""Brings each layer of a view to its cache: attention comes through `AttentionInterface`.
+"""Softmax attention on a `KVCache`, which a view reaches through `AttentionInterface`."""
 
-A call carries a `ForwardContext` down to the decoder layers. Each layer hands its token mixer a
-`LayerContext`, which doesn't say which layer it is. So one compiled layer serves all of its kind.
-"""
+from typing import Any, NamedTuple
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
-
+import torch
 from torch import Tensor
 
-from safeops.cache import CacheIndex
-from safeops.hf.subclass import Mixin
+from safeops.cache import KVCache
+from safeops.hf.context import Slot
+from safeops.hf.mixers import CacheRequest
 
 IMPLEMENTATION = "safeops"
+CHUNK_MARKS = 16  # Keys under chunked attention have so many more entries, to stay aligned.
+FAR_BELOW = -(2.0**15)  # It leaves a key no weight, and float16 holds it.
 
 
-@dataclass
-class LayerContext:
-    """Reaches a layer's mixer as the keyword argument `safeops_layer`."""
+class Heads(NamedTuple):
+    """The sizes of one attention's keys and values."""
 
-    cache: Any
-    index: CacheIndex | Tensor
-    uses: int = 0
+    num_kv_heads: int
+    head_dim: int
+    value_dim: int
+    is_chunked: bool
 
-    def take(self) -> tuple[Any, CacheIndex | Tensor]:
-        self.uses += 1
-        return self.cache, self.index
-
-
-def run_layer(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return layer.safeops_stock_forward(*args, **kwargs)
-
-
-@dataclass
-class ForwardContext:
-    """Reaches every decoder layer of one call, as the keyword argument `safeops_context`."""
-
-    caches: Sequence[Any]
-    indices: Sequence[CacheIndex | Tensor]
-    run: Callable[..., Any] = run_layer  # or a compiled one
-    layer_inputs: list[Tensor] | None = None  # A list here collects them.
-    served: list[int] = field(default_factory=list)  # These layers have used their cache so far.
-
-
-class LayerMixin(Mixin):
-    """A decoder layer of a view."""
-
-    safeops_number: int
-
-    def forward(self, *args: Any, safeops_context: ForwardContext, **kwargs: Any) -> Any:
-        context, number = safeops_context, self.safeops_number
-        if context.layer_inputs is not None:
-            context.layer_inputs.append(args[0])
-        own = kwargs["safeops_layer"] = LayerContext(
-            context.caches[number], context.indices[number]
-        )
-        output = context.run(self, args, kwargs)
-        context.served.extend([number] * own.uses)
-        return output
-
-    def safeops_stock_forward(self, *args: Any, **kwargs: Any) -> Any:
-        return super().forward(*args, **kwargs)  # type: ignore[misc]
+    def make_cache(self, module: Any, request: CacheRequest) -> KVCache:
+        is_marked = self.is_chunked and request.window is not None
+        head_dim = self.head_dim + CHUNK_MARKS * is_marked
+        options = {} if head_dim == self.value_dim else {"value_dim": self.value_dim}
+        return request.kv_cache(self.num_kv_heads, head_dim, **options)
 
 
 def _attend(
@@ -69,17 +34,40 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
-    scaling: float,
-    safeops_layer: LayerContext,
+    scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **ignored: object,
+    **seen_by_the_probe: object,
 ) -> tuple[Tensor, None]:
-    cache, index = safeops_layer.take()
+    slot: Slot = module.safeops_port.take(module, attention_mask)
+    if attention_mask is not None:
+        raise NotImplementedError(f"safeops can't serve the mask of {type(module).__name__}.")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return cache(q, k, v, index, scale=scaling, softcap=softcap, sinks=s_aux), None
+    if hasattr(module, "safeops_query_scale"):
+        q = (q * module.safeops_query_scale(module, slot.positions)[..., None, None]).to(q.dtype)
+    scale = q.shape[3] ** -0.5 if scaling is None else scaling
+    if slot.is_chunked and slot.cache.window is not None:
+        q, k = _mark_chunks(q, k, slot.positions // slot.cache.window)
+    options = {"scale": scale, "softcap": softcap, "sinks": s_aux}
+    if slot.writes:
+        return slot.cache(q, k, v, slot.index, **options), None
+    return slot.cache.attend(q, slot.index, **options), None
+
+
+def _mark_chunks(q: Tensor, k: Tensor, chunks: Tensor) -> tuple[Tensor, Tensor]:
+    """Hide other chunks' keys from each query, in a cache whose window is one chunk long.
+
+    A window reaches no further than the chunk before. So each key gains a 1 that tells odd chunks
+    from even ones, and each query a large negative entry that meets the other parity's 1.
+    """
+    parity, places = chunks[..., None, None] % 2, torch.arange(CHUNK_MARKS, device=q.device)
+    own, other = (places == parity).to(k.dtype), (places == 1 - parity).to(q.dtype) * FAR_BELOW
+    return (
+        torch.cat([q, other.expand(*q.shape[:3], -1)], 3),
+        torch.cat([k, own.expand(*k.shape[:3], -1)], 3),
+    )
 
 
 def register() -> None:

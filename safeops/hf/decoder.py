@@ -9,20 +9,20 @@ from torch import Tensor, nn
 from safeops._backend import Backend
 from safeops._checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor
 from safeops._compat import modules_in_training, set_training
+from safeops._varlen import sequence_ids
 from safeops.cache import CacheIndex, PageAllocator, screen_index
 from safeops.cache.index import pack_index, unpack_index
 from safeops.cache.pages import pool_sizes
-from safeops.fused.projections import is_plain_linear
 from safeops.hf import support
-from safeops.hf.attention import ForwardContext
-from safeops.hf.mixers import check_cache_fits, first_kv_cache, stock_mixers
+from safeops.hf.context import ForwardContext, run_view
+from safeops.hf.head import CausalLMView, body_of
+from safeops.hf.mixers import check_caches_fit, first_kv_cache
 from safeops.hf.unwrap import unwrap
-from safeops.hf.view import CausalLMView, run_view
 from safeops_kernels.common.hardware import cdiv
 
 
 class Decoder(CausalLMView):
-    """Runs a causal language model on one cache per layer, always as in evaluation mode.
+    """Runs a causal language model on one cache per mixer, always as in evaluation mode.
 
     It shares the model's weights and leaves the model itself as it was. A model that it can't
     serve exactly is refused with NotImplementedError.
@@ -38,11 +38,14 @@ class Decoder(CausalLMView):
         backend: Passed to each cache.
 
     Attributes:
-        caches: Each layer's `KVCache`, or for a gated-delta layer its `StateCache`.
+        caches: Each mixer's `KVCache` or `StateCache`, in the order that they run. A layer that
+            reads another's keys and values has none.
     """
 
     caches: Any  # It is a ModuleList, whose type can't say what it holds.
     _autocast: torch.dtype | None = None
+    _frequencies_change = False  # within `max_length`
+    _page_sizes: tuple[int, int] | None = None  # their number, and the slots in each
 
     def __init__(
         self,
@@ -58,22 +61,25 @@ class Decoder(CausalLMView):
         pool = pool_sizes(batch_size, max_length, num_pages, page_size)
         slots = max_length if pool is None else cdiv(max_length, pool[1]) * pool[1]
         model, autocast, _ = unwrap(model)
-        support.check_model(model, slots, "Decoder")
-        super().__init__(model, "Decoder")
+        reading = support.read_model(model, slots, autocast, "Decoder")
+        super().__init__(model, reading.plan, "Decoder")
+        self._frequencies_change = reading.change_within(slots) is not None
         self.batch_size, self.max_length = int(batch_size), int(max_length)
         self._slots, self._autocast = int(slots), autocast  # The last page may fill up.
-        pages = {"num_pages": num_pages, "page_size": page_size}
+        self._page_sizes, pages = pool, {"num_pages": num_pages, "page_size": page_size}
         self.caches = nn.ModuleList(
             mixer.make_cache(batch_size, max_length, cache_dtype=cache_dtype, **pages)
-            for mixer in stock_mixers(model, autocast, backend)
+            for mixer in reading.mixers(body_of(model), slots, autocast, backend)
         )
 
     def make_allocator(self) -> PageAllocator:
         """An allocator with the sizes and the device of this paged decoder's caches."""
-        first = first_kv_cache(self.caches)
-        if not first.is_paged:
+        first, sizes = first_kv_cache(self.caches), self._page_sizes
+        if first is not None and first.is_paged:  # Format 1 kept them only there.
+            sizes = first.keys.shape[0], first.keys.shape[1]
+        if sizes is None:
             raise ValueError("This decoder has no pages. Make it with num_pages or page_size.")
-        (pages, slots), device = first.keys.shape[:2], first.keys.device
+        (pages, slots), device = sizes, self._body.get_input_embeddings().weight.device
         return PageAllocator(
             pages, slots, self.max_length, max_sequences=self.batch_size, device=device
         )
@@ -101,20 +107,22 @@ class Decoder(CausalLMView):
             on the CPU, and on CUDA gives its sequence NaN.
         """
         view, caches = self._body, list(self.caches)
-        first = first_kv_cache(caches)
+        first, embedding = first_kv_cache(caches), view.get_input_embeddings().weight
         remedy = "Call .to() on the Decoder, which converts both."
-        check_cache_fits(view, first, self._autocast, remedy)
-        keys, embedding = first.keys, view.get_input_embeddings().weight
+        check_caches_fit(view, caches, self._autocast, remedy)
         batch, length = _check_tokens(tokens, inputs_embeds, embedding).shape[:2]
-        given = unpack_index(index, batch, length, keys.device)
-        if given.page_table is not None and first.is_paged:
+        given = unpack_index(index, batch, length, embedding.device)
+        if given.page_table is not None and first is not None and first.is_paged:
             # The model was checked only up to `_slots`, so a later position must be a bad index.
-            given = given._replace(page_table=given.page_table[:, : self._slots // keys.shape[1]])
+            width = self._slots // first.keys.shape[1]
+            given = given._replace(page_table=given.page_table[:, :width])
         index, refused = screen_index(pack_index(given), caches)
 
         padding = given.positions < 0
         if given.cu_seqlens is not None:
-            padding = padding | (torch.arange(length, device=keys.device) >= given.cu_seqlens[-1])
+            padding = padding | (
+                torch.arange(length, device=embedding.device) >= given.cu_seqlens[-1]
+            )
         # Neither padding nor a bad position may reach an embedding, where it would assert.
         inputs = {"position_ids": given.positions.clamp(0, self._slots - 1)}
         if tokens is not None:
@@ -122,13 +130,15 @@ class Decoder(CausalLMView):
         elif inputs_embeds is not None:
             inputs["inputs_embeds"] = inputs_embeds.masked_fill(padding[..., None], 0).to(embedding)
         states: list[Tensor] | None = [] if output_hidden_states else None
-        context = ForwardContext(caches, [index] * len(caches), layer_inputs=states)
+        context = ForwardContext(self._plan, caches, [index] * len(caches), layer_inputs=states)
+        if self._frequencies_change:
+            context.lengths = _sequence_lengths(given.positions, given.cu_seqlens)
 
         autocast, training = self._autocast, modules_in_training(self)
         try:
             set_training(training, False)
-            with torch.autocast(keys.device.type, autocast) if autocast else nullcontext():
-                last = run_view(view, context, **inputs).last_hidden_state
+            with torch.autocast(embedding.device.type, autocast) if autocast else nullcontext():
+                last = run_view(view, context, inputs).last_hidden_state
                 hidden, unused = last.masked_fill(refused.unsqueeze(2), torch.nan), padding
                 if last_only:
                     hidden, unused = _take_last(hidden, padding, given.cu_seqlens)
@@ -145,7 +155,7 @@ class Decoder(CausalLMView):
 
     def _logits(self, hidden: Tensor, padding: Tensor) -> Tensor:
         """The logits, with zeros for padding. It may write to `hidden`."""
-        if is_plain_linear(self.lm_head):  # It keeps zeros, which saves a pass over the logits.
+        if self._keeps_zeros():  # That saves a pass over the logits.
             return self._head(hidden.masked_fill_(padding, 0))
         return self._head(hidden).masked_fill(padding, 0)
 
@@ -178,6 +188,15 @@ def _check_tokens(tokens: Any, embeds: Any, embedding: Tensor) -> Tensor:
     ):
         raise ValueError(f"{name} must be {layout}, not empty, got {list(x.shape)}.")
     return x
+
+
+def _sequence_lengths(positions: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """For each token, the length that its sequence has after this call."""
+    if cu_seqlens is None:
+        return positions.amax(1, keepdim=True).expand_as(positions) + 1
+    ids = sequence_ids(cu_seqlens, positions.shape[1]).long()
+    lasts = positions.new_zeros(len(cu_seqlens)).scatter_reduce(0, ids, positions[0], "amax")
+    return lasts[ids][None] + 1
 
 
 def _take_last(hidden: Tensor, padding: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,7 @@ from safeops import fused
 from safeops._backend import Backend, check_backend
 from safeops._compat import is_dtensor, is_plain
 from safeops.conv.api import convolve
+from safeops.hf.context import take_cache
 from safeops.hf.models.hybrids import (
     GATED_DELTA_LAYERS,
     GatedDeltaLayout,
@@ -142,8 +143,8 @@ class GatedDeltaMixin(Mixin):
         # Accelerate loads an offloaded weight when its module is called, and we never call this.
         if (offloading := getattr(self.conv1d, "_hf_hook", None)) is not None:
             offloading.pre_forward(self.conv1d)
-        if (context := kwargs.get("safeops_layer")) is not None:
-            out = _mix_on_state_cache(self, projected, *context.take())
+        if (taken := take_cache(self)) is not None:
+            out = _mix_on_state_cache(self, projected, *taken)
         else:
             out = _normalize(self, _mix(self, projected, cache, kwargs), projected.gate)
         if offloading is not None:

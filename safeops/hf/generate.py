@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from safeops._backend import Backend
 from safeops._checks import check_size
 from safeops.hf import support
-from safeops.hf.mixers import stock_mixers
+from safeops.hf.head import body_of
 from safeops.hf.subclass import CACHE_ARGUMENTS, Mixin, adapt, by_name
 from safeops.hf.unwrap import unwrap
-from safeops.hf.view import VIEW
 
 if TYPE_CHECKING:  # It imports transformers, so the functions below import it when they run.
     from safeops.hf.generation_cache import GenerationCache
@@ -44,17 +43,17 @@ def make_cache(
     """
     check_size("max_length", max_length)
     model, autocast, _ = unwrap(model)
-    support.check_model(model, max_length, "make_cache")
+    reading = support.read_model(model, max_length, autocast, "make_cache")
     from safeops.hf.generation_cache import GenerationCache
 
-    mixers = stock_mixers(model, autocast, backend)
+    mixers = reading.mixers(body_of(model), max_length, autocast, backend)
     caches = [x.make_cache(batch_size, max_length, cache_dtype=cache_dtype) for x in mixers]
     adapt_for_generate(model)
-    return GenerationCache(nn.ModuleList(caches), autocast)
+    return GenerationCache(nn.ModuleList(caches), max_length, autocast)
 
 
 def adapt_for_generate(model: Any) -> None:
-    adapt(model.base_model, BaseModelMixin)
+    adapt(body_of(model), BaseModelMixin)
     adapt(model, CausalLMMixin)
     if (own := vars(model).pop("create_masks_for_generate", None)) is not None:
         vars(model)[OWN_MASKS] = own
@@ -78,23 +77,15 @@ class BaseModelMixin(Mixin):
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         return cache.forward(self, {n: x for n, x in inputs.items() if n not in CACHE_ARGUMENTS})
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave the view out, so that a copy makes one of its own modules."""
-        state: Any = super().__getstate__()
-        return {name: x for name, x in state.items() if name != VIEW}
-
 
 class CausalLMMixin(Mixin):
     """Tells our cache of each prompt and each step of `generate`."""
 
-    base_model: Any
-
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         if (cache := _our_cache(kwargs)) is None:
             return super().generate(*args, **kwargs)  # type: ignore[misc]
-        if not isinstance(self.base_model, BaseModelMixin):
+        if not isinstance(body_of(self), BaseModelMixin):
             raise ValueError("This model has another base model now. Call make_cache again.")
-        vars(self.base_model).pop(VIEW, None)  # Its layers may have changed.
         embeds = kwargs.get("inputs_embeds")
         given = embeds, *args[:1], kwargs.get("inputs"), kwargs.get("input_ids")
         count = next((x.shape[1] for x in given if isinstance(x, Tensor) and x.ndim > 1), 1)
@@ -125,7 +116,7 @@ class CausalLMMixin(Mixin):
         batch, count = kwargs["inputs_embeds"].shape[:2]
         mask = kwargs["attention_mask"]
         afresh = cache.starts_afresh(mask, count)
-        return cache.plan(self.base_model, mask, batch, count, afresh)
+        return cache.plan(body_of(self), mask, batch, count, afresh)
 
     def __getstate__(self) -> dict[str, Any]:
         """The step that `generate` compiled is bound to this model, and not to a copy."""

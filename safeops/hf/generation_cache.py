@@ -7,7 +7,7 @@ call sees one small tensor, and no number that changes.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -15,18 +15,26 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from safeops.cache import KVCache, StateCache
-from safeops.hf import attention
+from safeops.hf import probe
 from safeops.hf.cached_tokens import CachedTokens, Progress
-from safeops.hf.mixers import check_cache_fits, first_kv_cache
-from safeops.hf.models import spec_of
+from safeops.hf.context import ForwardContext, Plan, run_view
+from safeops.hf.mixers import check_caches_fit, first_kv_cache
 from safeops.hf.packing import PACKING_ARGUMENTS, first_given
-from safeops.hf.view import EXTRA_OUTPUTS, VIEW, make_view, run_view
+from safeops.hf.subclass import CACHE_ARGUMENTS
+from safeops.hf.view import EXTRA_OUTPUTS, make_view
 
 # `generate` passes a step's plan to the model as its mask, under these keys.
 POSITIONS = "safeops_positions"
 ORDER = "safeops_order"  # With padding between tokens, the columns in the order that we feed them.
 
-attention.register()  # A cache may be unpickled in a new process.
+LENGTHS = "safeops_lengths"  # Each token's sequence's, where rotary frequencies depend on that.
+
+
+class _View(NamedTuple):
+    body: Any  # the model's own
+    view: Any
+    plan: Plan
+    frequencies_change: bool
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
@@ -59,25 +67,34 @@ class GenerationCache(Cache):  # type: ignore[misc]
     """Made by `make_cache`.
 
     Attributes:
-        caches: Each layer's `KVCache`, or for a gated-delta layer its `StateCache`. Padding
-            takes no slot in them.
+        caches: Each mixer's `KVCache` or `StateCache`. Padding takes no slot in them.
     """
 
     _prompt_length: int | None = None  # It is set until a whole prompt is compared with our tokens.
     _follows = False  # The prompt is only the new tokens, which go on from ours.
     _autocast: torch.dtype | None = None  # that the model's forward runs under
+    _view: _View | None = None  # of the model that it serves now
 
-    def __init__(self, caches: Any, autocast: torch.dtype | None) -> None:
+    def __init__(self, caches: Any, max_length: int, autocast: torch.dtype | None) -> None:
         self.caches, self._progress, self._autocast = caches, Progress(), autocast
-        length = first_kv_cache(caches).keys.shape[1]
         super().__init__(
-            layers=[_Layer(self._progress, length, type(x) is KVCache) for x in caches]
+            layers=[_Layer(self._progress, max_length, type(x) is KVCache) for x in caches]
         )
 
     @property
     def _has_states(self) -> bool:
         """A recurrent state can go on or start afresh, but can't go back."""
         return any(isinstance(cache, StateCache) for cache in self.caches)
+
+    @property
+    def _stored(self) -> Tensor:
+        """A buffer whose first axis is the rows."""
+        first = first_kv_cache(self.caches)
+        stored: Tensor = self.caches[0].states if first is None else first.keys
+        return stored
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_view": None}
 
     def reset(self) -> None:
         self._progress.change(CachedTokens())
@@ -104,7 +121,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
             return
         rows = torch.arange(held.rows, device="cpu")[torch.as_tensor(indices).cpu()]
         self._check_rows(len(rows))
-        sources = rows.to(first_kv_cache(self.caches).keys.device)
+        sources = rows.to(self._stored.device)
         targets = torch.arange(len(rows), device=sources.device)
         for cache in self.caches:
             slots = {"length": held.length} if isinstance(cache, KVCache) else {}
@@ -132,10 +149,11 @@ class GenerationCache(Cache):  # type: ignore[misc]
                 f"and the {self.get_seq_length()} in the cache before them, got {list(mask.shape)}."
             )
         self._prompt_length, self._follows = None if earlier else count, earlier > 0
+        self._view = None  # The model may have changed.
         try:
             yield
         finally:
-            self._prompt_length, self._follows = None, False
+            self._prompt_length, self._follows, self._view = None, False, None
 
     def keep_matching(self, prompt: dict[str, Any], beams: int) -> None:
         """Forget the tokens that a whole prompt doesn't start with. `generate` feeds the rest."""
@@ -185,21 +203,15 @@ class GenerationCache(Cache):  # type: ignore[misc]
         self._progress.record(_ids_and_positions(inputs))
 
     def plan(
-        self, base_model: Any, mask: Any, batch: int, count: int, afresh: bool = False
+        self, body: Any, mask: Any, batch: int, count: int, afresh: bool = False
     ) -> dict[str, Tensor]:
         """Begin a step of `count` tokens a row, and return its plan. A mask syncs."""
-        first, before = (
-            first_kv_cache(self.caches),
-            CachedTokens() if afresh else self._progress.cached,
-        )
+        before = CachedTokens() if afresh else self._progress.cached
         self._check_room(batch, before.length + count)
-        check_cache_fits(base_model, first, self._autocast, "Call make_cache again.")
-        windows = [getattr(cache, "window", None) for cache in self.caches]
-        if windows != spec_of(base_model).windows(base_model):
-            raise ValueError("This cache was made for another model. Call make_cache again.")
+        check_caches_fit(body, self.caches, self._autocast, "Call make_cache again.")
+        if before.length == 0 or self._view is None or self._view.body is not body:
+            self._view = self._make_view(body)  # The model may have changed.
         after = before.extended(mask, batch, count)
-        if before.length == 0 or VIEW not in vars(base_model):  # The model may have changed.
-            vars(base_model)[VIEW] = make_view(base_model)  # setattr would add a child.
         self._progress.begin(before, after)
 
         earlier, real = after.real[:, : before.length], after.real[:, before.length :]
@@ -208,14 +220,23 @@ class GenerationCache(Cache):  # type: ignore[misc]
         if (real[:, :-1] > real[:, 1:]).any():  # A cache takes padding at a call's ends only.
             order = real.argsort(1, kind="stable")
             plan = {POSITIONS: np.take_along_axis(positions, order, 1), ORDER: order}
-        device = first.keys.device
+        if self._view.frequencies_change:
+            plan[LENGTHS] = after.real.sum(1, keepdims=True).repeat(count, 1)
+        device = self._stored.device
         return {name: torch.from_numpy(x).to(device, non_blocking=True) for name, x in plan.items()}
 
-    def forward(self, base_model: Any, inputs: dict[str, Any]) -> Any:
+    def _make_view(self, body: Any) -> _View:
+        reading, length = probe.read(body, self._autocast), self.get_max_length()
+        windows = [getattr(cache, "window", None) for cache in self.caches]
+        if windows != [site.window(length) for site in reading.sites]:
+            raise ValueError("This cache was made for another model. Call make_cache again.")
+        return _View(body, make_view(body), reading.plan, reading.change_within(length) is not None)
+
+    def forward(self, body: Any, inputs: dict[str, Any]) -> Any:
         """Run one call of the base model on these caches."""
         for name in EXTRA_OUTPUTS:
             asked = inputs.pop(name, None)
-            if getattr(base_model.config, name, False) if asked is None else asked:
+            if getattr(body.config, name, False) if asked is None else asked:
                 raise NotImplementedError(f"A cache from make_cache can't serve {name}=True.")
         if inputs.pop("use_cache", None) is False:
             raise ValueError("A cache from make_cache needs use_cache=True. Pass that with it.")
@@ -226,22 +247,23 @@ class GenerationCache(Cache):  # type: ignore[misc]
         as_tuple = inputs.pop("return_dict", None) is False
         mask = inputs.pop("attention_mask", None)
         is_planned = isinstance(mask, dict) and POSITIONS in mask
-        plan = mask if is_planned else self._plan_direct_call(base_model, mask, inputs)
+        plan = mask if is_planned else self._plan_direct_call(body, mask, inputs)
         if (order := plan.get(ORDER)) is not None:
             inputs = {name: _reorder(name, x, order) for name, x in inputs.items()}
-        context = attention.ForwardContext(list(self.caches), [plan[POSITIONS]] * len(self.caches))
-        outputs = run_view(getattr(base_model, VIEW).forward, context, **inputs)
+        assert self._view is not None
+        caches, view = list(self.caches), self._view.view
+        indices = [plan[POSITIONS]] * len(caches)
+        context = ForwardContext(self._view.plan, caches, indices, plan.get(LENGTHS))
+        outputs = run_view(view, context, inputs, view.forward)  # The body's hooks have run.
         self._progress.done = True
         hidden = outputs.last_hidden_state
         if order is not None:
             hidden = hidden.take_along_dim(order.argsort(1)[..., None], 1)
-        name = "cache" if "cache" in type(outputs).__dataclass_fields__ else "past_key_values"
+        name = next(x for x in CACHE_ARGUMENTS[::-1] if x in type(outputs).__dataclass_fields__)
         outputs = type(outputs)(last_hidden_state=hidden, **{name: self})
         return outputs.to_tuple() if as_tuple else outputs
 
-    def _plan_direct_call(
-        self, base_model: Any, mask: Any, inputs: dict[str, Any]
-    ) -> dict[str, Tensor]:
+    def _plan_direct_call(self, body: Any, mask: Any, inputs: dict[str, Any]) -> dict[str, Tensor]:
         """Plan a call of the model that doesn't come from `generate`."""
         if torch.compiler.is_compiling():
             raise NotImplementedError(
@@ -253,7 +275,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
         start, (batch, count) = self.get_seq_length(), tokens.shape[:2]
         if inputs.get("position_ids") is None:
             inputs["position_ids"] = torch.arange(start, start + count, device=tokens.device)[None]
-        plan = self.plan(base_model, mask, batch, count)
+        plan = self.plan(body, mask, batch, count)
         self.record(inputs)
         return plan
 
@@ -267,7 +289,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
         self._check_rows(batch)
 
     def _check_rows(self, batch: int) -> None:
-        if batch > (rows := len(first_kv_cache(self.caches).keys)):
+        if batch > (rows := len(self._stored)):
             raise ValueError(
                 f"The cache has batch_size={rows}, got {batch} rows. It needs the prompts times "
                 "num_beams or num_return_sequences."

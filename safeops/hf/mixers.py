@@ -1,25 +1,66 @@
-"""Makes the cache for each token mixer of a transformers model."""
+"""Kinds of token mixer, and the cache that each mixer of a transformers model gets."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from safeops._backend import Backend
-from safeops._compat.wrappers import bare_module
 from safeops.cache import KVCache, StateCache
 from safeops.cache.pages import pool_sizes
-from safeops.hf.models import spec_of
+
+
+@dataclass(frozen=True)
+class CacheRequest:
+    """All that a mixer's cache is made from, but for the mixer's own sizes."""
+
+    batch_size: int
+    max_length: int
+    dtype: torch.dtype  # that the model computes in
+    device: torch.device
+    backend: Backend
+    window: int | None = None
+    pool: tuple[int, int] | None = None  # the number of pages, and their size
+    cache_dtype: torch.dtype | None = None
+
+    def kv_cache(self, num_kv_heads: int, head_dim: int, **options: Any) -> KVCache:
+        options |= {"window": self.window, "dtype": self.cache_dtype or self.dtype}
+        options |= {"device": self.device, "backend": self.backend}
+        if self.pool is None:
+            return KVCache(self.batch_size, self.max_length, num_kv_heads, head_dim, **options)
+        return KVCache.paged(*self.pool, num_kv_heads, head_dim, **options)
+
+    def state_cache(self, *sizes: int, **options: Any) -> StateCache:
+        options |= {"dtype": torch.promote_types(self.dtype, torch.float32)}
+        options |= {"device": self.device, "backend": self.backend}
+        return StateCache(self.batch_size, *sizes, **options)
+
+
+class CacheMaker(Protocol):
+    def make_cache(self, module: Any, request: CacheRequest) -> KVCache | StateCache: ...
+
+
+class MixerKind(CacheMaker, Protocol):
+    """A kind of module that mixes tokens in another way than by the attention interface."""
+
+    def recognizes(self, module: Any) -> bool:
+        """Each module inside a decoder layer is offered."""
+
+    def refusal(self, module: Any) -> str:
+        """Why this one can't be served, or ""."""
+
+    def adapt(self, copy: Any) -> None:
+        """Have a view's copy of it run on what `take_cache` gives. It may have been adapted."""
 
 
 @dataclass
 class StockMixer:
-    """One layer's attention or delta rule, with the `make_cache` of a `safeops.nn` layer."""
+    """One mixer of a transformers model, with the `make_cache` of a `safeops.nn` layer."""
 
     module: Any
-    kv_heads: int | None  # None for the delta rule
+    maker: CacheMaker
     window: int | None
-    dtype: torch.dtype  # that it computes in
+    dtype: torch.dtype
     device: torch.device
     backend: Backend
 
@@ -37,56 +78,26 @@ class StockMixer:
                 f"cache_dtype must be the model's {self.dtype} or torch.float8_e4m3fn, "
                 f"got {cache_dtype!r}."
             )
-        mixer, pool = self.module, pool_sizes(batch_size, max_length, num_pages, page_size)
-        options: dict[str, Any] = {"device": self.device, "backend": self.backend}
-        if self.kv_heads is None:
-            return StateCache(
-                batch_size,
-                mixer.num_v_heads,
-                mixer.head_k_dim,
-                mixer.head_v_dim,
-                conv_dim=mixer.conv_dim,
-                conv_size=mixer.conv_kernel_size,
-                dtype=torch.promote_types(self.dtype, torch.float32),
-                **options,
-            )
-        options |= {"window": self.window, "dtype": cache_dtype or self.dtype}
-        if pool is None:
-            return KVCache(batch_size, max_length, self.kv_heads, mixer.head_dim, **options)
-        num_pages, page_size = pool
-        return KVCache.paged(num_pages, page_size, self.kv_heads, mixer.head_dim, **options)
+        pool = pool_sizes(batch_size, max_length, num_pages, page_size)
+        place = self.dtype, self.device, self.backend
+        request = CacheRequest(batch_size, max_length, *place, self.window, pool, cache_dtype)
+        return self.maker.make_cache(self.module, request)
 
 
-def stock_mixers(model: Any, autocast: torch.dtype | None, backend: Backend) -> list[StockMixer]:
-    spec, base_model = spec_of(model), bare_module(model.base_model)
-    layers, windows = spec.decoder_layers(base_model), spec.windows(base_model)
-    dtype, device = autocast or model.dtype, model.device
-    return [
-        StockMixer(
-            spec.mixer(layer),
-            None if spec.is_gated_delta(layer) else getattr(model.config, spec.kv_heads),
-            window,
-            dtype,
-            device,
-            backend,
-        )
-        for layer, window in zip(layers, windows, strict=True)
-    ]
+def first_kv_cache(caches: Any) -> KVCache | None:
+    return next((cache for cache in caches if isinstance(cache, KVCache)), None)
 
 
-def first_kv_cache(caches: Any) -> KVCache:
-    return next(cache for cache in caches if isinstance(cache, KVCache))
-
-
-def check_cache_fits(
-    base_model: Any, cache: KVCache, autocast: torch.dtype | None, remedy: str
-) -> None:
+def check_caches_fit(body: Any, caches: Any, autocast: torch.dtype | None, remedy: str) -> None:
     """Raise if the model was moved or cast after its caches were made."""
-    weight, keys = base_model.get_input_embeddings().weight, cache.keys
-    if weight.device != keys.device or (
-        keys.dtype not in (weight.dtype, autocast) and cache.key_scales is None
+    weight, cache = body.get_input_embeddings().weight, first_kv_cache(caches)
+    stored = caches[0]._fault if cache is None else cache.keys
+    has_any_dtype = cache is None or cache.key_scales is not None
+    if weight.device != stored.device or not (
+        has_any_dtype or stored.dtype in (weight.dtype, autocast)
     ):
+        dtype = "" if has_any_dtype else f"{stored.dtype} "
         raise ValueError(
             f"The model is now {weight.dtype} on {weight.device}, but its caches are "
-            f"{keys.dtype} on {keys.device}. {remedy}"
+            f"{dtype}on {stored.device}. {remedy}"
         )

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from safeops._checks import INDEX_DTYPES, check_tensor
 from safeops._varlen import check_cu_seqlens, check_offsets
+from safeops.hf.context import in_view
 from safeops.hf.subclass import CACHE_ARGUMENTS, Mixin, by_name
 
 NO_CACHE = "transformers' caches can't hold packed sequences. Pass use_cache=False, and no cache."
@@ -31,7 +32,7 @@ class PackingMixin(Mixin):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = by_name(self, args, kwargs)
-        if "safeops_context" not in inputs and (changes := _separate(self, inputs)):
+        if not in_view(self) and (changes := _separate(self, inputs)):
             args, kwargs = (), inputs | changes
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 

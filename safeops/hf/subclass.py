@@ -8,7 +8,7 @@ from functools import cache
 from types import FunctionType
 from typing import Any, ClassVar
 
-CACHE_ARGUMENTS = ("past_key_values", "cache")  # transformers 5.27 renamed the argument.
+CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache")  # transformers 5.27 has the last.
 
 
 class Mixin:
@@ -34,6 +34,12 @@ def adapt(module: Any, mixin: type) -> None:
 def is_adapted(cls: type) -> bool:
     """Whether `adapt` made this very class."""
     return "safeops_bases" in vars(cls)
+
+
+def stock_class(module: Any) -> type:
+    """The module's class, as it was before we or FSDP2 gave it a subclass."""
+    mro = type(module).__mro__
+    return next(x for x in mro if not (issubclass(x, Mixin) or x.__name__.startswith("FSDP")))
 
 
 def by_name(module: Mixin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,122 +1,106 @@
 """Runs a transformers model on our caches, and leaves the model itself alone.
 
-What runs is a view: a second base model over the same weights, whose config names our attention
-function.
+What runs is a view: a second body over the same weights. Its mixers, the modules that read a
+config, and the modules that hold those are shallow copies, and all others are the model's own.
 """
 
 import copy
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from safeops._compat import alias_module, detach_buffers, has_forward_hooks, without_hook
+from safeops._compat import alias_module, without_hook
 from safeops._compat.wrappers import bare_module, read_forward
-from safeops.hf import attention, gated_delta
-from safeops.hf.attention import ForwardContext, LayerMixin
+from safeops.hf import attention, experts, rotary
+from safeops.hf.context import LayerMixin, Port
 from safeops.hf.models import spec_of
+from safeops.hf.parts import Path, along, children, find_layers, walk
 from safeops.hf.subclass import adapt
-from safeops.hf.support import CHANGING_ROPE_TYPES
 
-VIEW = "_safeops_view"  # Under `make_cache`, a base model keeps its view in this attribute.
 # transformers leaves these hooks on a model. They do nothing for us, and would break a graph.
 CHECKPOINTING_HOOK, OUTPUTS_HOOK = "make_inputs_require_grads", "output_capturing_hook"
 EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
-def _alias(module: nn.Module, **children: nn.Module) -> Any:
-    alias = alias_module(module, **children)
+def shallow_copy(module: nn.Module, **new_children: nn.Module) -> Any:
+    """It is in evaluation mode, or gradient checkpointing could run a layer twice."""
+    alias = alias_module(module, **new_children)
     if not read_forward(module).is_replaced:
         vars(alias).pop("forward", None)  # A wrapper there would call the original.
+    alias.training = False
     return without_hook(alias, OUTPUTS_HOOK)
 
 
-def make_view(base_model: Any) -> Any:
-    """A view of a base model, which shares its weights and whose attention comes to us.
+class Configs:
+    """A view's own configs, which name our attention function.
 
-    The attention function is named in the config, where transformers also reads it to choose
-    masks, flash kernels and outputs. A config of our own leaves the original's calls as they were.
+    transformers also reads that name to choose masks, flash kernels and outputs. So the model's
+    own configs must stay as they are.
     """
-    spec, config = spec_of(base_model), copy.deepcopy(base_model.config)
-    config._attn_implementation = attention.IMPLEMENTATION
-    config.pad_token_id = None  # Some models would sync, to look for padding in their input.
-    for name in EXTRA_OUTPUTS:
-        setattr(config, name, False)
 
-    layers = nn.ModuleList()
-    for original in map(bare_module, getattr(base_model, spec.layers)):
-        mixer = _alias(spec.mixer(original))
-        mixer.config = config
-        if spec.is_gated_delta(original):
-            gated_delta.adapt_layer(mixer, "auto")
-        layer = _alias(original, **{spec.mixer_name(original): mixer})
-        layer.training = False  # Gradient checkpointing could run it twice.
-        layers.append(layer)
-    children: dict[str, nn.Module] = {spec.layers: layers}
-    rotary = getattr(base_model, "rotary_emb", None)
-    if rotary is not None and rotary.rope_type in CHANGING_ROPE_TYPES:
-        # Within the lengths that we serve, the frequencies stay the first ones.
-        children["rotary_emb"] = rotary = detach_buffers(_alias(rotary))
-        rotary.rope_type, rotary.inv_freq = "default", rotary.original_inv_freq
-    for name, child in base_model.named_children():
-        if child is base_model.get_input_embeddings():
-            children[name] = without_hook(child, CHECKPOINTING_HOOK)
-    view = alias_module(base_model, **children)
-    view.config, view.training = config, False
-    vars(view).pop("forward", None)
+    def __init__(self, implementation: str = attention.IMPLEMENTATION) -> None:
+        self._implementation, self._copies = implementation, dict[int, Any]()
+
+    def give(self, alias: Any) -> None:
+        if not _has_config(alias):
+            return
+        is_new = id(alias.config) not in self._copies
+        config = alias.config = copy.deepcopy(alias.config, self._copies)
+        for own in (config, getattr(config, "text_config", None) or config) if is_new else ():
+            own._attn_implementation, own.return_dict = self._implementation, True
+            for name in EXTRA_OUTPUTS:
+                setattr(own, name, False)
+
+
+def _has_config(module: Any) -> bool:
+    return hasattr(vars(module).get("config"), "_attn_implementation")
+
+
+def make_view(body: Any, port: Port | None = None, implementation: str | None = None) -> Any:
+    """A view of a model's body, whose mixers come to the port for their caches."""
+    spec, embedding = spec_of(body), body.get_input_embeddings()
+    configs = Configs(implementation or attention.IMPLEMENTATION)
+    layers, port = find_layers(body, spec.layers), port or Port()
+
+    def visit(given: nn.Module, path: Path) -> nn.Module:
+        module, depth = bare_module(given), len(path)
+        if module is embedding:
+            return without_hook(given, CHECKPOINTING_HOOK)
+        if rotary.changes(module):
+            return rotary.ChangingRotary(shallow_copy(module), port)
+        is_inside, leads_to_layers = path[: len(layers)] == layers, path == layers[:depth]
+        if not (is_inside or leads_to_layers):  # such as a vision tower
+            return given
+        visited = {name: (x, visit(x, (*path, name))) for name, x in children(module).items()}
+        new = {name: x for name, (old, x) in visited.items() if x is not old}
+        if new or depth <= len(layers) + 1 or _has_config(module) or spec.kind_of(module):
+            configs.give(alias := shallow_copy(module, **new))
+            alias.safeops_port = port
+            return alias
+        return given
+
+    view = visit(body, ())
     connect(view)
+    if spec.adapt is not None:
+        spec.adapt(view)
     return view
 
 
 def connect(view: Any) -> None:
-    """Have a view's layers take their caches from a `ForwardContext`, in this process."""
+    """Adapt the copies in a view."""
     attention.register()
-    for number, layer in enumerate(getattr(view, spec_of(view).layers)):
+    spec = spec_of(view)
+    *holders, layers = along(view, find_layers(view, spec.layers))
+    for holder in holders:
+        holder.warn_if_padding_and_no_attention_mask = _never_warn
+    for layer in layers:
         adapt(layer, LayerMixin)
-        layer.safeops_number = number
+        for _, module in walk(layer):
+            if (kind := spec.kind_of(module)) is not None:
+                kind.adapt(module)
+            elif experts.can_be_grouped(module):
+                adapt(module, experts.ExpertsMixin)
 
 
-def run_view(forward: Any, context: ForwardContext, **inputs: Any) -> Any:
-    """Call a view, and make sure that each of its layers used our cache."""
-    outputs = forward(**inputs, use_cache=False, return_dict=True, safeops_context=context)
-    if context.served != list(range(len(context.caches))):
-        raise NotImplementedError(
-            f"safeops can't serve this model: each of its {len(context.caches)} layers must call "
-            f"transformers' attention interface once, but the calls came from {context.served}."
-        )
-    return outputs
-
-
-class CausalLMView(nn.Module):
-    """A view and the model's head, under the names that they have in the model's `state_dict`."""
-
-    def __init__(self, model: Any, adapter: str) -> None:
-        super().__init__()
-        if has_forward_hooks(model):
-            raise NotImplementedError(
-                f"{adapter} can't serve {type(model).__name__}: it has forward hooks, which "
-                "wouldn't run. Register them on its layers. If they are FSDP2's, call this inside "
-                "safeops.distributed.unsharded(model)."
-            )
-        self._logit_cap = None
-        if spec_of(model).caps_logits:
-            self._logit_cap = model.config.final_logit_softcapping
-        self._body_name: str = model.base_model_prefix
-        self.add_module(self._body_name, make_view(bare_module(model.base_model)))
-        self.lm_head = model.lm_head
-
-    @property
-    def _body(self) -> Any:
-        return getattr(self, self._body_name)
-
-    def _head(self, hidden: Tensor) -> Tensor:
-        return self._capped(self.lm_head(hidden))
-
-    def _capped(self, logits: Tensor) -> Tensor:
-        if self._logit_cap is not None:
-            logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
-        return logits
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        nn.Module.__setstate__(self, state)
-        connect(self._body)
+def _never_warn(*_: object) -> None:
+    """It would sync, to look for padding in its input."""

@@ -15,7 +15,6 @@ from torch._dynamo.utils import counters
 from safeops import Engine
 from safeops.engine import pools, scheduler
 from safeops.engine.scheduler import Scheduler
-from safeops.hf.models import MODELS
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention
 from tests.cache.mirror import FP8
 from tests.engine.stock import (
@@ -27,21 +26,21 @@ from tests.engine.stock import (
     stock_logprobs,
     stock_tokens,
 )
-from tests.helpers import DEVICE, needs_triton, spy, tiny_model, tiny_variant
+from tests.helpers import DEVICE, MODEL_TYPES, needs_triton, spy, tiny_model, tiny_variant
 
 transformers = pytest.importorskip("transformers")
 
 KINDS = ["llama", "mistral", "gemma2", "qwen3_5_text"]  # no window, all, some, and recurrent states
 
 
-@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_each_model_type(model_type):
     model, prompts = tiny_variant(model_type), some_prompts()
     completions = assert_stock(small_engine(model, num_pages=8), model, prompts, n=2)
     assert_logprobs(model, prompts, completions[1::2])
 
 
-@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
 @pytest.mark.quick_cases(*KINDS)
 def test_each_model_type_from_recordings(model_type, recordings):
     model, prompts = tiny_variant(model_type), some_prompts()

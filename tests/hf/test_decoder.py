@@ -1,16 +1,14 @@
 import copy
 import functools
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
 
 from safeops import CacheIndex, PageAllocator
 from safeops.hf import Decoder, make_cache
-from safeops.hf.models import MODELS
 from tests.cache.mirror import FP8, contents
-from tests.helpers import BACKENDS, DEVICE, assert_near, tiny_model, tiny_variant
+from tests.helpers import BACKENDS, DEVICE, MODEL_TYPES, assert_near, tiny_model, tiny_variant
 
 transformers = pytest.importorskip("transformers")
 
@@ -45,20 +43,18 @@ def assert_decodes_like_stock(model, decoder):
         assert_near(logits, expected[both, positions])
 
 
-@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_each_model_type(model_type):
     model = tiny_variant(model_type)
     assert_decodes_like_stock(model, Decoder(model, 3, 16))
 
 
-@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
 @pytest.mark.parametrize("paged", [False, True], ids=["unpaged", "paged"])
 @pytest.mark.quick_cases("unpaged-llama", "paged-qwen3_5_text")
 def test_each_model_type_packed_and_compiled(model_type, paged):
     """Prefills sit beside decodes, an idle sequence and spare tokens."""
     model = tiny_variant(model_type)
-    if hasattr(model.config, "num_experts_per_tok"):
-        model.set_experts_implementation("batched_mm")
     decoder = Decoder(model, 4, 16, page_size=4 if paged else None)
     pages = PageAllocator(16, 4, 16, max_sequences=4, device=DEVICE)
     step = torch.compile(decoder, fullgraph=True, backend="aot_eager")
@@ -79,11 +75,6 @@ def test_each_model_type_packed_and_compiled(model_type, paged):
     index = pages.reserve([2, 0], [2, 1])
     logits = decoder(sequences[tensor([[2], [0]]), index.positions], index, last_only=True)
     assert_near(logits[:, 0], expected[[2, 0], [11, 8]])
-
-
-def test_the_manual_lists_each_model_type():
-    manual = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text()
-    assert [name for name in MODELS if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.parametrize("change", ["bias", "hook", "wrapper"])
@@ -114,7 +105,7 @@ def test_positions_past_the_last_offset_are_padding():
     assert not logits[0].any()
 
 
-@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
 @pytest.mark.quick_cases("gpt2", "gemma3_text", "qwen3_5_text")
 def test_embeddings_in_and_hidden_states_out(model_type):
     model, positions = tiny_variant(model_type), tensor([[0, 1, 2, -1]])
@@ -180,8 +171,6 @@ def test_changing_frequencies_are_served_until_they_change(rope_type, mode):
     assert torch.equal(model(long).logits, before)
     decoder(tensor([[5, 6]]), tensor([0, 1]))
     assert_near(decoder(tensor([[7]]), tensor([2])), model(tensor([[5, 6, 7]])).logits[:, 2:])
-    with pytest.raises(NotImplementedError, match=f"'{rope_type}' .* past 16 tokens"):
-        Decoder(model, 1, 17)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

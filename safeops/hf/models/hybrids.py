@@ -86,28 +86,34 @@ class GatedDeltaSpec:
         return import_module(f"transformers.models.{self.package}.modeling_{self.package}")
 
 
-MODELS = {
-    "qwen3_5_text": ModelSpec(
-        gated_delta=GatedDeltaSpec("qwen3_5", "Qwen3_5GatedDeltaNet", "Qwen3_5TextModel", QWEN3_5)
-    ),
-    "qwen3_5_moe_text": ModelSpec(
-        gated_delta=GatedDeltaSpec(
-            "qwen3_5_moe", "Qwen3_5MoeGatedDeltaNet", "Qwen3_5MoeTextModel", QWEN3_5
-        )
-    ),
-    "qwen3_next": ModelSpec(
-        gated_delta=GatedDeltaSpec(
-            "qwen3_next", "Qwen3NextGatedDeltaNet", "Qwen3NextModel", QWEN3_NEXT
-        )
-    ),
-    "olmo_hybrid": ModelSpec(
-        gated_delta=GatedDeltaSpec(
-            "olmo_hybrid", "OlmoHybridGatedDeltaNet", "OlmoHybridModel", OLMO_HYBRID
-        )
-    ),
-}
+class GatedDeltaKind:
+    def recognizes(self, module: Any) -> bool:
+        return any(cls.__name__ in GATED_DELTA_LAYERS for cls in type(module).__mro__)
+
+    def refusal(self, module: Any) -> str:
+        return str(import_module("safeops.hf.gated_delta").unsupported_layer(module))
+
+    def adapt(self, copy: Any) -> None:
+        import_module("safeops.hf.gated_delta").adapt_layer(copy, "auto")
+
+    def make_cache(self, module: Any, request: Any) -> Any:
+        sizes = module.num_v_heads, module.head_k_dim, module.head_v_dim
+        conv = {"conv_dim": module.conv_dim, "conv_size": module.conv_kernel_size}
+        return request.state_cache(*sizes, **conv)
+
+
+MODELS = dict.fromkeys(
+    ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid"],
+    ModelSpec(mixers=(GatedDeltaKind(),)),
+)
 
 # A gated-delta layer has no config, so its spec is found by the name of its class.
 GATED_DELTA_LAYERS = {
-    spec.gated_delta.layer_class: spec.gated_delta for spec in MODELS.values() if spec.gated_delta
+    spec.layer_class: spec
+    for spec in (
+        GatedDeltaSpec("qwen3_5", "Qwen3_5GatedDeltaNet", "Qwen3_5TextModel", QWEN3_5),
+        GatedDeltaSpec("qwen3_5_moe", "Qwen3_5MoeGatedDeltaNet", "Qwen3_5MoeTextModel", QWEN3_5),
+        GatedDeltaSpec("qwen3_next", "Qwen3NextGatedDeltaNet", "Qwen3NextModel", QWEN3_NEXT),
+        GatedDeltaSpec("olmo_hybrid", "OlmoHybridGatedDeltaNet", "OlmoHybridModel", OLMO_HYBRID),
+    )
 }
