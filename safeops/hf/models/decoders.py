@@ -1,19 +1,36 @@
 """Ordinary decoders, with softmax attention in every layer."""
 
+from typing import Any
+
 from safeops.hf.models.spec import ModelSpec
 
+# These need nothing that running them doesn't show.
+_LIKE_LLAMA = """
+    afmoe apertus apertus1p5_text arcee aria_text beam bitnet cohere cohere2 cohere2_moe
+    cohere_compass_text cwm diffllama dots1 emu3_text_model ergo ernie4_5 ernie4_5_moe exaone
+    exaone4 exaone_moe falcon flex_olmo flint gemma gemma2 glm glm4 glm4_moe gpt_neox gpt_oss granite
+    granite_swa granitemoe granitemoe_swa granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe
+    hy_v3 hyperclovax internlm3 iquestcoder jais2 kolibri1 laguna llama mellum mimo_v2_flash
+    minicpm5_moe ministral ministral3 mistral mixtral mllama_text_model modernbert-decoder moshi
+    nanochat nemotron olmo olmo2 olmo3 olmoe param2moe persimmon phi phimoe phi4_multimodal qwen2 qwen2_moe qwen3
+    qwen3_moe sarvam_moe seed_oss smollm3 solar_open stablelm starcoder2 vaultgemma
+"""
+# These look each position up in a table.
+_LIKE_GPT2 = """
+    bert bert-generation biogpt codegen ctrl electra ernie gpt2 gpt_bigcode gptj opt roc_bert
+"""
+
+
+def _dory_refusal(config: Any) -> str:
+    if config.recurrent_kv_cache_mode == "last_loop":
+        return "each of its loops decodes from the keys and values of the last one"
+    return ""
+
+
 MODELS = {
-    "llama": ModelSpec(),
-    "gemma": ModelSpec(),
-    "olmo2": ModelSpec(),
-    "gpt2": ModelSpec(learned_positions=True),
-    "mistral": ModelSpec(),
-    "mixtral": ModelSpec(),
-    "qwen3_moe": ModelSpec(),
-    "qwen2": ModelSpec(),
-    "qwen3": ModelSpec(),
-    "gemma2": ModelSpec(),
-    "olmo3": ModelSpec(),
-    "smollm3": ModelSpec(),
-    "gpt_oss": ModelSpec(),
+    **dict.fromkeys(_LIKE_LLAMA.split(), ModelSpec()),
+    **dict.fromkeys(_LIKE_GPT2.split(), ModelSpec(learned_positions=True)),
+    "dbrx": ModelSpec(needs_host=True),
+    "dory": ModelSpec(refusal=_dory_refusal),
+    "jetmoe": ModelSpec(needs_host=True),
 }
