@@ -69,6 +69,10 @@ class LinearBackend(Protocol):
 
 def triton_backend(inputs: LinearInputs) -> LinearBackend:
     """Imported on first use, because Triton is optional and slow to import."""
+    if inputs.decays_by_channel:
+        from safeops_kernels.delta.channel import launch as channel
+
+        return channel
     if inputs.beta is not None:
         from safeops_kernels.delta import launch as delta
 

@@ -168,7 +168,8 @@ class _Read(NamedTuple):
 
 
 def _d_log_decay(chunk: _Chunk, reads: list[_Read], state: Tensor, d_state: Tensor) -> Tensor:
-    assert isinstance(decay := chunk.decay, Decay)
+    decay = chunk.decay
+    assert isinstance(decay, Decay)
     passing, leaving = (state * d_state).sum(3)[:, :, None], chunk.k * (chunk.v @ d_state.mT)
     entering = (read.query * (read.gradient @ state.mT) for read in reads)
     total = decay.across(passing, sum(entering, start=next(entering)), leaving)

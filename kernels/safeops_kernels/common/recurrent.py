@@ -20,7 +20,7 @@ from safeops_kernels.common.tile_io import stride_names, strided
 
 MOST_TOKENS = 8
 _TILE = 4096  # elements of the state that one program holds
-_AXES = {"q": "bthd", "k": "bthd", "v": "bthd", "o": "bthd", "g": "bth", "beta": "bth"}
+_AXES = {"q": "bthd", "k": "bthd", "v": "bthd", "o": "bthd", "g": "bthd", "beta": "bth"}
 
 
 # fmt: off
@@ -31,12 +31,13 @@ def fused_recurrent_fwd(
     k: tl.tensor, k_b: tl.int64, k_t: tl.int64, k_h: tl.int64, k_d: tl.int64,
     v: tl.tensor, v_b: tl.int64, v_t: tl.int64, v_h: tl.int64, v_d: tl.int64,
     o: tl.tensor, o_b: tl.int64, o_t: tl.int64, o_h: tl.int64, o_d: tl.int64,
-    g: tl.tensor, g_b: tl.int64, g_t: tl.int64, g_h: tl.int64,  # log_decay, or None like beta
-    beta: tl.tensor, beta_b: tl.int64, beta_t: tl.int64, beta_h: tl.int64,
+    g: tl.tensor, g_b: tl.int64, g_t: tl.int64, g_h: tl.int64, g_d: tl.int64,  # log_decay, or None
+    beta: tl.tensor, beta_b: tl.int64, beta_t: tl.int64, beta_h: tl.int64,  # or None
     initial: tl.tensor, final: tl.tensor, denominators: tl.tensor,
     sources: tl.tensor, targets: tl.tensor, statuses: tl.tensor,  # see `StateRows`; may be None
     scale: tl.float32, eps: tl.float32, T: tl.tensor, H: tl.tensor, group: tl.tensor,
     SHAPE: tl.constexpr, L2NORM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,  # g has an entry for each row of the state
     SERIAL: tl.constexpr,  # the blocks of a head that one program takes in turn: 1, or all
 ) -> None:
     # fmt: on
@@ -71,13 +72,20 @@ def fused_recurrent_fwd(
                 rate = tl.load(at, real, 0.0).to(tl.float32)
             kept, lost = 1.0, 0.0
             if g is not None:
-                log_decay = tl.load(g + b * g_b + t * g_t + h * g_h, real, 0.0)
-                kept, lost = split_decay(log_decay.to(tl.float32))
+                at, live = g + b * g_b + t * g_t + h * g_h, real
+                if BY_CHANNEL:
+                    at, live = at + i.to(tl.int64) * g_d, only_if(real, i < SHAPE.K)
+                kept, lost = split_decay(tl.load(at, live, 0.0).to(tl.float32))
             if L2NORM:
                 query, key = query * inverse_norm(query, 0), key * inverse_norm(key, 0)
-            if beta is not None:
+            if beta is not None and BY_CHANNEL:
+                value = rate * (value - tl.sum(((kept + lost) * key)[:, None] * S, 0))
+            elif beta is not None:
                 value = rate * (value - (kept + lost) * tl.sum(key[:, None] * S, 0))
-            S = S * kept + (S * lost + key[:, None] * value[None, :])
+            if BY_CHANNEL:
+                S = S * kept[:, None] + (S * lost[:, None] + key[:, None] * value[None, :])
+            else:
+                S = S * kept + (S * lost + key[:, None] * value[None, :])
             out = scale * tl.sum(query[:, None] * S, 0)
             if denominators is not None:
                 z = z * kept + (z * lost + key)
@@ -107,9 +115,11 @@ def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
     blocks = cdiv(shape.V, block_v)
     # In place, every block must read the sum of keys before one overwrites it.
     serial = blocks if inputs.normalize and inputs.state_rows is not None else 1
+    g = inputs.log_decay
+    g = g if g is None or inputs.decays_by_channel else g[..., None]
     fused_recurrent_fwd[(batch * heads * blocks // serial,)](
-        **strided("bthd", q=inputs.q, k=inputs.k, v=inputs.v, o=outputs.out),
-        **strided("bth", g=inputs.log_decay, beta=inputs.beta),
+        **strided("bthd", q=inputs.q, k=inputs.k, v=inputs.v, o=outputs.out, g=g),
+        **strided("bth", beta=inputs.beta),
         **state_io.row_arguments(inputs),
         statuses=None if inputs.state_rows is None else inputs.state_rows.status,
         initial=or_absent(inputs.initial_state),
@@ -124,6 +134,7 @@ def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
         L2NORM=inputs.qk_l2norm,
         BLOCK_K=block_k,
         BLOCK_V=block_v,
+        BY_CHANNEL=inputs.decays_by_channel,
         SERIAL=serial,
         num_warps=1,  # so that no sum waits at a barrier
     )

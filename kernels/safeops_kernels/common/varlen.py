@@ -328,7 +328,9 @@ def fill_gradients(segments: Segments, found: QKV, gradients: LinearGradients) -
     if gradients.initial_state is not None:
         _fill(segments, gradients.initial_state.flatten(2), tokens=False)
     for d_gate in gradients.log_decay, gradients.beta:
-        if d_gate is not None:
+        if d_gate is not None and d_gate.ndim == 4:
+            _fill(segments, d_gate[0], tokens=True)
+        elif d_gate is not None:
             per_token = d_gate.ndim == 3
             rows = d_gate.permute(1, 2, 0) if per_token else d_gate.view(1, -1, 1)
             _fill(segments, rows, tokens=per_token)

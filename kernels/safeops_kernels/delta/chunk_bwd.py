@@ -12,67 +12,26 @@ and k. It adds up their gradients, and then goes back through qk_l2norm while th
 It also leaves the sums that `gates_bwd` needs.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
 from safeops_kernels.common.gate import decay_between
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.common.primitives import INTERPRETED, diagonal, dot, narrow
-from safeops_kernels.common.tile_io import Tokens, head_of
+from safeops_kernels.common.primitives import diagonal, dot, narrow
+from safeops_kernels.common.tile_io import Tokens
 from safeops_kernels.common.varlen import find_chunk
 from safeops_kernels.delta import gates_bwd, layout
-
-
-class Chunk(NamedTuple):
-    """One chunk of one value head."""
-
-    b: Any
-    h: Any
-    first: Any  # its first token, in the row
-    count: Any  # of its tokens, or more
-    slot: Any
-    gates: Any
-
-
-@triton.jit
-def _tile(
-    xs: Tokens,
-    chunk: Chunk,
-    h: tl.tensor,
-    column: tl.tensor,
-    D: tl.constexpr,
-    C: tl.constexpr,
-    N: tl.constexpr,
-) -> tl.tuple:
-    """The pointers to a tile of head h, which is D wide, and their mask."""
-    start, _, width = head_of(xs, chunk.b, h, D)
-    stride = xs.time_stride
-    c, d = tl.arange(0, C)[:, None], tl.arange(0, N)[None, :]
-    inside = c < chunk.count
-    if D % N != 0:
-        inside &= d < width - column
-    return start + (chunk.first.to(tl.int64) * stride + column) + (c * stride + d), inside
-
-
-@triton.jit
-def _load(
-    xs: Tokens,
-    chunk: Chunk,
-    h: tl.tensor,
-    column: tl.tensor,
-    D: tl.constexpr,
-    C: tl.constexpr,
-    N: tl.constexpr,
-) -> tl.tensor:
-    pointers, inside = _tile(xs, chunk, h, column, D, C, N)
-    return tl.load(pointers, inside, 0.0)
-
-
-@triton.jit
-def _gate(chunk: Chunk, GATE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return tl.load(layout.gate_at(chunk.gates, chunk.slot, GATE, C) + tl.arange(0, C))
+from safeops_kernels.delta.chunk_io import (
+    Chunk,
+    add_to,
+    gate_of,
+    load_chunk,
+    load_values,
+    state_block,
+    through_norm,
+    tile_at,
+    value_scores,
+)
 
 
 @triton.jit
@@ -86,9 +45,9 @@ def _keys(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """A tile of q or k. `_fold` is what is left of its norm."""
-    x = _load(xs, chunk, h, column, TILES.K, TILES.C, WIDTH)
+    x = load_chunk(xs, chunk, h, column, TILES.K, TILES.C, WIDTH)
     if TILES.normalizes:
-        x = (x * _gate(chunk, NORM, TILES.C)[:, None]).to(x.dtype)
+        x = (x * gate_of(chunk, NORM, TILES.C)[:, None]).to(x.dtype)
     return x
 
 
@@ -97,67 +56,14 @@ def _fold(chunk: Chunk, NORM: tl.constexpr, TILES: tl.constexpr) -> tl.tensor:
     C: tl.constexpr = TILES.C
     fold = tl.full([C], 1, tl.float32)
     if TILES.l2norm and not TILES.normalizes:
-        fold = _gate(chunk, NORM, TILES.C).to(tl.float32)
+        fold = gate_of(chunk, NORM, TILES.C).to(tl.float32)
     return fold
-
-
-@triton.jit
-def _values(
-    held: tl.tuple, sources: tl.tuple, chunk: Chunk, column: tl.tensor, TILES: tl.constexpr
-) -> tl.tuple:
-    """Tiles of dO, dV and E. If V is one block, they are `held` on chip throughout."""
-    if held is None:
-        do = _load(sources[0], chunk, chunk.h, column, TILES.V, TILES.C, TILES.BLOCK_V)
-        dv = _load(sources[1], chunk, chunk.h, column, TILES.V, TILES.C, TILES.BLOCK_V)
-        held = do, dv, _load(sources[2], chunk, chunk.h, column, TILES.V, TILES.C, TILES.BLOCK_V)
-    return held
-
-
-@triton.jit
-def _state_block(
-    states: tl.tensor, chunk: Chunk, row: tl.tensor, column: tl.tensor, TILES: tl.constexpr
-) -> tl.tensor:
-    ROWS: tl.constexpr = TILES.state_rows
-    rows, columns = tl.arange(0, TILES.BLOCK_V)[:, None], tl.arange(0, TILES.BLOCK_K)[None, :]
-    states += (chunk.slot * ROWS + row) * TILES.state_columns + column
-    at = states + (rows * TILES.state_columns + columns)
-    return tl.load(at) if ROWS % TILES.BLOCK_V == 0 else tl.load(at, rows < ROWS - row, 0.0)
-
-
-@triton.jit
-def _add(target: tl.tuple, x: tl.tensor, is_first: tl.tensor) -> None:
-    """Only this program writes there, so the order is fixed. An atomic waits for no load."""
-    at, inside = target
-    if is_first:
-        tl.store(at, x, inside)
-    elif INTERPRETED:  # whose atomics don't take bfloat16
-        tl.store(at, narrow(tl.load(at, inside).to(tl.float32) + x.to(tl.float32), x.dtype), inside)
-    else:
-        tl.atomic_add(at, x, inside, sem="relaxed")
 
 
 @triton.jit
 def _after(x: tl.tensor, earlier: tl.tensor) -> tl.tensor:
     """x. Unless something waits for a sum, ptxas puts it off, and its terms spill."""
     return x + 0 * earlier
-
-
-@triton.jit
-def _scores(
-    held: tl.tuple,
-    sources: tl.tuple,
-    chunk: Chunk,
-    X: tl.constexpr,
-    Y: tl.constexpr,
-    TILES: tl.constexpr,
-) -> tl.tensor:
-    """X Yᵀ, for two of dO, dV and E."""
-    C: tl.constexpr = TILES.C
-    total = tl.zeros([C, C], tl.float32)
-    for column in tl.range(0, TILES.V, TILES.BLOCK_V, num_stages=1):
-        tiles = _values(held, sources, chunk, column, TILES)
-        total = dot(tiles[X], tl.trans(tiles[Y]), total)
-    return total
 
 
 # fmt: off
@@ -172,15 +78,15 @@ def _within_chunk(
     dtype: tl.constexpr = q.dtype
     c = tl.arange(0, C)
     writer, reader = (zero + c)[:, None], c[None, :]
-    g, k_fold = _gate(chunk, layout.LOG_LEAD, C), _fold(chunk, layout.K_NORM, TILES)
-    write = (_gate(chunk, layout.BETA, C).to(tl.float32) * k_fold)[:, None]
+    g, k_fold = gate_of(chunk, layout.LOG_LEAD, C), _fold(chunk, layout.K_NORM, TILES)
+    write = (gate_of(chunk, layout.BETA, C).to(tl.float32) * k_fold)[:, None]
     decay = decay_between(g[:, None], g[None, :], writer <= reader)
 
-    PT = _scores(held, sources, chunk, 2, 0, TILES) * decay
+    PT = value_scores(held, sources, chunk, 2, 0, TILES) * decay
     PT *= scale * _fold(chunk, layout.Q_NORM, TILES)[None, :]
     terms = PT * dot(k, tl.trans(q))
     PT = narrow(PT * write, dtype)
-    WT = _scores(held, sources, chunk, 2, 1, TILES)
+    WT = value_scores(held, sources, chunk, 2, 1, TILES)
     tl.store(sums + gates_bwd.ALONG_ERROR * C, diagonal(WT))
     WT = tl.where(writer == reader, 0.0, WT * decay)
     WT *= -k_fold[None, :]
@@ -194,35 +100,6 @@ def _within_chunk(
     identity = narrow(tl.where(writer == reader, 1.0, 0.0), dtype)
     P = narrow(dot(identity, tl.trans(PT)), dtype)
     return P, PT, narrow(dot(identity, tl.trans(narrow(WT, dtype)), WT), dtype)
-
-
-@triton.jit
-def _through_norm(
-    xs: Tokens, dxs: Tokens, chunk: Chunk, heads: tl.tuple, NORM: tl.constexpr, TILES: tl.constexpr
-) -> None:
-    """dx has the norm's factor, unless the tiles were normalised. Take away its part along x."""
-    x = _load(xs, chunk, heads[0], 0, TILES.K, TILES.C, TILES.state_columns).to(tl.float32)
-    at, inside = _tile(dxs, chunk, heads[1], 0, TILES.K, TILES.C, TILES.state_columns)
-    dx = tl.load(at, inside, 0.0, cache_modifier=".cg").to(tl.float32)
-    norm = _gate(chunk, NORM, TILES.C).to(tl.float32)
-    dx -= x * (tl.sum(dx * x, 1) * norm * norm)[:, None]
-    if TILES.normalizes:
-        dx *= norm[:, None]
-    tl.store(at, narrow(dx, dxs.data.dtype.element_ty), inside)
-
-
-class Tiles(NamedTuple):
-    """`delta_chunk_bwd`'s compile-time options."""
-
-    K: int
-    V: int
-    C: int
-    BLOCK_K: int
-    BLOCK_V: int
-    state_rows: int  # V and K, padded as the scans stored the states
-    state_columns: int
-    l2norm: bool
-    normalizes: bool  # as in `scans.Tiles`
 
 
 # fmt: off
@@ -255,15 +132,15 @@ def delta_chunk_bwd(
         chunk = Chunk(b, h, first, count + zero, h.to(tl.int64) * chunks + number, gates)
         held = None
         if TILES.V <= TILES.BLOCK_V:
-            held = _values(None, sources, chunk, 0, TILES)
+            held = load_values(None, sources, chunk, 0, TILES)
         whole_q = _keys(qs, chunk, h // group, 0, layout.Q_NORM, TILES, WHOLE_K)
         whole_k = _keys(ks, chunk, h // group, 0, layout.K_NORM, TILES, WHOLE_K)
         sums = partials + chunk.slot * (gates_bwd.PARTIALS * C) + c
         P, PT, W = _within_chunk(held, sources, whole_q, whole_k, chunk, zero, sums, scale, TILES)
 
-        by_q = _gate(chunk, layout.READ, C).to(tl.float32)
-        by_k = _gate(chunk, layout.ERASE, C).to(tl.float32)
-        write = _gate(chunk, layout.WRITE, C).to(tl.float32)
+        by_q = gate_of(chunk, layout.READ, C).to(tl.float32)
+        by_k = gate_of(chunk, layout.ERASE, C).to(tl.float32)
+        write = gate_of(chunk, layout.WRITE, C).to(tl.float32)
         read, beyond, spanning = tl.zeros([C], tl.float32), tl.zeros([C], tl.float32), 0.0
         for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
             q = _keys(qs, chunk, h // group, key, layout.Q_NORM, TILES, BLOCK_K)
@@ -271,9 +148,9 @@ def delta_chunk_bwd(
             dq = tl.zeros([C, BLOCK_K], tl.float32)
             erased, dk = dq, dq
             for column in tl.range(0, TILES.V, TILES.BLOCK_V, num_stages=1):
-                do, dv, e = _values(held, sources, chunk, column, TILES)
-                S = _state_block(states, chunk, column, key, TILES)
-                G = _state_block(d_states, chunk, column, key, TILES)
+                do, dv, e = load_values(held, sources, chunk, column, TILES)
+                S = state_block(states, chunk, column, key, TILES)
+                G = state_block(d_states, chunk, column, key, TILES)
                 spanning += tl.sum(S.to(tl.float32) * G.to(tl.float32))
                 dq, erased, dk = dot(do, S, dq), dot(dv, S, erased), dot(e, G, dk)
             beyond += tl.sum(dk * k.to(tl.float32), 1)
@@ -282,8 +159,8 @@ def delta_chunk_bwd(
             dk = dk * _after(write, beyond)[:, None] + erased * _after(by_k, read)[:, None]
             dq = narrow(dot(P, k, dq * _after(by_q, read)[:, None]), q.dtype)
             dk = narrow(dot(W, k, dot(PT, q, dk)), q.dtype)
-            _add(_tile(dqs, chunk, team, key, TILES.K, C, BLOCK_K), dq, member == 0)
-            _add(_tile(dks, chunk, team, key, TILES.K, C, BLOCK_K), dk, member == 0)
+            add_to(tile_at(dqs, chunk, team, key, TILES.K, C, BLOCK_K), dq, member == 0)
+            add_to(tile_at(dks, chunk, team, key, TILES.K, C, BLOCK_K), dk, member == 0)
 
         tl.store(sums + gates_bwd.READ_BEFORE * C, read)
         tl.store(sums + gates_bwd.BEYOND * C, beyond)
@@ -293,5 +170,5 @@ def delta_chunk_bwd(
     if TILES.l2norm:
         h = team * members
         chunk = Chunk(b, h, first, count, h.to(tl.int64) * chunks + number, gates)
-        _through_norm(qs, dqs, chunk, (h // group, team), layout.Q_NORM, TILES)
-        _through_norm(ks, dks, chunk, (h // group, team), layout.K_NORM, TILES)
+        through_norm(qs, dqs, chunk, (h // group, team), layout.Q_NORM, TILES)
+        through_norm(ks, dks, chunk, (h // group, team), layout.K_NORM, TILES)

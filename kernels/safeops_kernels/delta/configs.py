@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from safeops_kernels.args import LinearInputs
 from safeops_kernels.common.hardware import Hardware, cdiv, next_power_of_2
 
 NARROWEST_BLOCK_V = 16
@@ -65,6 +66,15 @@ def block_k_for(key_dim: int) -> int:
 def choose(gpu: Hardware, dtype: torch.dtype, key_dim: int) -> Config:
     table = LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES
     return table[dtype.itemsize, block_k_for(key_dim)]
+
+
+def fit_decayed_tiles(gpu: Hardware, scan: Scan, inputs: LinearInputs, chunk: int) -> Scan:
+    """With a decay for each channel a scan loads more, so fewer stages fit in shared memory."""
+    block_k, size = block_k_for(inputs.state_shape.K), inputs.v.dtype.itemsize
+    keys, matrices = (2, 1) if inputs.beta is None else (3, 2)
+    stage = chunk * (keys * block_k + scan.block_v + matrices * chunk) * size + 8 * block_k + 1024
+    stored = scan.block_v * (chunk + block_k) * size
+    return scan._replace(stages=min(scan.stages, max((gpu.shared_memory - stored) // stage, 1)))
 
 
 def members_of(group: int) -> int:

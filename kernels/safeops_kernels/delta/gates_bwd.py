@@ -31,7 +31,7 @@ BEYOND = tl.constexpr(4)  # and by later chunks, without its tail.
 SPANNING = tl.constexpr(5)  # Its first entries add up to ⟨S, G⟩, of terms that pass the chunk.
 ALONG_ERROR = tl.constexpr(6)  # e · dv
 
-_SMALL_BETA = tl.constexpr(1 / 16)
+SMALL_BETA = tl.constexpr(1 / 16)
 
 
 class Parts(NamedTuple):
@@ -94,7 +94,7 @@ def delta_gates_bwd(
     spanning = tl.sum(tl.load(sums + SPANNING * PARTS.room * C + c, c < PARTS.spanning, 0.0))
     spanning *= tl.exp2(layout.load_log_total(gates, 0, C).to(tl.float32))
     spanned = tl.flip(tl.cumsum(tl.flip(read, 0), 0), 0) + tl.cumsum(earlier[0] * earlier[3], 0)
-    by_terms = tl.abs(beta) < (float("inf") if FLOAT16 else _SMALL_BETA)
+    by_terms = tl.abs(beta) < (float("inf") if FLOAT16 else SMALL_BETA)
     direct = _total(sums, ALONG_ERROR, c, PARTS) / tl.where(by_terms, 1.0, beta)
 
     b, h, time = sequence.b.to(tl.int64), h.to(tl.int64), (sequence.start + t + c).to(tl.int64)

@@ -28,7 +28,7 @@ def block_sizes(row: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def invert(L: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """(I + L)⁻¹ for a lower L, whose diagonal is ignored, by Gauss–Jordan elimination.
+    """(I + L)⁻¹ for a triangular L, whose diagonal is ignored, by Gauss–Jordan elimination.
 
     The diagonal blocks double in size. With M their inverse, X is −I − M on them and −M L
     below. So one product joins each pair, and X stays small. The series in powers of L takes more
@@ -54,7 +54,7 @@ def invert(L: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def refine(L: tl.tensor, M: tl.tensor) -> tl.tensor:
     """One Newton step towards (I + L)⁻¹, from a float16 M and with all of L's digits."""
     c = tl.arange(0, L.shape[0])
-    L = tl.where(c[None, :] < c[:, None], L, 0.0)
+    L = tl.where(c[None, :] != c[:, None], L, 0.0)
     high = L.to(M.dtype)
     missed = M.to(tl.float32) - tl.where(c[:, None] == c[None, :], 1.0, 0.0)
     missed = dot((L - high.to(tl.float32)).to(M.dtype), M, dot(high, M, missed))

@@ -24,17 +24,22 @@ from torch import Tensor
 from safeops_kernels.args import LinearGradients, LinearInputs, LinearOutputs
 from safeops_kernels.common import hardware, l2norm, recurrent, tile_io, varlen
 from safeops_kernels.common.gate import cumsum_dtype
-from safeops_kernels.common.hardware import cdiv, next_power_of_2
+from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.common.launch import launcher
-from safeops_kernels.common.padding import gather_states, honouring_status
+from safeops_kernels.common.padding import honouring_status
 from safeops_kernels.common.primitives import or_absent
-from safeops_kernels.common.state_io import row_arguments
-from safeops_kernels.common.tile_io import as_input, as_output, copy_back, with_known_strides
-from safeops_kernels.delta import chunk_bwd, configs, gates_bwd, gates_fwd, hopper, scans, wy
-from safeops_kernels.delta.chunk_scan import delta_chunk_bwd_states, delta_chunk_fwd
+from safeops_kernels.common.tile_io import with_known_strides
+from safeops_kernels.delta import (
+    chunk_bwd,
+    chunk_scan,
+    configs,
+    gates_bwd,
+    gates_fwd,
+    hopper,
+    scans,
+    wy,
+)
 from safeops_kernels.delta.layout import Chunked
-from safeops_kernels.delta.segments import count_segments
-from safeops_kernels.delta.state_passing import pass_states
 
 _GATED_HEADS, _FINISHED_SLOTS = 8, 16  # that one program takes
 
@@ -105,47 +110,10 @@ def _transform(chunked: Chunked) -> None:
         inputs.wy[size:].zero_()  # an op's result must be the same on every run
 
 
-def _schedule(inputs: LinearInputs, directions: int) -> configs.Schedule:
-    (batch, length, heads, _), (K, V, _), v = inputs.v.shape, inputs.state_shape, inputs.v
-    decays = inputs.log_decay is not None
-    job = configs.Job(v.dtype, K, V, length, heads, directions, batch, inputs.packed, decays)
-    return configs.schedule(hardware.describe(v.device), job)
-
-
-def _scan_launch(chunked: Chunked, schedule: configs.Schedule) -> tuple[int, dict[str, object]]:
-    """The programs for one direction, and the keywords of a kernel that scans segments."""
-    row, tiles = chunked.row, scans.tiles_for(chunked, schedule.scan)
-    count = count_segments(row.batch, row.length, chunked.inputs.packed, schedule.segment_length)
-    return count * row.heads * tiles.blocks, chunked.arguments | {
-        "L": schedule.segment_length,
-        "R": schedule.parts,
-        "vs": chunked.tokens.v,
-        "matrices": chunked.matrices,
-        "TILES": tiles,
-        "num_warps": schedule.scan.warps,
-    }
-
-
 @launcher
 def _chunk_forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
-    chunked, schedule = _in_chunks(inputs), _schedule(inputs, 1)
-    _transform(chunked)
-    initial, rows = or_absent(inputs.initial_state), row_arguments(inputs)
-    if inputs.state_rows is not None and schedule.segment_length < chunked.row.length:
-        # One segment would read a state while another overwrites it.
-        initial, rows["sources"] = gather_states(initial, inputs.state_rows.sources), None
-    (boundaries,) = pass_states(chunked, schedule, (chunked.tokens.v, initial))
-    out, (programs, arguments) = as_output(outputs.out), _scan_launch(chunked, schedule)
-    delta_chunk_fwd[(programs,)](
-        **arguments,
-        **rows,
-        outs=out,
-        initial=initial,
-        boundaries=boundaries,
-        final=or_absent(outputs.final_state),
-    )
-    varlen.fill_outputs(chunked.row, inputs, outputs._replace(out=out.data))
-    copy_back(out, outputs.out)
+    _transform(chunked := _in_chunks(inputs))
+    chunk_scan.forward(chunked, outputs)
 
 
 def backward(
@@ -168,30 +136,12 @@ def _chunk_backward(
     inputs: LinearInputs, d_out: Tensor, d_final: Tensor | None, gradients: LinearGradients
 ) -> None:
     """It fills in both gates' gradients for each token."""
-    chunked, schedule, do = _in_chunks(inputs), _schedule(inputs, 2), as_input(d_out)
+    chunked = _in_chunks(inputs)
     if inputs.wy is None:
         _transform(chunked)
-    initial, d_final = or_absent(inputs.initial_state), or_absent(d_final)
-    boundaries = pass_states(chunked, schedule, (chunked.tokens.v, initial), (do, d_final))
-
-    # The scans store every chunk's state and its gradient, padded to their whole tiles.
-    tiles = scans.tiles_for(chunked, schedule.scan)
-    padded = chunked.slots, tiles.blocks * tiles.BLOCK_V, tiles.BLOCK_K
     found = l2norm.new_gradients(gradients, inputs.group // configs.members_of(inputs.group))
-    errors = chunked.tokens.v if inputs.owns_v else tile_io.allocate(d_out)  # each v is read once
-    scanned = {"dos": do, "es": errors, "dvs": found.v}
-    states = {"states": d_out.new_empty(padded), "d_states": d_out.new_empty(padded)}
-    programs, arguments = _scan_launch(chunked, schedule)
-    delta_chunk_bwd_states[(2 * programs,)](
-        **arguments | scanned | states,
-        initial=initial,
-        boundaries=boundaries[0],
-        d_final=d_final,
-        d_boundaries=boundaries[1],
-        d_initial=or_absent(gradients.initial_state),
-    )
-    del boundaries
-    _differentiate(chunked, tiles, scanned | states | {"dqs": found.q, "dks": found.k}, gradients)
+    tiles, stored = chunk_scan.backward(chunked, d_out, d_final, gradients, found.v)
+    _differentiate(chunked, tiles, stored | {"dqs": found.q, "dks": found.k}, gradients)
     varlen.fill_gradients(chunked.row, found, gradients)
     l2norm.backward(None, found, gradients)
 
@@ -215,17 +165,7 @@ def _differentiate(
         members=members,
         partials=partials,
         scale=inputs.scale,
-        TILES=chunk_bwd.Tiles(
-            K=scan.K,
-            V=scan.V,
-            C=scan.C,
-            BLOCK_K=blocks.block_k,
-            BLOCK_V=min(blocks.block_v, max(64, next_power_of_2(scan.V))),
-            state_rows=scan.blocks * scan.BLOCK_V,
-            state_columns=scan.BLOCK_K,
-            l2norm=inputs.qk_l2norm,
-            normalizes=scan.normalizes,
-        ),
+        TILES=chunk_scan.gradient_tiles(scan, blocks, inputs.qk_l2norm),
     )
     gates_bwd.delta_gates_bwd[(slots,)](
         **chunked.sizes,

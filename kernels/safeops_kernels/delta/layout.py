@@ -8,7 +8,8 @@ from torch import Tensor
 
 from safeops_kernels.args import LinearInputs
 from safeops_kernels.common import varlen
-from safeops_kernels.common.tile_io import QKV
+from safeops_kernels.common.primitives import ABSENT
+from safeops_kernels.common.tile_io import QKV, Tokens
 from safeops_kernels.delta import configs
 
 # A chunk's gates are [GATES, C], with these rows.
@@ -29,6 +30,15 @@ LOG_GAIN = tl.constexpr(1)
 CHUNK_SIZES = ["T", "N", "H", "chunks", "group"]  # for do_not_specialize
 
 
+class Decayed(NamedTuple):
+    """With a decay for each channel, what the scans read in place of q and k. See `channel`."""
+
+    readers: Tokens  # lead · Q, with a head for each value head
+    writers: Tokens  # tail · K
+    erasers: Tokens  # lead · K, which is read only with beta
+    totals: Tensor  # [slots, 2, BLOCK_K]: each chunk's whole decay, as from `split_decay`
+
+
 class Chunked(NamedTuple):
     """A call in chunks, with its WY buffer. A *slot* is one chunk of one head."""
 
@@ -37,7 +47,8 @@ class Chunked(NamedTuple):
     row: varlen.Segments  # with one segment for each row of the batch
     tokens: QKV
     gates: Tensor  # [slots, GATES, C]
-    matrices: Tensor  # [slots, 2, C, C]: M and A M
+    matrices: Tensor  # [slots, 2, C, C]: M and A M. Without beta, M isn't stored
+    decayed: Decayed | None = None
 
     @property
     def sequences(self) -> int:
@@ -63,6 +74,15 @@ class Chunked(NamedTuple):
     def arguments(self) -> dict[str, object]:
         """The keywords for a kernel that reads q and k."""
         return self.sizes | {"qs": self.tokens.q, "ks": self.tokens.k, "gates": self.gates}
+
+    @property
+    def scan_arguments(self) -> dict[str, object]:
+        """Those for a kernel that scans."""
+        found = self.arguments | {"matrices": self.matrices}
+        if self.decayed is None:
+            return found | {"erasers": self.tokens.k, "totals": ABSENT}
+        qs, ks, erasers, totals = self.decayed
+        return found | {"qs": qs, "ks": ks, "erasers": erasers, "totals": totals, "group": 1}
 
 
 @triton.jit

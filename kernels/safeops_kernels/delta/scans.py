@@ -11,6 +11,9 @@ Backward, with G, the gradient of S:
     dV = Mᵀ (tail · β K G) + (A M)ᵀ dO
     G ← total · G + Qᵀ (scale · lead · dO) − Kᵀ (lead · dV)
 
+With a decay for each channel, lead and tail are in the tiles of Q and K already, and total is a
+vector. Those scans also serve GLA, which has no beta: there R and E are V, and nothing erases.
+
 Each product waits for the one before. So all of these are held transposed, with a row for each
 value column: a result is then the next product's left operand, which stays in registers. A right
 operand would have to pass through shared memory.
@@ -45,20 +48,27 @@ class Tiles(NamedTuple):
     stages: int
     tma: bool
     normalizes: bool  # each tile of q and k, because the gates don't hold their norms
+    by_channel: bool
+    erases: bool  # there is a beta
 
 
 def tiles_for(chunked: layout.Chunked, scan: configs.Scan) -> Tiles:
-    (K, V, _), v = chunked.inputs.state_shape, chunked.inputs.v
+    inputs, chunk = chunked.inputs, chunked.config.chunk
+    (K, V, _), v, gpu = inputs.state_shape, inputs.v, hardware.describe(inputs.v.device)
+    if inputs.decays_by_channel:
+        scan = configs.fit_decayed_tiles(gpu, scan, inputs, chunk)
     return Tiles(
         K=K,
         V=V,
-        C=chunked.config.chunk,
+        C=chunk,
         BLOCK_K=configs.block_k_for(K),
         BLOCK_V=scan.block_v,
         blocks=cdiv(V, scan.block_v),
         stages=scan.stages,
-        tma=hardware.describe(v.device).uses_tma and v.dtype.itemsize == 2,
-        normalizes=chunked.inputs.qk_l2norm and v.dtype == torch.float16,
+        tma=gpu.uses_tma and v.dtype.itemsize == 2,
+        normalizes=inputs.qk_l2norm and v.dtype == torch.float16,
+        by_channel=inputs.decays_by_channel,
+        erases=inputs.beta is not None,
     )
 
 
@@ -72,7 +82,9 @@ class Task(NamedTuple):
     first_slot: Any
     qs: Tokens
     ks: Tokens
+    erasers: Tokens
     gates: Any
+    totals: Any
     matrices: Any
 
 
@@ -80,11 +92,12 @@ class Task(NamedTuple):
 @triton.jit
 def make_task(
     tokens: Sequence, h: tl.tensor, column: tl.tensor, chunks: tl.tensor, group: tl.tensor,
-    qs: Tokens, ks: Tokens, gates: tl.tensor, matrices: tl.tensor,
+    qs: Tokens, ks: Tokens, erasers: Tokens, gates: tl.tensor, totals: tl.tensor,
+    matrices: tl.tensor,
 ) -> Task:
     # fmt: on
     first_slot = h.to(tl.int64) * chunks + tokens.first_chunk
-    return Task(tokens, h, h // group, column, first_slot, qs, ks, gates, matrices)
+    return Task(tokens, h, h // group, column, first_slot, qs, ks, erasers, gates, totals, matrices)
 
 
 @triton.jit
@@ -138,15 +151,24 @@ def _unit(task: Task, n: tl.tensor, like: tl.tensor) -> tl.tensor:
     return unit
 
 
+# fmt: off
 @triton.jit
-def _update(S: tl.tensor, task: Task, n: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """total · S + X Y."""
-    log_total = layout.load_log_total(task.gates, task.first_slot + n, y.shape[0])
+def _update(
+    S: tl.tensor, task: Task, totals: tl.core.base_value, n: tl.tensor, x: tl.tensor, y: tl.tensor
+) -> tl.tensor:
+    # fmt: on
+    """total · S + X Y. `totals` is None unless each channel has its own."""
+    if totals is None:
+        log_total = layout.load_log_total(task.gates, task.first_slot + n, y.shape[0])
     if y.dtype == tl.float32:
-        kept, lost = split_decay(log_total.to(tl.float32) / LOG2_E)
+        if totals is None:
+            kept, lost = split_decay(log_total.to(tl.float32) / LOG2_E)
+        else:
+            kept, lost = load_tile(totals, 2 * n, 0), load_tile(totals, 2 * n + 1, 0)
         S = S * kept + dot(x, y, S * lost)
     else:
-        S = dot(narrow(x, y.dtype), y, S * tl.exp2(log_total))
+        x = narrow(x, y.dtype)
+        S = dot(x, y, S * (tl.exp2(log_total) if totals is None else load_tile(totals, 2 * n, 0)))
     return S
 
 
@@ -165,6 +187,11 @@ def scan_forward(
         k_view, v_view = _key_view(task, task.ks, TILES), _value_view(task, vs, TILES)
         gate_view = _slots_view(task, task.gates, layout.GATES, 1, C, TILES)
         matrix_view = _slots_view(task, task.matrices, 2 * C, C, C, TILES)
+        totals = None
+        if TILES.by_channel:
+            totals = _slots_view(task, task.totals, 2, 1, TILES.BLOCK_K, TILES)
+            if TILES.erases:
+                eraser_view = _key_view(task, task.erasers, TILES)
         if outs is not None:
             out_view = _value_view(task, outs, TILES)
         if states is not None:
@@ -178,15 +205,20 @@ def scan_forward(
             before = narrow(S, k.dtype)
             if states is not None:
                 store_tile(state_view, n * ROWS + task.column, 0, before)
-            R = dot(before, tl.trans(k)) * _gate(gate_view, n, layout.ERASE)
-            R = narrow(R + tl.trans(v).to(tl.float32), k.dtype)
-            E = dot(R, tl.trans(load_tile(matrix_view, 2 * n * C, 0)))
+            if TILES.erases:
+                erasers = load_tile(eraser_view, n * C, 0) if TILES.by_channel else k
+                R = dot(before, tl.trans(erasers)) * _gate(gate_view, n, layout.ERASE)
+                R = narrow(R + tl.trans(v).to(tl.float32), k.dtype)
+                E = dot(R, tl.trans(load_tile(matrix_view, 2 * n * C, 0)))
+            else:
+                R = tl.trans(v)
+                E = R.to(tl.float32)
             out = E
             if states is None and outs is not None:
                 q, unit = _keys(task, q_view, n, layout.Q_NORM, TILES), _unit(task, n, k)
                 out = dot(before, tl.trans(q)) * (_gate(gate_view, n, layout.READ) * (1 / unit))
                 out = dot(R, tl.trans(load_tile(matrix_view, (2 * n + 1) * C, 0)), out) * unit
-            S = _update(S, task, n, E * _gate(gate_view, n, layout.WRITE), k)
+            S = _update(S, task, totals, n, E * _gate(gate_view, n, layout.WRITE), k)
             if outs is not None:
                 store_tile(out_view, n * C, task.column, tl.trans(narrow(out, k.dtype)))
     return S
@@ -204,6 +236,11 @@ def scan_backward(
         do_view, count = _value_view(task, dos, TILES), tl.cdiv(task.tokens.length, C)
         gate_view = _slots_view(task, task.gates, layout.GATES, 1, C, TILES)
         matrix_view = _slots_view(task, task.matrices, 2 * C, C, C, TILES)
+        totals = None
+        if TILES.by_channel:
+            totals = _slots_view(task, task.totals, 2, 1, TILES.BLOCK_K, TILES)
+            if TILES.erases:
+                eraser_view = _key_view(task, task.erasers, TILES)
         if dvs is not None:
             dv_view = _value_view(task, dvs, TILES)
             state_view = _slots_view(task, d_states, ROWS, TILES.BLOCK_V, TILES.BLOCK_K, TILES)
@@ -212,7 +249,8 @@ def scan_backward(
             q = _keys(task, q_view, n, layout.Q_NORM, TILES)
             k = _keys(task, k_view, n, layout.K_NORM, TILES)
             do = tl.trans(load_tile(do_view, n * C, task.column))
-            M, AM = load_tile(matrix_view, 2 * n * C, 0), load_tile(matrix_view, (2 * n + 1) * C, 0)
+            M = load_tile(matrix_view, 2 * n * C, 0) if TILES.erases else None
+            AM = load_tile(matrix_view, (2 * n + 1) * C, 0)
             after = narrow(G, k.dtype)
             if dvs is not None:
                 store_tile(state_view, n * ROWS + task.column, 0, after)
@@ -220,14 +258,21 @@ def scan_backward(
             # The term of zero gives this the layout of a product's result. Without it, the compiler
             # takes dO through shared memory twice.
             read = do.to(tl.float32) * _gate(gate_view, n, layout.READ) + 0 * dE
-            dv = dot(narrow(dE, k.dtype), M, dot(do, AM) * _unit(task, n, k))
-            erased = dv * _gate(gate_view, n, layout.ERASE)
+            if TILES.erases:
+                dv = dot(narrow(dE, k.dtype), M, dot(do, AM) * _unit(task, n, k))
+                erased = dv * _gate(gate_view, n, layout.ERASE)
+            else:
+                dv = dot(do, AM, dE)
             if k.dtype == tl.float16:
                 # Every term has the first token's decay, which could take it out of range.
                 at = layout.gate_at(task.gates, task.first_slot + n, layout.LOG_LEAD, C)
                 first = tl.exp2(tl.ceil(tl.minimum(tl.maximum(tl.load(at), -100.0), 0.0)))
                 G, read, erased = G * (1 / first), read * (1 / first), erased * (1 / first)
-            G = dot(narrow(erased, k.dtype), k, _update(G, task, n, read, q))
+            if TILES.erases:
+                erasers = load_tile(eraser_view, n * C, 0) if TILES.by_channel else k
+                G = dot(narrow(erased, k.dtype), erasers, _update(G, task, totals, n, read, q))
+            else:
+                G = _update(G, task, totals, n, read, q)
             if k.dtype == tl.float16:
                 G *= first
             if dvs is not None:

@@ -95,7 +95,8 @@ def _remembered(
 @triton.jit(do_not_specialize=SCAN_SIZES)
 def delta_segment_map(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
-    L: tl.tensor, R: tl.tensor, qs: Tokens, ks: Tokens, gates: tl.tensor, matrices: tl.tensor,
+    L: tl.tensor, R: tl.tensor, qs: Tokens, ks: Tokens, erasers: Tokens,
+    gates: tl.tensor, totals: tl.tensor, matrices: tl.tensor,
     forward: Maps, backward: Maps,  # which may be None
     TILES: tl.constexpr,
 ) -> None:
@@ -139,7 +140,8 @@ def delta_segment_map(
         own = nth_state(maps.entering, cut.n.to(tl.int64) * H + h, TILES.K * TILES.V)
         S = load_state(own, j, i, STATE, True)
     tokens = some_chunks(segment, tl.where(reverse, near, count - far), far - near, C)
-    work = make_task(tokens, h, block * TILES.BLOCK_V, chunks, group, qs, ks, gates, matrices)
+    column = block * TILES.BLOCK_V
+    work = make_task(tokens, h, column, chunks, group, qs, ks, erasers, gates, totals, matrices)
     if backward is not None and reverse:
         S = scan_backward(S, work, maps.vs, None, None, TILES)
     else:
@@ -229,7 +231,7 @@ def pass_states(
     scan = scan._replace(stages=min(scan.stages, 2)) if maps[1:] else scan
     tiles = tiles_for(chunked, scan)
     delta_segment_map[(len(maps) * parts * (tiles.blocks + cdiv(K, scan.block_v)),)](
-        **chunked.arguments, **shared, matrices=chunked.matrices, TILES=tiles, num_warps=scan.warps
+        **chunked.scan_arguments, **shared, TILES=tiles, num_warps=scan.warps
     )
     delta_state_passing[(len(maps) * count * row.heads * cdiv(V, _CHAINED_COLUMNS),)](
         **{name: chunked.sizes[name] for name in ("plan", "T", "N", "H")},

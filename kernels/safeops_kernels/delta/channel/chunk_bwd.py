@@ -1,0 +1,213 @@
+"""The gradients of q, k and both gates, for all chunks at once, with a decay for each channel.
+
+It goes back through each product of `wy`: the lead, the tail, and every level. A token's factor
+scales all of its *terms*, which are its q and k times their gradients from that product. The
+log decay's gradient is the sum of the terms whose spans hold it, so nothing cancels.
+
+A write's terms are first found without its beta, and so add up to beta's gradient. As in
+`delta.gates_bwd`, that is taken from e · dv instead, unless beta is small.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from safeops_kernels.common.gate import to_log2
+from safeops_kernels.common.launch import entry_point
+from safeops_kernels.common.primitives import diagonal, dot, narrow, times
+from safeops_kernels.common.tile_io import Tokens, stride_names
+from safeops_kernels.common.varlen import find_chunk
+from safeops_kernels.delta import layout
+from safeops_kernels.delta.channel import levels
+from safeops_kernels.delta.chunk_io import (
+    Chunk,
+    add_to,
+    gate_of,
+    load_chunk,
+    load_values,
+    state_block,
+    through_norm,
+    tile_at,
+    value_scores,
+)
+from safeops_kernels.delta.gates_bwd import SMALL_BETA
+
+DO, DV, E = map(tl.constexpr, range(3))  # among the tiles of `load_values`
+
+
+class Gradients(NamedTuple):
+    """Running sums, for one block of channels."""
+
+    q: Any
+    k: Any
+    g: Any
+    beta: Any
+
+
+@triton.jit
+def _gate(chunk: Chunk, GATE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    return gate_of(chunk, GATE, C).to(tl.float32)
+
+
+# fmt: off
+@triton.jit
+def _score_gradients(
+    held: tl.tuple, sources: tl.tuple, chunk: Chunk, ERASES: tl.constexpr, TILES: tl.constexpr
+) -> tl.tuple:
+    # fmt: on
+    """The gradient of `wy`'s scores, and its transpose, each without its writing rows' beta.
+
+    Also the gradient of each token's score with itself, and e · dv.
+    """
+    C: tl.constexpr = TILES.C
+    dtype: tl.constexpr = sources[DO].data.dtype.element_ty
+    c = tl.arange(0, C)
+    read, write = _gate(chunk, layout.READ, C), _gate(chunk, layout.WRITE, C)
+    k_norm, earlier = _gate(chunk, layout.K_NORM, C), c[None, :] < c[:, None]
+    P = value_scores(held, sources, chunk, DO, E, TILES) * read[:, None]
+    own, P = diagonal(P) * k_norm, narrow(P * write[None, :], dtype)
+    PT = value_scores(held, sources, chunk, E, DO, TILES)
+    PT = narrow(PT * k_norm[:, None] * read[None, :], dtype)
+    if ERASES:
+        W = value_scores(held, sources, chunk, DV, E, TILES)
+        along, W = diagonal(W), narrow(W * -k_norm[:, None] * write[None, :], dtype)
+        WT = value_scores(held, sources, chunk, E, DV, TILES)
+        WT = narrow(WT * -k_norm[:, None] * k_norm[None, :], dtype)
+        dX, dXT = tl.where(earlier, P, WT), tl.where(earlier, W, PT)
+    else:  # Both operands were the same, so one matrix holds both triangles.
+        dX = tl.where(earlier, P, PT)
+        dXT, along = dX, own
+    return dX, dXT, own, along
+
+
+# fmt: off
+@triton.jit
+def _across_edges(
+    held: tl.tuple, sources: tl.tuple, states: tl.tensor, d_states: tl.tensor, chunk: Chunk,
+    key: tl.tensor, q: tl.tensor, k: tl.tensor, pieces: tl.tuple, total: tl.tensor,
+    ERASES: tl.constexpr, TILES: tl.constexpr,
+) -> Gradients:
+    # fmt: on
+    """From what is read of the state before the chunk, and written to the one after it."""
+    C: tl.constexpr = TILES.C
+    BLOCK_K: tl.constexpr = TILES.BLOCK_K
+    dq, passing = tl.zeros([C, BLOCK_K], tl.float32), tl.zeros([BLOCK_K], tl.float32)
+    dk, written = dq, dq
+    for column in tl.range(0, TILES.V, TILES.BLOCK_V, num_stages=1):
+        do, dv, e = load_values(held, sources, chunk, column, TILES)
+        S = state_block(states, chunk, column, key, TILES)
+        G = state_block(d_states, chunk, column, key, TILES)
+        passing += tl.sum(S.to(tl.float32) * G.to(tl.float32), 0)
+        dq, written = dot(do, S, dq), dot(e, G, written)
+        if ERASES:
+            dk = dot(dv, S, dk)
+
+    spans, holders = levels.find_lead(C)
+    lead = levels.decay_over(spans, pieces)
+    dq *= lead * _gate(chunk, layout.READ, C)[:, None]
+    terms = dq * q.to(tl.float32)
+    if ERASES:
+        dk *= lead * _gate(chunk, layout.ERASE, C)[:, None]
+        terms += dk * k.to(tl.float32)
+    dg = tl.broadcast_to((passing * total)[None, :], dq.shape)
+    dg = levels.spread(terms, holders, dg, q.dtype)
+
+    spans, holders = levels.find_tail(C)
+    written *= levels.decay_over(spans, pieces)
+    terms, write = written * k.to(tl.float32), _gate(chunk, layout.WRITE, C)[:, None]
+    dg = levels.spread(terms * write, holders, dg, q.dtype)
+    d_beta = tl.sum(terms, 1) * _gate(chunk, layout.K_NORM, C)
+    return Gradients(dq, dk + written * write, dg, d_beta)
+
+
+# fmt: off
+@triton.jit
+def _add_level(
+    found: Gradients, level: levels.Level, dX: tl.tensor, dXT: tl.tensor, q: tl.tensor,
+    k: tl.tensor, pieces: tl.tuple, betas: tl.tensor, ERASES: tl.constexpr,
+) -> Gradients:
+    # fmt: on
+    reads, decay = level.reads[:, None], levels.decay_over(level.spans, pieces)
+    left, d_beta = times(tl.where(reads, q, k), decay), found.beta
+    right = times(k, decay) if ERASES else left
+    d_left = dot(levels.keep(dX, level.others), right)
+    terms, by_q = d_left * left.to(tl.float32), reads.to(tl.float32)
+    dq, d_keys = found.q + d_left * decay * by_q, d_left * decay * (1 - by_q)
+    if ERASES:
+        d_right = dot(levels.keep(dXT, level.others), left)
+        terms += d_right * right.to(tl.float32)
+        d_beta += tl.where(level.reads, 0.0, tl.sum(terms, 1))
+        factor = tl.where(reads, 1.0, betas[:, None])
+        terms, d_keys = terms * factor, (d_keys + d_right * decay) * factor
+    dg = levels.spread(terms, level.holders, found.g, q.dtype)
+    return Gradients(dq, found.k + d_keys, dg, d_beta)
+
+
+# fmt: off
+@entry_point
+@triton.jit(do_not_specialize=[*layout.CHUNK_SIZES, "members", *stride_names(d_beta="bth")])
+def channel_chunk_bwd(
+    plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
+    members: tl.tensor,  # the value heads that one program takes, which share q and k
+    qs: Tokens, ks: Tokens, gs: Tokens, dos: Tokens, es: Tokens, dvs: Tokens, gates: tl.tensor,
+    states: tl.tensor, d_states: tl.tensor,
+    dqs: Tokens, dks: Tokens,  # one head for each program's members
+    dgs: Tokens,  # or None, like d_beta
+    d_beta: tl.tensor, d_beta_b: tl.int64, d_beta_t: tl.int64, d_beta_h: tl.int64,
+    LEVELS: tl.constexpr, TILES: tl.constexpr,
+) -> None:
+    # fmt: on
+    C: tl.constexpr = TILES.C
+    K: tl.constexpr = TILES.K
+    BLOCK_K: tl.constexpr = TILES.BLOCK_K
+    ERASES: tl.constexpr = d_beta is not None
+    number, team = tl.program_id(0) // (H // members), tl.program_id(0) % (H // members)
+    sequence, t = find_chunk(plan, T, N, number, C)
+    if t >= sequence.length:
+        return
+    b, first, count = sequence.b, sequence.start + t, sequence.length - t
+    sources, c = (dos, dvs, es), tl.arange(0, C)
+    for member in tl.range(members, disable_licm=True):
+        h = team * members + tl.cast(member, tl.int32)
+        # The compiler doesn't know that h // H is 0. So it can't hoist what would then spill.
+        chunk = Chunk(b, h, first, count + h // H, h.to(tl.int64) * chunks + number, gates)
+        held = None
+        if TILES.V <= TILES.BLOCK_V:
+            held = load_values(None, sources, chunk, 0, TILES)
+        dX, dXT, own, along = _score_gradients(held, sources, chunk, ERASES, TILES)
+        betas, by_terms = _gate(chunk, layout.BETA, C), tl.zeros([C], tl.float32)
+        for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
+            q = load_chunk(qs, chunk, h // group, key, K, C, BLOCK_K)
+            k = load_chunk(ks, chunk, h // group, key, K, C, BLOCK_K)
+            g = to_log2(load_chunk(gs, chunk, h, key, K, C, BLOCK_K).to(tl.float32))
+            pieces, total = levels.in_pieces(g, q.dtype), tl.exp2(tl.sum(g, 0))
+            dq, dk, dg, d_writes = _across_edges(
+                held, sources, states, d_states, chunk, key, q, k, pieces, total, ERASES, TILES
+            )
+            dq += (own * betas)[:, None] * k.to(tl.float32)
+            dk += (own * betas)[:, None] * q.to(tl.float32)
+            d_writes += own * tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)
+            for n in tl.range(LEVELS, num_stages=1):
+                found, level = Gradients(dq, dk, dg, d_writes), levels.find_level(1 << n, C)
+                dq, dk, dg, d_writes = _add_level(
+                    found, level, dX, dXT, q, k, pieces, betas, ERASES
+                )
+            by_terms += d_writes
+            add_to(tile_at(dqs, chunk, team, key, K, C, BLOCK_K), narrow(dq, q.dtype), member == 0)
+            add_to(tile_at(dks, chunk, team, key, K, C, BLOCK_K), narrow(dk, q.dtype), member == 0)
+            if dgs is not None:
+                at, inside = tile_at(dgs, chunk, h, key, K, C, BLOCK_K)
+                tl.store(at, narrow(dg, dgs.data.dtype.element_ty), inside)
+        if ERASES:
+            is_small = tl.abs(betas) < SMALL_BETA
+            result = tl.where(is_small, by_terms, along / tl.where(is_small, 1.0, betas))
+            target = d_beta + b * d_beta_b + (first + c) * d_beta_t + h * d_beta_h
+            tl.store(target, narrow(result, d_beta.dtype.element_ty), c < count)
+        tl.debug_barrier()  # all of this member's gradients are written
+
+    if TILES.l2norm:
+        h = team * members
+        chunk = Chunk(b, h, first, count, h.to(tl.int64) * chunks + number, gates)
+        through_norm(qs, dqs, chunk, (h // group, team), layout.Q_NORM, TILES)
+        through_norm(ks, dks, chunk, (h // group, team), layout.K_NORM, TILES)

@@ -1,0 +1,133 @@
+"""The UT transform of `delta.wy` with a decay for each channel, and the decayed q and k.
+
+One product for each level finds both kinds of score. Its left operand has q for the tokens that
+read and k for the others, and its right operand k for all. So the scores with q come out below the
+diagonal, and those between keys above it, transposed.
+"""
+
+import triton
+import triton.language as tl
+
+from safeops_kernels.common.gate import split_decay, to_log2
+from safeops_kernels.common.l2norm import inverse_norm_of
+from safeops_kernels.common.launch import entry_point
+from safeops_kernels.common.primitives import LOG2_E, dot, narrow, times
+from safeops_kernels.common.tile_io import Tokens, stride_names
+from safeops_kernels.common.varlen import find_chunk
+from safeops_kernels.delta import layout
+from safeops_kernels.delta.channel import levels
+from safeops_kernels.delta.chunk_io import Chunk, load_chunk, tile_at
+from safeops_kernels.delta.inverse import invert, refine
+from safeops_kernels.delta.layout import gate_at, matrix_at
+from safeops_kernels.delta.wy import UNDAMPED
+
+
+@triton.jit
+def _store(target: tl.tuple, x: tl.tensor) -> None:
+    tl.store(target[0], x, target[1])
+
+
+@triton.jit
+def _store_total(
+    at: tl.tensor, log_total: tl.tensor, WHOLE_K: tl.constexpr, dtype: tl.constexpr
+) -> None:
+    """A 16-bit scan reads only the first row."""
+    if dtype == tl.float32:
+        kept, lost = split_decay(log_total / LOG2_E)
+        tl.store(at, kept)
+        tl.store(at + WHOLE_K, lost)
+    else:
+        tl.store(at, tl.exp2(log_total))
+
+
+@triton.jit
+def _solve(A: tl.tensor, LT: tl.tensor, rates: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """Mᵀ and A M."""
+    fine: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
+    largest = tl.maximum(tl.max(tl.abs(A), 1), 2.0**-100)
+    A = (A * (1 / largest)[:, None]).to(fine)
+    MT = invert(LT, fine)
+    if dtype != tl.float32:  # noqa: SIM102 (known when compiling)
+        if tl.max(((rates > UNDAMPED) | (rates < 0)).to(tl.int32)) != 0:
+            MT = refine(LT, MT.to(fine))
+    return MT, dot(A, tl.trans(MT.to(fine))) * largest[:, None]
+
+
+# fmt: off
+@entry_point
+@triton.jit(do_not_specialize=layout.CHUNK_SIZES + stride_names(beta="bth"))
+def channel_wy_fwd(
+    plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
+    qs: Tokens, ks: Tokens, gs: Tokens,
+    beta: tl.tensor, beta_b: tl.int64, beta_t: tl.int64, beta_h: tl.int64,  # or None
+    gates: tl.tensor, matrices: tl.tensor,  # to fill, like the fields of `Decayed` below
+    readers: Tokens, writers: Tokens, erasers: Tokens, totals: tl.tensor,
+    scale: tl.float32, L2NORM: tl.constexpr, K: tl.constexpr, C: tl.constexpr,
+    LEVELS: tl.constexpr, BLOCK_K: tl.constexpr, WHOLE_K: tl.constexpr,
+) -> None:
+    # fmt: on
+    dtype: tl.constexpr = matrices.dtype.element_ty
+    number, h, c = tl.program_id(0) // H, tl.program_id(0) % H, tl.arange(0, C)
+    sequence, t = find_chunk(plan, T, N, number, C)
+    if t >= sequence.length:
+        return
+    slot = h.to(tl.int64) * chunks + number
+    chunk = Chunk(sequence.b, h, sequence.start + t, sequence.length - t, slot, gates)
+    betas = tl.full([C], 1, tl.float32)
+    if beta is not None:
+        at = beta + chunk.b * beta_b + (chunk.first + c) * beta_t + h * beta_h
+        betas = tl.load(at, c < chunk.count, 0.0).to(tl.float32)
+    totals += slot * (2 * WHOLE_K)
+    if K <= WHOLE_K - BLOCK_K:  # The loop won't reach the scans' last columns.
+        tl.store(totals + tl.arange(0, 2 * WHOLE_K), 0.0)
+        tl.debug_barrier()
+
+    X, apart = tl.zeros([C, C], tl.float32), c[:, None] ^ c[None, :]
+    own = tl.zeros([C], tl.float32)
+    q_squares, k_squares, log_gain = own, own, float("-inf")
+    for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
+        q = load_chunk(qs, chunk, h // group, key, K, C, BLOCK_K)
+        k = load_chunk(ks, chunk, h // group, key, K, C, BLOCK_K)
+        g = to_log2(load_chunk(gs, chunk, h, key, K, C, BLOCK_K).to(tl.float32))
+        d, log_total = key + tl.arange(0, BLOCK_K), tl.sum(g, 0)
+        pieces = levels.in_pieces(g, dtype)
+        _store_total(totals + d, log_total, WHOLE_K, dtype)
+        log_gain = tl.maximum(log_gain, tl.max(tl.where(d < K, log_total, float("-inf"))))
+        own += tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)
+        q_squares += tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
+        k_squares += tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)
+
+        lead = levels.decay_over(levels.find_lead(C)[0], pieces)
+        _store(tile_at(readers, chunk, h, key, K, C, BLOCK_K), times(q, lead))
+        if beta is not None:
+            _store(tile_at(erasers, chunk, h, key, K, C, BLOCK_K), times(k, lead))
+        tail = levels.decay_over(levels.find_tail(C)[0], pieces)
+        _store(tile_at(writers, chunk, h, key, K, C, BLOCK_K), times(k, tail))
+        for n in tl.range(LEVELS, num_stages=1):
+            level = levels.find_level(1 << n, C)
+            decay = levels.decay_over(level.spans, pieces)
+            left = times(tl.where(level.reads[:, None], q, k), decay)
+            right = left if beta is None else times(k, decay)
+            X = tl.where(apart >> n == 1, dot(left, tl.trans(right), X), X)
+
+    q_norm, k_norm = tl.full([C], 1, tl.float32), tl.full([C], 1, tl.float32)
+    if L2NORM:
+        q_norm, k_norm = inverse_norm_of(q_squares), inverse_norm_of(k_squares)
+    read, write = scale * q_norm, betas * k_norm
+    earlier = c[None, :] < c[:, None]
+    A = tl.where(earlier, X, tl.where(apart == 0, own[:, None], 0.0)) * write[None, :]
+    if beta is not None:
+        LT = tl.where(earlier, 0.0, X) * write[:, None] * k_norm[None, :]
+        rates = write * k_norm * k_squares
+        MT, A = _solve(A, LT, rates, dtype)
+        tl.store(matrix_at(matrices, 2 * slot, C, C), tl.trans(narrow(MT, dtype)))
+        log_gain += tl.sum(tl.log2(tl.maximum(tl.abs(1 - rates), 1.0)))  # as in `gates_fwd.derive`
+    tl.store(matrix_at(matrices, 2 * slot + 1, C, C), narrow(A * read[:, None], dtype))
+    at = gate_at(gates, slot, 0, C)
+    tl.store(at + layout.UNIT * C + layout.LOG_GAIN, log_gain)
+    tl.store(at + layout.BETA * C + c, betas)
+    tl.store(at + layout.Q_NORM * C + c, q_norm)
+    tl.store(at + layout.K_NORM * C + c, k_norm)
+    tl.store(at + layout.READ * C + c, read)
+    tl.store(at + layout.ERASE * C + c, -k_norm)
+    tl.store(at + layout.WRITE * C + c, write)
