@@ -17,12 +17,23 @@ from torch.distributed.tensor.parallel import (
 from safeops._backend import Backend
 from safeops.conv.across_ranks import convolve_across_ranks
 from safeops.distributed.sequence import process_group, sequence_parallel_linear_attention
-from safeops.nn.layer import Layer
+from safeops.nn.layer import Layer, LowRank
+from safeops.nn.mamba2 import GroupNorm, Mamba2
 from safeops.nn.recurrent import RecurrentLayer
 from safeops_kernels.args import ConvInputs
 
-_COLUMNS = ("q_proj", "k_proj", "v_proj", "gate_proj", "beta_proj", "decay.proj")
-_BY_HEAD = ("q_conv", "k_conv", "v_conv", "decay")
+_GATHERED = ("gate_proj.down", "decay.proj.down")  # Every head reads all of a low rank.
+_COLUMNS = (
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "gate_proj",
+    "beta_proj",
+    "decay.proj",
+    "gate_proj.up",
+    "decay.proj.up",
+)
+_BY_HEAD = ("q_conv", "k_conv", "v_conv", "decay", "skip")
 _SHARED = ("q_norm", "k_norm", "norm")
 
 
@@ -54,11 +65,17 @@ class HeadParallel(ParallelStyle):
             output_layouts=self.output_layout, use_local_output=self.use_local_output
         )
         plan: dict[str, ParallelStyle] = {"o_proj": rows}
-        plan |= {name: ColwiseParallel() for name in _COLUMNS if name in children}
+        for name, child in children.items():
+            if name in _GATHERED:
+                plan[name] = ColwiseParallel(output_layouts=Replicate())
+            elif name in _COLUMNS and not isinstance(child, LowRank):
+                plan[name] = ColwiseParallel()
         parallelize_module(module, device_mesh, plan, src_data_rank=source)
 
         for name in filter(children.__contains__, (*_BY_HEAD, *_SHARED)):
-            child, placements = children[name], [Shard(0) if name in _BY_HEAD else Replicate()]
+            child = children[name]
+            by_head = name in _BY_HEAD or isinstance(child, GroupNorm)
+            placements = [Shard(0) if by_head else Replicate()]
             for key, x in child.named_parameters(recurse=False):
                 shard = distribute_tensor(x, device_mesh, placements, src_data_rank=source)
                 setattr(child, key, nn.Parameter(shard, x.requires_grad))
@@ -81,10 +98,11 @@ def _check_layer(layer: nn.Module, ranks: int) -> None:
         owner = name.rpartition(".")[0]
         if isinstance(x, DTensor):
             raise ValueError(f"{name} is sharded already. Apply HeadParallel once, before FSDP.")
-        if owner not in (*_COLUMNS, *_BY_HEAD, *_SHARED, "o_proj"):
+        if owner not in (*_COLUMNS, *_GATHERED, *_BY_HEAD, *_SHARED, "o_proj"):
             raise NotImplementedError(f"HeadParallel doesn't know how to shard {name}.")
     if (heads := layer.key_heads) % ranks:
-        raise ValueError(f"The layer's {heads} key heads must divide evenly among {ranks} ranks.")
+        parts = "groups (num_groups)" if isinstance(layer, Mamba2) else "key heads"
+        raise ValueError(f"The layer's {heads} {parts} must divide evenly among {ranks} ranks.")
 
 
 def _check_apart(heads: DeviceMesh, axis: int, time: DeviceMesh) -> None:
@@ -120,7 +138,7 @@ class TimeParallel(ParallelStyle):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if not isinstance(module, RecurrentLayer):
             raise TypeError(
-                "TimeParallel takes a LinearAttention or a GatedDeltaNet, got "
+                "TimeParallel takes a LinearAttention, a GatedDeltaNet or a Mamba2, got "
                 f"{type(module).__name__}. For an Attention, use "
                 "HeadParallel(input_layout=Shard(1), output_layout=Shard(1))."
             )

@@ -4,6 +4,7 @@ The backward pass convolves again. That is one quick pass, and spares saving q, 
 Its copy of v then serves the kernels as scratch memory.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,11 @@ class Rule(NamedTuple):
     positions: Tensor | None  # if given, the convolutions restart by these alone
     wy_gates: int = GATES  # as in `linear_ops.Call`
 
+    @property
+    def keeps_systems(self) -> bool:
+        """With a decay for each channel, the forward pass leaves no WY buffer."""
+        return self.log_decay.ndim == 3
+
 
 def rule_inputs(qkv: list[Tensor], key_dim: int, value_heads: int) -> list[Tensor]:
     """q, k and v with their channels split into heads."""
@@ -53,7 +59,7 @@ def convolutions(
     tokens: Unconvolved,
     cu_seqlens: Tensor | None,
     positions: Tensor | None = None,
-    biases: tuple[Tensor | None, ...] = (None, None, None),
+    biases: Sequence[Tensor | None] = (None, None, None),
 ) -> list[ConvInputs]:
     cu_seqlens = cu_seqlens if positions is None else None
     parts = zip(tokens[:3], tokens[3:], biases, strict=True)
@@ -129,9 +135,8 @@ def _backward(
     d_out: Tensor, tokens: Unconvolved, rule: Rule, systems: Tensor
 ) -> tuple[Tensor, ...]:
     """The gradients of the tokens' fields, and of log_decay and beta."""
-    *d_qkv, _d_state, d_log_decay, d_beta = _rule_gradients(
-        d_out, _convolved_call(tokens, rule), linear_ops.Saved(systems=systems)
-    )
+    saved = linear_ops.Saved(systems=systems if rule.keeps_systems else None)
+    *d_qkv, _, d_log_decay, d_beta = _rule_gradients(d_out, _convolved_call(tokens, rule), saved)
     found = [
         conv_ops.backward(d_qkv.pop(0).flatten(2), inputs, "triton")
         for inputs in convolutions(tokens, rule.cu_seqlens, rule.positions)
@@ -155,7 +160,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> dict[str, Tensor]
 def _new_results(tokens: Unconvolved, rule: Rule) -> tuple[Tensor, Tensor]:
     out = tokens.v.new_empty(*rule.beta.shape, tokens.v.shape[2] // rule.beta.shape[2])
     packed = 0 if rule.cu_seqlens is None else rule.cu_seqlens.shape[0] - 1
-    return out, out.new_empty(wy_bytes(out, packed), dtype=torch.uint8)
+    return out, out.new_empty(wy_bytes(out, packed) if rule.keeps_systems else 0, dtype=torch.uint8)
 
 
 @define_op(
@@ -167,5 +172,5 @@ def _new_results(tokens: Unconvolved, rule: Rule) -> tuple[Tensor, Tensor]:
 @planned
 def _forward(tokens: Unconvolved, rule: Rule) -> tuple[Tensor, Tensor]:
     """out, and the WY buffer."""
-    out, _, _, systems = linear_ops.forward(_convolved_call(tokens, rule), True)
+    out, _, _, systems = linear_ops.forward(_convolved_call(tokens, rule), rule.keeps_systems)
     return out, systems

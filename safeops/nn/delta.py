@@ -1,36 +1,21 @@
 """The gated delta rule as a layer."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import silu
 
 from safeops import fused
 from safeops._backend import Backend, Device
-from safeops._checks import check_eps, check_flag, check_size
+from safeops._checks import check_choice, check_eps, check_flag, check_size
 from safeops._compat import is_plain
 from safeops.nn import layer
-from safeops.nn.layer import HeadNorm, local_part, split_heads
-from safeops.nn.recurrent import DecayGate, RecurrentLayer
-from safeops_kernels.args import ConvInputs, DeltaLayerStep, Unconvolved, state_dtype
+from safeops.nn.layer import HeadNorm, LowRank, split_heads
+from safeops.nn.recurrent import DecayGate, RecurrentLayer, ShortConvolution
+from safeops_kernels.args import DeltaLayerStep, Unconvolved, state_dtype
 from safeops_kernels.limits import MAX_CONV_SIZE
-
-
-class ShortConvolution(nn.Module):
-    """Holds the weight of a `causal_conv1d`."""
-
-    def __init__(self, channels: int, size: int, device: Device, dtype: torch.dtype | None) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(channels, size, device=device, dtype=dtype))
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        bound = self.weight.shape[1] ** -0.5  # as in nn.Conv1d
-        nn.init.uniform_(self.weight, -bound, bound)
-
-    def forward(self) -> Tensor:
-        return local_part(self.weight)
 
 
 class GatedDeltaNet(RecurrentLayer):
@@ -44,6 +29,8 @@ class GatedDeltaNet(RecurrentLayer):
     Args:
         num_value_heads: A multiple of `num_heads`, which is the default.
         key_dim, value_dim: Of each head. They default to `dim // num_heads` and to `key_dim`.
+        decay: "gated" for each head, or "channel" for each key channel. That is Kimi Delta
+            Attention (KDA), whose output gate is a sigmoid. Both of its gates have a low rank.
         conv_size: The tokens that the convolution of q, k and v spans, or 0 for none.
         negative_eigenvalues: Let beta reach 2 rather than 1, so that a key can flip what it finds.
     """
@@ -56,6 +43,7 @@ class GatedDeltaNet(RecurrentLayer):
         num_value_heads: int | None = None,
         key_dim: int | None = None,
         value_dim: int | None = None,
+        decay: Literal["gated", "channel"] = "gated",
         conv_size: int = 4,
         negative_eigenvalues: bool = False,
         norm_eps: float = 1e-6,
@@ -66,6 +54,7 @@ class GatedDeltaNet(RecurrentLayer):
         super().__init__(
             dim, num_heads, num_value_heads, key_dim, value_dim, device, dtype, backend
         )
+        check_choice("decay", decay, ("gated", "channel"))
         check_size("conv_size", conv_size, least=0, most=MAX_CONV_SIZE)
         check_flag("negative_eigenvalues", negative_eigenvalues)
         check_eps(norm_eps, "norm_eps")
@@ -75,13 +64,13 @@ class GatedDeltaNet(RecurrentLayer):
             self.q_conv, self.k_conv, self.v_conv = (
                 ShortConvolution(p.out_features, conv_size, device, dtype) for p in self._qkv()
             )
-        self.decay = DecayGate(dim, heads, device, dtype)
-        self.beta_proj = linear(dim, heads)
-        self.gate_proj = linear(dim, heads * self.value_dim)
+        self.sigmoid_gate = is_kda = decay == "channel"
+        self.decay = DecayGate(dim, heads, device, dtype, self.key_dim if is_kda else None)
+        self.beta_proj, width = linear(dim, heads), heads * self.value_dim
+        self.gate_proj = (
+            LowRank(dim, self.value_dim, width, device, dtype) if is_kda else linear(dim, width)
+        )
         self.norm = HeadNorm(self.value_dim, norm_eps, device, dtype)
-
-    def _qkv(self) -> list[nn.Linear]:
-        return [self.q_proj, self.k_proj, self.v_proj]
 
     def _cache_options(self) -> dict[str, Any]:
         channels = sum(map(self._local_size, self._qkv())) if self.conv_size else 0
@@ -104,23 +93,33 @@ class GatedDeltaNet(RecurrentLayer):
         if not (is_stock and fused.may_step(cache, index, x.shape[1])):
             return None
         projections = *self._qkv(), self.decay.proj, self.beta_proj, self.gate_proj
-        q, k, v, step, logit, gate = fused.project_token(x, projections, self.backend)
+        q, k, v, step, logit, gate = self._together(fused.project_token, x, projections)
         tokens = Unconvolved(q, k, v, *weights)
-        if not fused.can_step(cache, index, tokens, step.shape[2]):
+        if not fused.can_step(cache, index, tokens, logit.shape[2]):
             return None
         gates = self.decay.record(step, logit, self._beta_limit)
-        norm = self.norm.record(split_heads(gate, self.value_dim))
+        norm = self._norm_record(split_heads(gate, self.value_dim))
         return fused.step_layer(cache, index, DeltaLayerStep(tokens, gates, norm))
 
     @property
     def _beta_limit(self) -> int:
         return 2 if self.negative_eigenvalues else 1
 
+    def _together(
+        self, project: Callable[..., list[Tensor]], x: Tensor, layers: Sequence[Any]
+    ) -> list[Tensor]:
+        """Each layer's result. Of a `LowRank`, only the first half reads x."""
+        halves = [(p.down, p.up) if is_plain(p, LowRank) else (p, None) for p in layers]
+        ys = project(x, [first for first, _ in halves], self.backend)
+        return [y if up is None else up(y) for y, (_, up) in zip(ys, halves, strict=True)]
+
     def _project(self, x: Tensor) -> tuple[list[Tensor], Tensor, Any]:
         """q, k and v; log_decay; and beta."""
         layers = *self._qkv(), self.beta_proj
         if is_plain(self.decay, DecayGate):
-            *qkv, logit, step = fused.project_sequences(x, (*layers, self.decay.proj), self.backend)
+            *qkv, logit, step = self._together(
+                fused.project_sequences, x, (*layers, self.decay.proj)
+            )
             gates = self.decay.record(step, logit, self._beta_limit)
             return qkv, *fused.compute_gates(gates, self.backend)
         *qkv, logit = fused.project_sequences(x, layers, self.backend)
@@ -135,10 +134,8 @@ class GatedDeltaNet(RecurrentLayer):
             tokens = Unconvolved(*qkv, *weights)
             return fused.convolved_delta_rule(tokens, log_decay, beta, self.key_dim, **options)
         else:
-            qkv = [
-                self.across_ranks.convolve(ConvInputs(*pair, None, True, cu_seqlens), self.backend)
-                for pair in zip(qkv, weights, strict=True)
-            ]
+            convs = fused.convolutions(Unconvolved(*qkv, *weights), cu_seqlens)
+            qkv = [self.across_ranks.convolve(inputs, self.backend) for inputs in convs]
         q, k, v = fused.rule_inputs(qkv, self.key_dim, beta.shape[2])
         rule = {"log_decay": log_decay, "beta": beta, "qk_l2norm": True}
         return self._attend(q, k, v, cu_seqlens=cu_seqlens, **rule)

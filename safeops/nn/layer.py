@@ -1,4 +1,4 @@
-"""What the three layers share: one way to call them, and to make their caches."""
+"""What the layers share: one way to call them, and to make their caches."""
 
 from functools import partial
 from typing import Any, cast
@@ -95,6 +95,21 @@ def local_part(weight: Any) -> Tensor:
 
 def projector(device: Device, dtype: torch.dtype | None) -> "partial[nn.Linear]":
     return partial(nn.Linear, bias=False, device=device, dtype=dtype)
+
+
+class LowRank(nn.Module):
+    """A projection by way of `rank` channels."""
+
+    def __init__(
+        self, dim: int, rank: int, size: int, device: Device, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        linear = projector(device, dtype)
+        self.down, self.up = linear(dim, rank), linear(rank, size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.up(self.down(x))
+        return y
 
 
 def head_size(name: str, size: int | None, dim: int, num_heads: int) -> int:

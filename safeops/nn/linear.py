@@ -1,5 +1,6 @@
 """Additive linear attention as a layer."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,8 +11,9 @@ from safeops._backend import Backend, Device
 from safeops._checks import check_choice, check_eps, check_flag
 from safeops._compat import is_plain
 from safeops.fused import compute_gates
-from safeops.nn.layer import HeadNorm, check_cache_heads, local_part, split_heads
+from safeops.nn.layer import HeadNorm, LowRank, check_cache_heads, local_part, split_heads
 from safeops.nn.recurrent import DecayGate, RecurrentLayer
+from safeops_kernels.args import Gates, state_dtype
 
 FeatureMap = Literal["elu", "relu", "silu", "identity"] | Callable[[Tensor], Tensor]
 
@@ -46,6 +48,32 @@ class FixedDecay(nn.Module):
         return local_part(self.log_decay)
 
 
+class ChannelDecay(nn.Module):
+    """GLA's: `log_decay = logsigmoid(proj(x) + bias) / 16`, for each key channel."""
+
+    RANK = TEMPERATURE = 16
+
+    def __init__(
+        self, dim: int, heads: int, key_dim: int, device: Device, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self.key_dim = key_dim
+        self.proj = LowRank(dim, self.RANK, heads * key_dim, device, dtype)
+        self.bias = nn.Parameter(torch.zeros(heads * key_dim, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.bias)
+
+    def record(self, step: Tensor) -> Gates:
+        """`step` is `proj(x)`. This uses logsigmoid(x) = −softplus(−x)."""
+        bias = local_part(self.bias).view(-1, self.key_dim)
+        log_rate = bias.new_full((len(bias),), -math.log(self.TEMPERATURE), dtype=state_dtype(bias))
+        return Gates(-split_heads(step, self.key_dim), log_rate, -bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return compute_gates(self.record(self.proj(x)), "torch")[0]
+
+
 class LinearAttention(RecurrentLayer):
     """`linear_attention` of features of q and k, over a `StateCache`.
 
@@ -59,7 +87,8 @@ class LinearAttention(RecurrentLayer):
         key_dim, value_dim: Of each head. They default to `dim // num_heads` and to `key_dim`.
         feature_map: Applied to q and k: "elu" for elu + 1, "relu", "silu", "identity", or a
             function or module that keeps the shape.
-        decay: None, "fixed" for each head, or "gated" by each token.
+        decay: None, "fixed" for each head, "gated" by each token, or "channel": gated for each key
+            channel, as in GLA.
         normalize: Divide by the sum of the scores plus `norm_eps`, which needs features that are
             never negative. Otherwise each head's output gets an RMS norm.
     """
@@ -73,7 +102,7 @@ class LinearAttention(RecurrentLayer):
         key_dim: int | None = None,
         value_dim: int | None = None,
         feature_map: FeatureMap = "elu",
-        decay: Literal["fixed", "gated"] | None = None,
+        decay: Literal["fixed", "gated", "channel"] | None = None,
         normalize: bool = True,
         norm_eps: float = 1e-6,
         device: Device = None,
@@ -83,7 +112,7 @@ class LinearAttention(RecurrentLayer):
         super().__init__(
             dim, num_heads, num_value_heads, key_dim, value_dim, device, dtype, backend
         )
-        check_choice("decay", decay, (None, "fixed", "gated"))
+        check_choice("decay", decay, (None, "fixed", "gated", "channel"))
         check_flag("normalize", normalize)
         check_eps(norm_eps, "norm_eps")
         if not callable(feature_map):
@@ -100,6 +129,8 @@ class LinearAttention(RecurrentLayer):
             self.decay = FixedDecay(self._value_heads, device, dtype)
         elif decay == "gated":
             self.decay = DecayGate(dim, self._value_heads, device, dtype)
+        elif decay == "channel":
+            self.decay = ChannelDecay(dim, self._value_heads, self.key_dim, device, dtype)
         self.norm = (
             nn.Identity() if normalize else HeadNorm(self.value_dim, norm_eps, device, dtype)
         )
@@ -113,7 +144,7 @@ class LinearAttention(RecurrentLayer):
         )
         v = split_heads(self.v_proj(x), self.value_dim)
         options: dict[str, Any] = {"eps": self.eps}
-        if is_plain(self.decay, DecayGate):
+        if is_plain(self.decay, DecayGate) or is_plain(self.decay, ChannelDecay):
             gates = self.decay.record(self.decay.proj(x))
             options["log_decay"], _ = compute_gates(gates, self.backend)
         elif self.decay is not None:

@@ -1,4 +1,4 @@
-"""What the two layers with a recurrent state share."""
+"""What the layers with a recurrent state share."""
 
 import math
 from typing import Any, Protocol
@@ -13,8 +13,17 @@ from safeops.cache import StateCache
 from safeops.cache.pages import pool_sizes
 from safeops.fused import compute_gates, gated_rms_norm
 from safeops.linear import linear_attention
-from safeops.nn.layer import HeadNorm, Layer, check_groups, head_size, local_part, projector
-from safeops_kernels.args import ConvInputs, Gates
+from safeops.nn.layer import (
+    HeadNorm,
+    Layer,
+    LowRank,
+    check_groups,
+    head_size,
+    local_part,
+    projector,
+    split_heads,
+)
+from safeops_kernels.args import ConvInputs, GatedNorm, Gates
 
 
 class AcrossRanks(Protocol):
@@ -31,6 +40,7 @@ class RecurrentLayer(Layer):
     cache_type = StateCache
     norm: Any
     across_ranks: AcrossRanks | None = None  # TimeParallel sets it
+    sigmoid_gate = False  # whether the norm's gate is a sigmoid, rather than SiLU
 
     def __init__(
         self,
@@ -91,16 +101,25 @@ class RecurrentLayer(Layer):
     def _value_heads(self) -> int:
         return self._local_size(self.v_proj) // self.value_dim
 
+    def _qkv(self) -> list[nn.Linear]:
+        return [self.q_proj, self.k_proj, self.v_proj]
+
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         if self.across_ranks is not None:
             return self.across_ranks.attend(q, k, v, backend=self.backend, **options)
         return linear_attention(q, k, v, backend=self.backend, **options)[0]
 
+    def _norm_record(self, gate: Tensor | None) -> GatedNorm:
+        norm: GatedNorm = self.norm.record(gate)
+        return norm._replace(sigmoid=self.sigmoid_gate)
+
     def _normalize(self, out: Tensor, gate: Tensor | None = None) -> Tensor:
         if is_plain(self.norm, HeadNorm):
-            return gated_rms_norm(out, self.norm.record(gate), self.backend)
+            return gated_rms_norm(out, self._norm_record(gate), self.backend)
         normed: Tensor = self.norm(out)
-        return normed if gate is None else normed * silu(gate)
+        if gate is None:
+            return normed
+        return normed * (gate.sigmoid() if self.sigmoid_gate else silu(gate))
 
     def _cache_options(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -109,17 +128,60 @@ class RecurrentLayer(Layer):
         return f"key_dim={self.key_dim}, value_dim={self.value_dim}"
 
 
+class ShortConvolution(nn.Module):
+    """Holds the weight of a `causal_conv1d`, and maybe a bias."""
+
+    def __init__(
+        self,
+        channels: int,
+        size: int,
+        device: Device,
+        dtype: torch.dtype | None,
+        *,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(channels, size, device=device, dtype=dtype))
+        if bias:
+            self.bias = nn.Parameter(torch.empty(channels, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.weight.shape[1] ** -0.5  # as in nn.Conv1d
+        for x in self.parameters():
+            nn.init.uniform_(x, -bound, bound)
+
+    def forward(self) -> Tensor:
+        return local_part(self.weight)
+
+
 class DecayGate(nn.Module):
-    """Mamba-2's: `log_decay = −exp(log_rate) · softplus(proj(x) + bias)`, for each head."""
+    """Mamba-2's: `log_decay = −exp(log_rate) · softplus(proj(x) + bias)`, for each head.
+
+    With `key_dim` it is KDA's: each key channel has a step, from a projection of that rank.
+    """
 
     RATES = 1.0, 16.0
     STEPS = 1e-3, 1e-1  # of the softplus, at the start
+    key_dim: int | None = None
+    proj: nn.Module
 
-    def __init__(self, dim: int, heads: int, device: Device, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        device: Device,
+        dtype: torch.dtype | None,
+        key_dim: int | None = None,
+    ) -> None:
         super().__init__()
-        self.proj = projector(device, dtype)(dim, heads)
+        self.key_dim, steps = key_dim, heads * (key_dim or 1)
+        if key_dim is None:
+            self.proj = projector(device, dtype)(dim, steps)
+        else:
+            self.proj = LowRank(dim, key_dim, steps, device, dtype)
         self.log_rate = nn.Parameter(torch.empty(heads, device=device, dtype=dtype))
-        self.bias = nn.Parameter(torch.empty(heads, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.empty(steps, device=device, dtype=dtype))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -129,7 +191,10 @@ class DecayGate(nn.Module):
 
     def record(self, step: Tensor, beta_logit: Tensor | None = None, beta_limit: int = 1) -> Gates:
         """`step` is `proj(x)`."""
-        return Gates(step, local_part(self.log_rate), local_part(self.bias), beta_logit, beta_limit)
+        bias = local_part(self.bias)
+        if self.key_dim is not None:
+            step, bias = split_heads(step, self.key_dim), bias.view(-1, self.key_dim)
+        return Gates(step, local_part(self.log_rate), bias, beta_logit, beta_limit)
 
     def forward(self, x: Tensor) -> Tensor:
         return compute_gates(self.record(self.proj(x)), "torch")[0]

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safeops import watch
 from safeops.distributed import HeadParallel, TimeParallel
-from safeops.nn import Attention, GatedDeltaNet, LinearAttention
+from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Mamba2
 from tests.distributed.ranks import BACKEND, assert_same_gradients, run_checks, whole
 from tests.helpers import assert_near
 
@@ -41,6 +41,14 @@ def make_layers():
         GatedDeltaNet(16, 2, num_value_heads=4, **WIDE),
         LinearAttention(16, 2, decay="gated", **WIDE),
         Attention(16, 2, window=3, **WIDE),
+    ]
+
+
+def gla_kda_and_mamba2():
+    return [
+        LinearAttention(16, 2, decay="channel", **WIDE),
+        GatedDeltaNet(16, 2, num_value_heads=4, key_dim=5, decay="channel", **WIDE),
+        Mamba2(16, 4, state_dim=6, num_groups=2, **WIDE),
     ]
 
 
@@ -120,7 +128,7 @@ def by_heads(*layers, **options):
 
 
 def check_heads_train():
-    model, reference = by_heads(*make_layers())
+    model, reference = by_heads(*make_layers(), *gla_kda_and_mamba2())
     train(model, model, reference, lambda x: x)
     for name, x in model.state_dict().items():
         assert_near(whole(x), reference.state_dict()[name], name=name)
@@ -150,6 +158,15 @@ def check_heads_decode_from_one_graph_over_half_a_cache():
     assert report.graphs == 1
 
 
+def check_heads_of_gla_kda_and_mamba2_compile_and_decode():
+    model, reference = by_heads(*gla_kda_and_mamba2())
+    train(torch.compile(model, fullgraph=True, backend=BACKEND), model, reference, lambda x: x)
+    x, caches = torch.randn(2, 6, 16, **WIDE), [layer.make_cache(2, 6) for layer in model.layers]
+    with torch.no_grad():
+        outputs = [model(x[:, t], caches, t) for t in torch.arange(6).split(5)]
+    assert_near(torch.cat(outputs, 1), reference(x))
+
+
 def check_heads_take_one_collective_each_way():
     for layer in make_layers()[3:]:
         parallelize_module(layer, mesh(), HeadParallel())
@@ -170,7 +187,7 @@ def check_heads_between_slices_of_time():
 
 def check_heads_from_the_meta_device():
     with torch.device("meta"):
-        model, _ = by_heads()
+        model, _ = by_heads(*make_layers()[:3], *gla_kda_and_mamba2())
     model.to_empty(device="cpu")
     for module in model.modules():
         if hasattr(module, "reset_parameters"):
@@ -184,6 +201,7 @@ def check_heads_refusals_change_nothing():
         (Attention(16, 4, num_kv_heads=1), ValueError, "1 key heads must divide"),
         (GatedDeltaNet(12, 3, num_value_heads=6), ValueError, "3 key heads must divide"),
         (LinearAttention(16, 2, feature_map=nn.PReLU()), NotImplementedError, "feature_map"),
+        (Mamba2(16, 4), ValueError, r"1 groups \(num_groups\) must divide"),
         (nn.Linear(2, 2), TypeError, "takes a layer"),
     ):
         with pytest.raises(error, match=words):

@@ -14,7 +14,7 @@ from safeops import linear_attention, watch
 from safeops.distributed import TimeParallel
 from safeops.distributed import sequence_parallel_linear_attention as across
 from safeops.linear import across_ranks
-from safeops.nn import Attention, GatedDeltaNet, LinearAttention
+from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Mamba2
 from tests.distributed.ranks import BACKEND, make_inputs, run_checks, summed
 from tests.helpers import assert_near, spy
 
@@ -157,7 +157,7 @@ def check_the_layers():
         compare_layers(GatedDeltaNet(16, 2, conv_size=size, dtype=torch.float64), [3, 4, 5])
     compare_layers(linear, [10, 10, 10], compiled=True)
     compare_layers(delta, [10, 10, 10], PACKINGS[1], compiled=True)
-    with pytest.raises(TypeError, match="takes a LinearAttention or a GatedDeltaNet"):
+    with pytest.raises(TypeError, match="takes a LinearAttention, a GatedDeltaNet or a Mamba2"):
         parallelize_module(Attention(16, 2), init_device_mesh("cpu", (3,)), TimeParallel())
     layer = parallelize_module(delta, init_device_mesh("cpu", (3,)), TimeParallel())
     with pytest.raises(ValueError, match="time = 12, but it ends at 13"):

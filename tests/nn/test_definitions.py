@@ -6,11 +6,11 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import elu, pad
+from torch.nn.functional import elu, logsigmoid, pad, silu, softplus
 
 from safeops._compat import is_exporting
 from safeops._varlen import positions_in
-from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Scalar, flex, spans
+from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Mamba2, Scalar, flex, spans
 from tests.helpers import DEVICE, assert_near, assert_same_blocks, randn, tiny_model
 
 
@@ -163,6 +163,83 @@ def test_linear_attention_is_a_weighted_mean():
     scores = ((elu(q) + 1) @ (elu(k) + 1).mT * kept ** (t[:, None] - t)).tril()
     means = scores @ v / scores.sum(2, keepdim=True)
     assert_near(layer(x), layer.o_proj(means.transpose(0, 1).reshape(1, 40, 8)))
+
+
+def with_random_weights(layer):
+    for x in layer.parameters():
+        if x.ndim == 1:
+            torch.nn.init.normal_(x)
+    return layer.to(DEVICE, torch.float64)
+
+
+def convolved_heads(layer, x, name, size):
+    """For one sequence, `[time, heads, size]` with a head for each of the layer's value heads."""
+    conv, y = getattr(layer, f"{name}_conv"), getattr(layer, f"{name}_proj")(x)
+    y = (pad(y, (0, 0, 3, 0)).unfold(0, 4, 1) * conv.weight).sum(2) + getattr(conv, "bias", 0)
+    y = silu(y).view(len(x), -1, size)
+    return y.repeat_interleave(len(layer.decay.log_rate) // y.shape[1], 1)
+
+
+def rms_norm(x, eps):
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+
+
+def gla_by_the_paper(layer, x):
+    q, k, v = (p(x).view(len(x), 2, -1) for p in (layer.q_proj, layer.k_proj, layer.v_proj))
+    gate = x @ layer.decay.proj.down.weight.T @ layer.decay.proj.up.weight.T + layer.decay.bias
+    alpha, state, outs = (logsigmoid(gate) / 16).exp().view(q.shape), 0, []
+    for t in range(len(x)):
+        state = alpha[t, :, :, None] * state + k[t, :, :, None] * v[t, :, None]
+        outs.append((q[t, :, :, None] * state).sum(1) / 6**0.5)
+    return rms_norm(torch.stack(outs), 1e-6) * layer.norm.weight
+
+
+def kda_by_the_paper(layer, x):
+    q, k, v = (convolved_heads(layer, x, *part) for part in (("q", 6), ("k", 6), ("v", 5)))
+    q, k = (y / (y.square().sum(2, keepdim=True) + 1e-6).sqrt() for y in (q, k))
+    step = softplus(layer.decay.proj(x) + layer.decay.bias).view(q.shape)
+    alpha, beta = (-layer.decay.log_rate.exp()[:, None] * step).exp(), layer.beta_proj(x).sigmoid()
+    state, outs = x.new_zeros(4, 6, 5), []
+    for t in range(len(x)):
+        key, rate = k[t, :, :, None], beta[t, :, None, None]
+        erase = torch.eye(6, device=DEVICE) - rate * key * key.mT
+        state = erase @ alpha[t].diag_embed() @ state + rate * key * v[t, :, None]
+        outs.append((q[t, :, :, None] * state).sum(1) / 6**0.5)
+    gate = layer.gate_proj(x).sigmoid().view(v.shape)
+    return rms_norm(torch.stack(outs), 1e-6) * layer.norm.weight * gate
+
+
+def mamba2_by_the_paper(layer, x):
+    C, B, u = (convolved_heads(layer, x, *part) for part in (("q", 6), ("k", 6), ("v", 4)))
+    dt = softplus(layer.decay.proj(x) + layer.decay.bias)[..., None, None]
+    A, state, outs = -layer.decay.log_rate.exp()[:, None, None], 0, []
+    for t in range(len(x)):
+        state = (dt[t] * A).exp() * state + dt[t] * B[t, :, :, None] * u[t, :, None]
+        outs.append((C[t, :, :, None] * state).sum(1) + layer.skip.weight[:, None] * u[t])
+    gated = torch.stack(outs).flatten(1) * silu(layer.gate_proj(x))
+    return rms_norm(gated.view(len(x), 2, -1), 1e-5).flatten(1) * layer.norm.weight
+
+
+GLA = {"decay": "channel", "feature_map": "identity", "normalize": False}
+KDA = {"decay": "channel", "num_value_heads": 4, "value_dim": 5}
+
+
+@pytest.mark.parametrize(
+    ("make", "definition"),
+    [
+        (lambda: LinearAttention(12, 2, **GLA), gla_by_the_paper),
+        (lambda: GatedDeltaNet(12, 2, **KDA), kda_by_the_paper),
+        (lambda: Mamba2(12, 6, state_dim=6, num_groups=2), mamba2_by_the_paper),
+    ],
+    ids=["gla", "kda", "mamba2"],
+)
+def test_a_layer_and_its_gradients_are_its_papers(make, definition):
+    layer, (x, d_y) = with_random_weights(make()), randn(2, 70, 12, dtype=torch.float64)
+    leaves = [x.requires_grad_(), *layer.parameters()]
+    ys = layer(x[None])[0], layer.o_proj(definition(layer, x).flatten(1))
+    ours, theirs = ([y, *torch.autograd.grad(y, leaves, d_y)] for y in ys)
+    for result, wanted in zip(ours, theirs, strict=True):
+        assert_near(result, wanted)
 
 
 def test_scalars_share_a_graph_and_are_never_stale():

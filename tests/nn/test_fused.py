@@ -7,7 +7,7 @@ import torch
 
 from safeops import CacheIndex, fused
 from safeops.fused import decode
-from safeops.nn import GatedDeltaNet
+from safeops.nn import GatedDeltaNet, Mamba2
 from safeops_kernels.args import GatedNorm, Gates, Unconvolved
 from tests.helpers import DEVICE, KERNEL_DTYPES, assert_near, needs_triton, randn, short_id, spy
 
@@ -111,24 +111,32 @@ def test_projections_of_one_input(autocast, frozen):
         assert_near(result, wanted, torch.bfloat16 if autocast else None)
 
 
-def make_layers(dtype=torch.float32, **options):
+def make_layers(dtype=torch.float32, kind=GatedDeltaNet, **options):
     """The layer on the kernels, and the same in float64 on the PyTorch path."""
-    options = {"num_value_heads": 4, "key_dim": 16, "value_dim": 8} | options
-    layer = GatedDeltaNet(24, 2, **options, device=DEVICE, dtype=dtype, backend="triton")
+    if kind is GatedDeltaNet:
+        options = {"num_value_heads": 4, "key_dim": 16, "value_dim": 8} | options
+    layer = kind(24, 2, **options, device=DEVICE, dtype=dtype, backend="triton")
     torch.nn.init.normal_(layer.norm.weight)
     exact = copy.deepcopy(layer).double()
     exact.backend = "torch"
     return layer, exact
 
 
-@pytest.mark.quick_cases("True-*")
-@pytest.mark.parametrize("dtype", [torch.float32], ids=short_id)
+KINDS = {
+    "delta": {"negative_eigenvalues": True},
+    "kda": {"decay": "channel"},
+    "mamba2": {"kind": Mamba2, "state_dim": 16, "head_dim": 32},
+}
+
+
+@pytest.mark.quick_cases("True-delta")
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("packed", [False, True])
-def test_the_layers_gradients(dtype, packed):
+def test_the_layers_gradients(kind, packed):
     x, d_y = randn(2, 1 if packed else 2, 21, 24)
     offsets = torch.tensor([0, 2, 2, 19], device=DEVICE) if packed else None
     found = []
-    for layer in make_layers(negative_eigenvalues=True):
+    for layer in make_layers(**KINDS[kind]):
         leaf = x.to(layer.norm.weight.dtype).requires_grad_()
         y = layer(leaf, cu_seqlens=offsets)
         found.append([y, *torch.autograd.grad(y, [leaf, *layer.parameters()], d_y.to(y.dtype))])
@@ -136,8 +144,9 @@ def test_the_layers_gradients(dtype, packed):
         assert_near(result, wanted, times=2)
 
 
-def test_the_convolutions_results_are_not_saved():
-    layer, saved = make_layers()[0], set()
+@pytest.mark.parametrize(("kind", "count"), [("delta", 5), ("mamba2", 3)])
+def test_the_convolutions_results_are_not_saved(kind, count):
+    layer, saved = make_layers(**KINDS[kind])[0], set()
 
     def note(x):
         if x.shape[:2] == (1, 13) and x.numel() >= 13 * 32:
@@ -147,10 +156,10 @@ def test_the_convolutions_results_are_not_saved():
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         y = layer(randn(1, 13, 24))
     assert y.requires_grad
-    assert len(saved) == 5  # the projected q, k, v and gate, and the norm's input
+    assert len(saved) == count  # the projections of 32 channels or more, and the norm's input
 
 
-@pytest.mark.quick_cases("plain-float32")
+@pytest.mark.quick_cases("plain-float32", "decay=channel,key_dim=20-float32")
 @every_dtype
 @pytest.mark.parametrize(
     "options",
@@ -159,6 +168,8 @@ def test_the_convolutions_results_are_not_saved():
         {"conv_size": 1, "num_value_heads": 2, "negative_eigenvalues": True},
         {"conv_size": 5, "key_dim": 60, "value_dim": 100, "num_value_heads": 6},
         {"key_dim": 128, "value_dim": 128},
+        {"decay": "channel", "key_dim": 20},
+        {"decay": "channel", "key_dim": 128, "value_dim": 128},
         {"key_dim": 256, "value_dim": 136, "num_value_heads": 2},
     ],
     ids=short_id,
@@ -226,7 +237,10 @@ def test_a_decode_steps_projections_share_a_launch(compiled):
 
 
 def hook(module):
-    module.register_forward_hook(lambda _, inputs, y: y + y.sum(-1, keepdim=True))
+    def changed(y):
+        return tuple(map(changed, y)) if isinstance(y, tuple) else y + y.sum(-1, keepdim=True)
+
+    module.register_forward_hook(lambda _, inputs, y: changed(y))
 
 
 @pytest.mark.parametrize(
@@ -239,10 +253,12 @@ def hook(module):
     ],
     ids=["norm", "decay", "cache", "replaced"],
 )
+@pytest.mark.quick_cases("delta-*", "*-replaced")
+@pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
-def test_a_changed_part_is_called(change):
+def test_a_changed_part_is_called(kind, change):
     x, found = randn(1, 3, 24), []
-    for layer in make_layers():
+    for layer in make_layers(**KINDS[kind]):
         cache, tokens = layer.make_cache(1, 8), x.to(layer.o_proj.weight.dtype)
         change(layer, cache)
         prefill = layer(tokens[:, :2], cache, torch.arange(2, device=DEVICE))

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from safeops import CacheIndex, PageAllocator
-from safeops.nn import Attention, GatedDeltaNet, LinearAttention
+from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Mamba2
 from safeops.nn.rotary import rotate
 from tests.helpers import DEVICE, assert_near, largest_allocation, needs_triton, randn
 
@@ -23,6 +23,11 @@ LAYERS = {
     "attention": partial(Attention, DIM, 2, num_kv_heads=1, qk_norm=True, qkv_bias=True),
     "linear": partial(LinearAttention, DIM, 2, decay="gated"),
     "delta": partial(GatedDeltaNet, DIM, 2, num_value_heads=4, value_dim=8),
+    "gla": partial(
+        LinearAttention, DIM, 2, decay="channel", feature_map="identity", normalize=False
+    ),
+    "kda": partial(GatedDeltaNet, DIM, 1, num_value_heads=2, key_dim=16, decay="channel"),
+    "mamba2": partial(Mamba2, DIM, 4, state_dim=8, num_groups=2),
 }
 VARIATIONS = {
     "window": partial(Attention, DIM, 3, head_dim=16, window=4),
@@ -31,6 +36,7 @@ VARIATIONS = {
     "retention": partial(
         LinearAttention, DIM, 2, feature_map=torch.tanh, decay="fixed", normalize=False
     ),
+    "normalized gla": partial(LinearAttention, DIM, 1, num_value_heads=2, decay="channel"),
     "no convolution": partial(GatedDeltaNet, DIM, 1, conv_size=0, negative_eigenvalues=True),
     **{f"{name} on Triton": partial(make, backend="triton") for name, make in LAYERS.items()},
 }
@@ -250,6 +256,12 @@ def call_with_cache_of(layer, other):
         (lambda: LinearAttention(8, 2, feature_map="silu"), ValueError, "never negative"),
         (lambda: GatedDeltaNet(8, 2, num_value_heads=3), ValueError, "multiple of num_heads"),
         (lambda: GatedDeltaNet(8, 2, value_dim=0), ValueError, "value_dim must be at least 1"),
+        (lambda: GatedDeltaNet(8, 2, decay=None), ValueError, "decay must be one of"),
+        (lambda: Mamba2(8, 3), ValueError, "got dim=8 and 3 heads. Or give head_dim"),
+        (lambda: Mamba2(8, 2, num_groups=4), ValueError, "multiple of num_groups"),
+        (lambda: Mamba2(8, 2, state_dim=0), ValueError, "state_dim must be at least 1"),
+        (lambda: Mamba2(8, 2, conv_size=0), ValueError, "conv_size must be"),
+        (lambda: call_with_cache_of(Mamba2(8, 2), Mamba2(8, 4)), ValueError, "has 4 heads"),
         (lambda: GatedDeltaNet(8, 2)(torch.ones(2, 8)), ValueError, "dim=8], got [2, 8]"),
         (lambda: Attention(8, 2)(torch.ones(1, 2, 8), torch.ones(2)), TypeError, "by name"),
         (lambda: Attention(8, 2)(torch.ones(1, 2, 8), None, torch.ones(2)), ValueError, "together"),
