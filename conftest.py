@@ -3,6 +3,7 @@
 import inspect
 import os
 from fnmatch import fnmatchcase
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -76,11 +77,15 @@ def like_cuda(monkeypatch):
 
 @pytest.fixture
 def without_fla(monkeypatch):
-    """transformers' gated-delta models run their own PyTorch definition, not fla's kernels."""
-    from safeops.hf.models.hybrids import GATED_DELTA_LAYERS
-
-    pytest.importorskip("transformers")
-    for layer in GATED_DELTA_LAYERS.values():
-        module = layer.modeling()
-        for rule in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
-            monkeypatch.setattr(module, rule, inspect.unwrap(getattr(module, rule)))
+    """transformers' delta-rule models run their own PyTorch definition, not fla's kernels."""
+    transformers = pytest.importorskip("transformers")
+    gated = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
+    kimi = "chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"
+    packages = dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid"], gated)
+    packages |= dict.fromkeys(["lara_mini", "qwen4", "qwen4_exp", "qwen4_moe"], gated)
+    packages |= dict.fromkeys(["kimi_linear", "bailing_hybrid", "glm5_next"], kimi)
+    for package, rules in packages.items():
+        if hasattr(transformers.models, package):
+            module = import_module(f"transformers.models.{package}.modeling_{package}")
+            for rule in rules:
+                monkeypatch.setattr(module, rule, inspect.unwrap(getattr(module, rule)))

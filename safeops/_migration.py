@@ -7,13 +7,13 @@ imports safeops first, which makes each old module answer for the names in `MOVE
 import gc
 import sys
 from functools import partial
+from importlib import import_module
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-from safeops.hf.gated_delta import GatedDeltaMixin
 from safeops.hf.generate import BaseModelMixin, adapt_for_generate
-from safeops.hf.models.hybrids import GATED_DELTA_LAYERS
+from safeops.hf.hybrids import find_kind
 from safeops.hf.packing import PackingMixin
 from safeops.hf.subclass import adapt
 
@@ -22,6 +22,8 @@ MOVED_NAMES = {
     "safeops.cache.state.module:StateCache": "safeops.cache.state:StateCache",
     "safeops.hf.attention:Route": "safeops._migration:OldMethod",
     "safeops.hf.delta:use_linear_attention": "safeops.hf:use_linear_attention",
+    "safeops.hf.gated_delta:GatedDeltaMixin": "safeops._migration:OldGatedDeltaLayer",
+    "safeops.hf.gated_delta:use_linear_attention": "safeops.hf:use_linear_attention",
     "safeops.hf.generation:GenerationCache": "safeops.hf.generation_cache:GenerationCache",
     "safeops.hf.generation:MaskMaker": "safeops._migration:OldMethod",
     "safeops.hf.generation:_Layer": "safeops.hf.generation_cache:_Layer",
@@ -31,6 +33,13 @@ MOVED_NAMES = {
     "safeops.linear.attention:linear_attention": "safeops:linear_attention",
     "safeops.loops.functions:scan": "safeops:scan",
     "safeops.loops.functions:while_loop": "safeops:while_loop",
+}
+# Each layer that was converted, with its package in transformers and its base model.
+GATED_DELTA_LAYERS = {
+    "OlmoHybridGatedDeltaNet": ("olmo_hybrid", "OlmoHybridModel"),
+    "Qwen3NextGatedDeltaNet": ("qwen3_next", "Qwen3NextModel"),
+    "Qwen3_5GatedDeltaNet": ("qwen3_5", "Qwen3_5TextModel"),
+    "Qwen3_5MoeGatedDeltaNet": ("qwen3_5_moe", "Qwen3_5MoeTextModel"),
 }
 
 
@@ -79,11 +88,13 @@ class OldGatedDeltaLayer:
     """Stands in for a layer that `use_linear_attention` or a `Decoder` had converted."""
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        spec = GATED_DELTA_LAYERS[type(self).__name__]
-        self.__class__ = getattr(spec.modeling(), spec.layer_class)
-        adapt(self, GatedDeltaMixin)
+        package, base_class = GATED_DELTA_LAYERS[name := type(self).__name__]
+        modeling = import_module(f"transformers.models.{package}.modeling_{package}")
+        self.__class__ = getattr(modeling, name)
         self.__setstate__(state)
-        for base_model in _being_unpickled(getattr(spec.modeling(), spec.base_model_class)):
+        kind: Any = find_kind(self)
+        kind.adapt(self, state.get("safeops_backend", "auto"))
+        for base_model in _being_unpickled(getattr(modeling, base_class)):
             adapt(base_model, PackingMixin)
 
 

@@ -137,6 +137,16 @@ class GatedNorm(NamedTuple):
     gate_first: bool = False  # the gate scales the norm's input, as in Mamba-2
 
 
+class SelectiveInputs(NamedTuple):
+    """Of Mamba-1's scan. A group is a run of channels that share B and C."""
+
+    x: Tensor  # [B, T, channels]
+    dt: Tensor  # like x, in the state's dtype
+    B: Tensor  # [B, T, groups, state_dim], like C
+    C: Tensor
+    rate: Tensor  # [channels, state_dim], the paper's A, in the state's dtype
+
+
 class DeltaLayerStep(NamedTuple):
     """All that a gated delta layer has projected from one token of each sequence."""
 

@@ -45,11 +45,11 @@ def state_pool(rows: int, fault: Tensor) -> Pool:
     return Pool(rows, MAX_TOKENS, fault)
 
 
-def _is_empty(index: Index) -> bool:
+def is_empty(index: Index) -> bool:
     return index.positions.numel() == 0 or index.sequences == 0
 
 
-def _state_backend(step: StateStep, backend: str, obstacle: str | None) -> CacheBackend:
+def state_backend(step: StateStep, backend: str, obstacle: str | None) -> CacheBackend:
     pool, index, progress, _ = step
     chosen = select_backend(backend, pool.fault.device, obstacle)
     if is_triton(chosen) and backends.raises_at_once(pool.fault.device):  # in the interpreter
@@ -71,8 +71,8 @@ def state_recur(
     (batch, length, heads, value_dim), (rows, _, key_dim, columns) = call.v.shape, states.shape
     obstacle = attention_obstacle(call.q.dtype, length, key_dim, value_dim)
     step = StateStep(state_pool(rows, fault), index, progress)
-    chosen = _state_backend(step, backend, obstacle)
-    if _is_empty(index):
+    chosen = state_backend(step, backend, obstacle)
+    if is_empty(index):
         return call.v.new_zeros(call.v.shape)
 
     buffer, log_decay, normalize = states, call.log_decay, columns > value_dim
@@ -121,8 +121,8 @@ def state_convolve(
 ) -> Tensor:
     obstacle = attention_obstacle(history.dtype, x.shape[1], 1)
     step = StateStep(state_pool(history.shape[0], fault), index, progress)
-    chosen = _state_backend(step, backend, obstacle)
-    if _is_empty(index):
+    chosen = state_backend(step, backend, obstacle)
+    if is_empty(index):
         return x.new_zeros(x.shape)
     y = torch.empty_like(x, memory_format=torch.contiguous_format)
     chosen.convolve(step, history, x, weight, y)
@@ -177,7 +177,7 @@ def _new_refusals(fault: Tensor, index: Index, layers: list[Tensor], *_: object)
 def _screening_backend(device: torch.device, index: Index, backend: str) -> CacheBackend | None:
     if backends.raises_at_once(device):
         return torch_host
-    return None if _is_empty(index) else select_backend(backend, device, None)
+    return None if is_empty(index) else select_backend(backend, device, None)
 
 
 @define_op(

@@ -209,12 +209,14 @@ class StateCache(ModuleWithPrivateState):
         )
         return refuse_gradients(y, x, weight)
 
-    def _step_buffers(self, index: CacheIndex | Tensor, batch: int) -> tuple[Index, list[Any]]:
-        """For `fused.step_layer`: a decode step's checked index, and all of the buffers."""
+    def _step_buffers(
+        self, index: CacheIndex | Tensor, batch: int, length: int = 1
+    ) -> tuple[Index, list[Any]]:
+        """For the ops of `fused`: a call's checked index, and all of the buffers."""
         found = self._state_buffers()
         buffers = [found[name] for name in _BUFFERS]  # dynamo can't trace an itemgetter
         rows, device = buffers[0].shape[0], buffers[0].device
-        return self._select(rows, unpack_index(index, batch, 1, device)), buffers
+        return self._select(rows, unpack_index(index, batch, length, device)), buffers
 
     def copy_rows(self, source: RowIds, target: RowIds) -> None:
         """Copy rows, with their history and positions. All are read before any is written.

@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from safeops import KVCache, StateCache, fused
-from safeops.hf import Decoder, gated_delta, use_linear_attention
+from safeops.hf import Decoder, use_linear_attention
+from safeops.hf.recurrent import past
 from tests.helpers import (
     BACKENDS,
     DEVICE,
@@ -199,13 +200,13 @@ def test_a_whole_model_trains_compiled_at_any_length():
 def test_copies_and_a_second_call_keep_our_op():
     (ours, stock), ids = with_stock(), tokens(1, 4)
     for model in copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), use_linear_attention(ours):
-        with spy(gated_delta, "linear_attention") as op:  # it makes a cache
+        with spy(past, "linear_attention") as op:  # it makes a cache
             assert_near(model(ids).logits, stock(ids).logits)
         assert op.call_count == 2
 
 
 def test_a_model_that_would_ignore_us_is_refused_and_left_alone():
-    with pytest.raises(NotImplementedError, match="no gated-delta layer"):
+    with pytest.raises(NotImplementedError, match="no recurrent layer"):
         use_linear_attention(tiny_model())
     model = tiny_model("qwen3_5_text")
     first, last = (model.model.layers[n].linear_attn for n in (0, 2))
@@ -228,10 +229,6 @@ def test_a_layer_that_isnt_the_one_we_know_is_refused(monkeypatch):
     del layer.in_proj_z
     with pytest.raises(NotImplementedError, match="differs in in_proj_z"):
         use_linear_attention(model)
-    model.model.layers[0].linear_attn = torch.nn.Identity()
-    model.model.layers[0].linear_attn.layer_idx = 0
-    with pytest.raises(NotImplementedError, match="Identity is no gated-delta layer"):
-        Decoder(model, 1, 8)
 
 
 @torch.no_grad()

@@ -293,10 +293,9 @@ def test_bad_marks_are_refused(marks, error, message):
 
 
 @torch.no_grad()
-def test_a_layer_on_its_own_takes_offsets():
+def test_a_layer_on_its_own_takes_marks():
     ours, stock = (model.model.layers[0].linear_attn for model in with_stock())
     x = randn(1, 9, 64)
     expected = torch.cat([stock(x[:, :4]), stock(x[:, 4:])], 1)
     assert_near(ours(x, cu_seq_lens_q=tensor([0, 4, 9])), expected)
-    with pytest.raises(ValueError, match="seq_idx alone"):
-        ours(x, seq_idx=tensor([[0] * 4 + [1] * 5]))
+    assert_near(ours(x, seq_idx=tensor([[0] * 4 + [1] * 5])), expected)

@@ -2,7 +2,7 @@
 
     KVCache       [cache_plan, cache_plan_readers]  kv_append  kv_attention  [kv_attention_combine]
     StateCache    [cache_plan]  state_advance  then linear attention's own, or causal_conv_update,
-                  or for a whole layer qkv_conv_step and gated_delta_step
+                  or selective_scan_update, or for a whole layer qkv_conv_step and gated_delta_step
     screen_index  [cache_plan, cache_plan_readers]  kv_screen or state_screen
 
 None syncs with the host. A bad sequence writes nothing, gets NaN, and leaves its fault in a buffer.
@@ -23,6 +23,7 @@ from safeops_kernels.args import (
     Pool,
     Progress,
     Query,
+    SelectiveInputs,
     StateStep,
 )
 from safeops_kernels.cache import configs
@@ -32,6 +33,7 @@ from safeops_kernels.cache.conv import launch_conv
 from safeops_kernels.cache.layer_step import launch_layer_step
 from safeops_kernels.cache.plan import prepare_index
 from safeops_kernels.cache.screen import kv_screen, state_screen
+from safeops_kernels.cache.selective_scan import launch_selective_scan
 from safeops_kernels.cache.state_update import launch_advance
 from safeops_kernels.common.launch import launcher
 
@@ -67,6 +69,13 @@ def convolve(step: StateStep, history: Tensor, x: Tensor, weight: Tensor, y: Ten
     if varlen := step.cache_index.cu_seqlens is not None:
         y.zero_()  # no program visits the tokens past the last offset
     launch_conv(launch_advance(step), history, x, weight, y, varlen=varlen)
+
+
+@launcher
+def selective_scan(step: StateStep, states: Tensor, inputs: SelectiveInputs, y: Tensor) -> None:
+    if varlen := step.cache_index.cu_seqlens is not None:
+        y.zero_()  # no program visits the tokens past the last offset
+    launch_selective_scan(launch_advance(step), states, inputs, y, varlen=varlen)
 
 
 @launcher

@@ -1,0 +1,174 @@
+"""Each family with a recurrent or convolution mixer, against its stock model."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from safeops import CacheIndex
+from safeops.hf import Decoder, use_linear_attention
+from safeops.hf.models import hybrids
+from tests.helpers import DEVICE, assert_near, needs_triton, short_id
+from tests.hf.test_hybrids import InFloat64, tokens
+from tests.hf.test_packing import MARKS, ROWS, assert_apart, pack
+from tests.hf.tiny import tiny
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.usefixtures("without_fla")
+
+TYPES = [
+    x for x, spec in hybrids.MODELS.items() if spec.mixers and x in transformers.CONFIG_MAPPING
+]
+INDEXED = [x for x in TYPES if hybrids.MODELS[x].refusal]
+SERVED = [x for x in TYPES if x not in INDEXED]
+ONE_OF_EACH = ["kimi_linear", "bamba", "mamba", "lfm2", "minimax"]
+QUICK = pytest.mark.quick_cases(*ONE_OF_EACH)
+VARIANTS = [
+    ("falcon_h1", {"mamba_rms_norm": False}),
+    ("falcon_h1", {"mamba_norm_before_gate": False, "mamba_conv_bias": False}),
+    ("bamba", {"time_step_limit": (0.2, 0.5)}),
+    ("bailing_hybrid", {"kda_safe_gate": False}),
+    ("qwen4_text", {"output_gate_type": "sigmoid"}),
+]
+
+
+def with_stock(model_type, dtype=torch.float32, backend="auto", **overrides):
+    if model_type not in TYPES:
+        pytest.skip(f"this transformers has no {model_type}")
+    if model_type == "glm5_next_text":  # It comes only inside its multimodal wrapper.
+        stock = tiny("glm5_next", auto_class="AutoModelForImageTextToText", **overrides)
+    else:
+        stock = tiny(model_type, **overrides)
+    stock.to(dtype).set_experts_implementation("eager")
+    return use_linear_attention(copy.deepcopy(stock), backend=backend), stock
+
+
+def train(model, ids, **inputs):
+    logits = model.train()(ids, use_cache=False, **inputs).logits
+    loss = torch.nn.functional.cross_entropy(logits.mT, ids.roll(1))
+    gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return logits, torch.cat([x.flatten() for x in gradients])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"), [(x, {}) for x in TYPES] + VARIANTS, ids=short_id
+)
+@pytest.mark.quick_cases(*(f"{x}-plain" for x in ONE_OF_EACH))
+def test_logits_and_gradients_are_stock(model_type, overrides):
+    (ours, stock), ids = with_stock(model_type, torch.float64, **overrides), tokens(2, 70)
+    mask = torch.arange(70, device=DEVICE) >= torch.tensor([[0], [5]], device=DEVICE)
+    with InFloat64():
+        results, expected = (train(x, ids, attention_mask=mask) for x in (ours, stock))
+    for result, wanted in zip(results, expected, strict=True):
+        assert_near(result, wanted, times=100)
+    assert list(ours.state_dict()) == list(stock.state_dict())
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [(x, {}) for x in [*ONE_OF_EACH, "falcon_h1", "zamba", "bailing_hybrid"]] + VARIANTS,
+    ids=short_id,
+)
+@pytest.mark.thorough
+def test_the_kernels_train_as_the_stock_model_does(model_type, overrides):
+    (ours, stock), ids = with_stock(model_type, backend="triton", **overrides), tokens(1, 9)
+    for result, wanted in zip(train(ours, ids), train(stock, ids), strict=True):
+        assert_near(result, wanted, times=10)
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+@QUICK
+@torch.no_grad()
+def test_generate_gives_the_stock_logits(model_type):
+    (ours, stock), ids = with_stock(model_type), tokens(2, 9)
+    ids[1, :4] = 0
+    options = {"attention_mask": ids > 0, "do_sample": False, "use_cache": True}
+    options |= {"min_new_tokens": 4, "max_new_tokens": 4}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    ours = pickle.loads(pickle.dumps(ours))
+    result, expected = (torch.stack(x.generate(ids, **options).logits) for x in (ours, stock))
+    assert_near(result, expected, times=10)
+
+
+def cache_of(outputs):
+    (name,) = {"cache", "past_key_values", "cache_params"} & set(outputs.keys())
+    return {name: outputs[name]}
+
+
+@pytest.mark.parametrize(
+    "model_type", ["kimi_linear", "bamba", "mamba", "zamba", "lfm2", "minimax"]
+)
+@torch.no_grad()
+def test_a_cache_passes_between_our_layers_and_the_stock_ones(model_type):
+    (ours, stock), ids = with_stock(model_type), tokens(2, 10)
+    expected, cache = stock(ids).logits, cache_of(stock(ids[:, :5], use_cache=True))
+    for model, start, end in (ours, 5, 8), (stock, 8, 9), (ours, 9, 10):
+        positions = torch.arange(start, end, device=DEVICE)[None]
+        logits = model(ids[:, start:end], position_ids=positions, **cache).logits
+        assert_near(logits, expected[:, start:end], times=10)
+
+
+@pytest.mark.parametrize("model_type", ["kimi_linear", "bamba", "jamba", "lfm2"])
+@pytest.mark.thorough
+def test_guessed_tokens_are_rolled_back(model_type):
+    pytest.importorskip("transformers", minversion="5.27")
+    (ours, stock), ids = with_stock(model_type), tokens(1, 4).repeat(1, 3)
+    options = {"max_new_tokens": 8, "do_sample": False}
+    guessing = ours.generate(ids, prompt_lookup_num_tokens=3, **options)
+    assert torch.equal(guessing, stock.generate(ids, **options))
+
+
+@pytest.mark.parametrize("model_type", SERVED)
+@QUICK
+@torch.no_grad()
+def test_packed_samples_stay_apart(model_type):
+    ours, stock = with_stock(model_type)
+    for mark, rows in zip(MARKS, [ROWS, ROWS, [[7, 1, 8]]], strict=True):
+        batch = pack(rows, [mark])
+        assert_apart(ours(**batch).logits, stock, batch, rows, times=10)
+
+
+@pytest.mark.parametrize("model_type", [*ONE_OF_EACH, "mamba2", "jamba", "lfm3"])
+@pytest.mark.thorough
+def test_one_graph_trains_on_every_packed_layout(model_type):
+    (ours, _), counter = with_stock(model_type), CompileCounterWithBackend("aot_eager")
+    ours.set_experts_implementation("batched_mm")
+    compiled = torch.compile(ours, fullgraph=True, backend=counter)
+    for rows in [[5, 1, 4]], [[2, 8]]:
+        batch = pack(rows, ["position_ids"])
+        ids = batch.pop("input_ids")
+        results, expected = (train(x, ids, **batch) for x in (compiled, ours))
+        for result, wanted in zip(results, expected, strict=True):
+            assert_near(result, wanted, times=10)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("model_type", INDEXED)
+@pytest.mark.quick_cases("qwen4_exp_text")
+@torch.no_grad()
+def test_a_family_with_an_indexer_refuses_packing_and_our_caches(model_type):
+    ours, stock = with_stock(model_type)
+    for mark in MARKS:
+        with pytest.raises(NotImplementedError, match=r"can't keep packed samples apart.*indexer"):
+            ours(**pack(ROWS[:1], [mark]))
+    with pytest.raises(NotImplementedError, match="indexer"):
+        Decoder(stock, 1, 8)
+
+
+@pytest.mark.parametrize("model_type", SERVED)
+@QUICK
+@torch.no_grad()
+def test_a_decoder_goes_on_from_padded_and_packed_tokens(model_type):
+    (_, stock), ids = with_stock(model_type), tokens(2, 9)
+    decoder, expected = Decoder(stock, 2, 16), stock(ids).logits
+    positions = torch.tensor([[0, 1, 2, 3], [-1, -1, 0, 1]], device=DEVICE)
+    logits = decoder(ids.gather(1, positions.clamp(min=0)), positions)
+    assert_near(logits[:, -1], expected[[0, 1], [3, 1]], times=10)
+    rows, columns = torch.tensor([[1] * 6 + [0] * 4, [*range(2, 8), *range(4, 8)]], device=DEVICE)
+    offsets = torch.tensor([0, 6, 10], device=DEVICE)
+    index = CacheIndex(columns[None], rows[[0, -1]], cu_seqlens=offsets)
+    assert_near(decoder(ids[rows, columns][None], index)[0], expected[rows, columns], times=10)
+    assert_near(decoder(ids[:, 8:], torch.tensor([8], device=DEVICE)), expected[:, 8:], times=10)
