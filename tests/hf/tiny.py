@@ -48,6 +48,7 @@ RULES = {
     r"query_pre_attn_scalar": 9,
     r"index(er)?_(n|num)_heads": 2,
     r"index_topk|indexer_budget": 8,
+    r"index_kpool": 4,
     # Experts
     r"(moe_)?num_experts|num_local_experts|n_routed_experts": 4,
     r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|zero_expert_num": 2,
@@ -208,7 +209,7 @@ def _randomize(model):
     """Give each matrix outputs about as large as its inputs, and move every other weight."""
     embeddings = {x.weight for x in model.modules() if isinstance(x, torch.nn.Embedding)}
     for name, weight in model.state_dict(keep_vars=True).items():
-        if not weight.is_floating_point():
+        if not weight.is_floating_point() or name.endswith(("slope_rate", "_decay")):
             continue
         if weight.squeeze().ndim < 2 or name.endswith("A_log"):
             weight.add_(torch.randn_like(weight), alpha=0.2)

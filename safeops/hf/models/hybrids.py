@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from safeops.hf import recurrent
+from safeops.hf.latent import LATENT
 from safeops.hf.models.spec import ModelSpec
 from safeops.hf.packing import Packing
 
@@ -34,9 +35,9 @@ MODELS = {
     "qwen4_moe_text": _indexed(recurrent.GatedDelta, "Qwen4MoeTextGatedDeltaNet"),
     "qwen4_text": _indexed(recurrent.GatedDelta, "Qwen4TextGatedDeltaNet"),
     # KDA
-    "bailing_hybrid": _spec(recurrent.BailingKDA("BailingHybridDeltaAttention")),
+    "bailing_hybrid": _spec(recurrent.BailingKDA("BailingHybridDeltaAttention"), LATENT),
     "glm5_next_text": _indexed(recurrent.GlmKDA, "Glm5NextTextLinearAttention"),
-    "kimi_linear": _spec(recurrent.KDA("KimiLinearDeltaAttention")),
+    "kimi_linear": _spec(recurrent.KDA("KimiLinearDeltaAttention"), LATENT),
     # Mamba-2
     "bamba": _spec(recurrent.Mamba2("BambaMixer")),
     "falcon_h1": _spec(recurrent.FalconMamba2("FalconH1Mixer")),
