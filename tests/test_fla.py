@@ -13,6 +13,8 @@ from tests.linear.cases import assert_matches, make_call
 
 LINEAR = [fla.chunk_linear_attn, fla.fused_chunk_linear_attn, fla.fused_recurrent_linear_attn]
 GATED = [fla.chunk_simple_gla, fla.fused_chunk_simple_gla, fla.fused_recurrent_simple_gla]
+STATEFUL = [name for name in fla.__all__ if name not in ("fused_chunk_gla", "parallel_retention")]
+RETURN_VS_DTYPE = ("chunk_gla", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda")
 SHAPE = (1, 70, 2, 16, 8)
 
 
@@ -57,6 +59,63 @@ def test_the_delta_rules_results_are_flas(function):
     )
     for result, wanted in zip(function(q, k, v, **options), expected, strict=True):
         assert_near(result, wanted)
+
+
+@pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+def test_gla_kda_and_the_ungated_rule_are_flas(form):
+    q, k, v, state, g, beta = make_call(SHAPE, decay="channel", beta=1).values()
+    options = {"initial_state": state, "output_final_state": True}
+    heads_first = (x.transpose(1, 2) for x in (q, k, v, beta))
+    out, final = original("delta_rule.naive", "delta_rule_recurrence")(*heads_first, state)
+    for family, gates, expected in (
+        ("gla", [g], original("gla.naive", "naive_recurrent_gla")(q, k, v, g, **options)),
+        ("kda", [g, beta], original("kda", "naive_recurrent_kda")(q, k, v, g, beta, **options)),
+        ("delta_rule", [beta], (out.transpose(1, 2), final)),
+    ):
+        results = getattr(fla, f"{form}_{family}")(q, k, v, *gates, **options)
+        for result, wanted in zip(results, expected, strict=True):
+            assert_near(result, wanted, name=family)
+
+
+@pytest.mark.quick_cases("*-chunk_kda")
+@pytest.mark.parametrize("function", [fla.chunk_kda, fla.fused_recurrent_kda])
+@pytest.mark.parametrize(("bound", "parameters"), [(None, True), (-5.0, True), (None, False)])
+def test_kdas_gates_are_flas_in_one_graph(function, bound, parameters):
+    q, k, v, state, offsets = make_call(SHAPE, group=2, offsets=[0, 30, 70]).values()
+    g, beta = randn(1, 70, 4, 16), randn(1, 70, 4)
+    given = {"A_log": randn(1, 1, 4, 1), "dt_bias": randn(64)} if parameters else {}
+    given |= {"lower_bound": bound} if bound else {}
+    switches = ("use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel", "use_gate_in_kernel")
+    options = dict.fromkeys([*switches, "allow_neg_eigval", "state_v_first"], True)
+    options |= {"initial_state": state.mT, "output_final_state": True, "cu_seqlens": offsets}
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    out, final = compiled(q, k, v, g, beta, **given, **options)
+    gate = original("kda", "naive_kda_lowerbound_gate" if bound else "naive_kda_gate")
+    gates = {"log_decay": gate(g, **given), "beta": 2 * beta.sigmoid()}
+    expected = reference.linear_attention(
+        q, k, v, state, **gates, qk_l2norm=True, cu_seqlens=offsets
+    )
+    assert_near(out, expected[0])
+    assert_near(final, expected[1].mT)
+
+
+def test_g_and_gk_decay_together():
+    q, k, v, gk, beta = make_call(SHAPE, decay="channel", beta=1, state=False).values()
+    g = -beta / 8
+    expected, _ = reference.linear_attention(q, k, v, log_decay=g[..., None] + gk, beta=beta)
+    assert_near(fla.fused_recurrent_gated_delta_rule(q, k, v, g, gk, beta=beta)[0], expected)
+
+
+def test_retentions_forms_agree():
+    q, k, v, offsets = make_call(SHAPE, state=False, offsets=[0, 30, 70]).values()
+    log_decay = torch.tensor([31 / 32, 63 / 64], dtype=torch.float64, device=DEVICE).log()
+    expected, _ = reference.linear_attention(
+        q, k, v, None, 2, log_decay=log_decay, cu_seqlens=offsets
+    )
+    for form in "chunk", "fused_chunk", "fused_recurrent", "parallel":
+        out, nothing = getattr(fla, f"{form}_retention")(q, k, v, 2, cu_seqlens=offsets)
+        assert nothing is None
+        assert_near(out, expected)
 
 
 def test_the_delta_rules_activations_compile_to_one_graph():
@@ -172,9 +231,13 @@ def test_a_transposed_state_in_another_dtype(function):
 def call_any(name, q, k, v, compiled=False):
     """The output and the final state, with gates for the operators that need them."""
     function, gates = getattr(fla, name), {}
-    if "delta" in name:
-        gates = dict.fromkeys(("g", "beta"), torch.full(v.shape[:3], 0.25, device=DEVICE))
-        gates |= {"g": -gates["g"], "use_qk_l2norm_in_kernel": True}
+    quarter = torch.full(q.shape, 0.25, device=DEVICE)
+    if "delta" in name or "kda" in name:
+        gates = {"beta": quarter[..., 0], "use_qk_l2norm_in_kernel": True}
+    if "gated" in name:
+        gates["g"] = -quarter[..., 0]
+    elif name.endswith(("kda", "chunk_gla", "recurrent_gla")):
+        gates["gk" if name == "fused_recurrent_gla" else "g"] = -quarter
     if compiled:
         function = torch.compile(function, fullgraph=True, backend="aot_eager")
     out, state = function(q, k, v, output_final_state=True, **gates)
@@ -182,7 +245,7 @@ def call_any(name, q, k, v, compiled=False):
 
 
 @pytest.mark.quick_cases("*-False-*")
-@pytest.mark.parametrize("name", fla.__all__)
+@pytest.mark.parametrize("name", STATEFUL)
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=short_id)
 def test_autocast_changes_nothing(name, compiled, dtype):
@@ -196,7 +259,7 @@ def test_autocast_changes_nothing(name, compiled, dtype):
     assert all(map(torch.equal, *found))
 
 
-@pytest.mark.parametrize("name", fla.__all__)
+@pytest.mark.parametrize("name", STATEFUL)
 @pytest.mark.parametrize(
     "dtypes",
     [
@@ -211,12 +274,15 @@ def test_mixed_dtypes_round_only_the_results(name, dtypes):
     tokens = [x.to(dtype).requires_grad_() for x, dtype in zip(tokens, dtypes, strict=False)]
     wide = [x.detach().double().requires_grad_() for x in tokens]
     (out, state), expected = call_any(name, *tokens), call_any(name, *wide)
-    assert out.dtype == dtypes[2 if name == "fused_recurrent_gated_delta_rule" else 0]
+    assert out.dtype == dtypes[2 if name in RETURN_VS_DTYPE else 0]
     assert state.dtype == torch.float32
     results = out, state, *torch.autograd.grad(out.sum(), tokens)
     expected = *expected, *torch.autograd.grad(expected[0].sum(), wide)
     for result, wanted in zip(results, expected, strict=True):
         assert_near(result, wanted)
+
+
+RAW_GATES = {"g": randn(*SHAPE[:4]), "beta": randn(*SHAPE[:3]), "use_gate_in_kernel": True}
 
 
 @pytest.mark.parametrize(
@@ -226,7 +292,15 @@ def test_mixed_dtypes_round_only_the_results(name, dtypes):
         (fla.fused_recurrent_simple_gla, {"reverse": True}, NotImplementedError, "reverse"),
         (fla.fused_recurrent_simple_gla, {"out": randn(1)}, NotImplementedError, "out="),
         (fla.chunk_simple_gla, {"g": randn(1), "g_gamma": randn(2)}, ValueError, "not both"),
-        (fla.fused_recurrent_gated_delta_rule, {"gk": randn(1)}, NotImplementedError, "gk and gv"),
+        (fla.fused_recurrent_gated_delta_rule, {"gv": randn(1)}, NotImplementedError, "gv isn't"),
+        (fla.fused_recurrent_gla, {"gv": randn(1)}, NotImplementedError, "gv isn't"),
+        (fla.fused_recurrent_retention, {"reverse": True}, NotImplementedError, "reverse"),
+        (fla.parallel_retention, {"output_attentions": True}, NotImplementedError, "attentions"),
+        (fla.fused_chunk_gla, {}, NotImplementedError, "Use chunk_gla"),
+        (fla.chunk_gla, {"g": randn(1, 70, 2)}, ValueError, r"= \[1, 70, 2, 16\], got"),
+        (fla.chunk_kda, RAW_GATES | {"dt_bias": randn(2)}, ValueError, r"dt_bias must be \[32\]"),
+        (fla.chunk_kda, RAW_GATES | {"safe_gate": True}, ValueError, "needs a lower_bound"),
+        (fla.chunk_kda, RAW_GATES | {"cp_context": object()}, NotImplementedError, "cp_context"),
         (fla.fused_recurrent_gated_delta_rule, {"use_gate_in_kernel": True}, ValueError, "A_log"),
         (fla.fused_recurrent_gated_delta_rule, {"allow_neg_eigval": True}, ValueError, "sigmoid"),
         (fla.chunk_simple_gla, {"head_first": True}, TypeError, "head_first"),
