@@ -84,7 +84,8 @@ def build_parser() -> ArgumentParser:
                 "--peers", nargs="*", choices=command.peers, metavar="NAME", help=names
             )
         if command.variants:
-            flags.add_argument("--variant", choices=command.variants, help="default: plain")
+            default = f"default: {command.default_variant}"
+            flags.add_argument("--variant", choices=command.variants, help=default)
     return parser
 
 
@@ -96,7 +97,7 @@ def _make_setup(name: str, options: Namespace) -> Setup:
     shape = {size: given.get(size) or default for size, default in defaults.items()}
     check_shape(shape)
     dtype = getattr(torch, given.get("dtype") or command.default_dtype(options.device))
-    return Setup(shape, dtype, options.device, given.get("variant") or "plain")
+    return Setup(shape, dtype, options.device, given.get("variant") or command.default_variant)
 
 
 def parse(argv: list[str]) -> tuple[Namespace, dict[str, Setup]]:

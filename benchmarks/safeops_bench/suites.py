@@ -7,6 +7,7 @@ import torch
 
 from safeops_bench.cases import (
     cache,
+    channel,
     constrain,
     delta,
     fsm,
@@ -34,10 +35,14 @@ class Command:
     cases: Callable[[Setup], Iterator[Case]]
     # Each size becomes a flag. Its two defaults are for CUDA and for any other device.
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
-    variants: Sequence[str] = ()
+    variants: Sequence[str] = ()  # The first is the default.
     dtypes: Sequence[str] = FLOATS
     needs_transformers: bool = False
     peers: Sequence[str] = ()  # that --peers chooses among, where they are slow
+
+    @property
+    def default_variant(self) -> str:
+        return self.variants[0] if self.variants else "plain"
 
     def default_shape(self, device: torch.device) -> dict[str, int]:
         on_cuda = device.type == "cuda"
@@ -101,6 +106,12 @@ CPU_DELTA = (1, 8192, 8, 8, 64)
 
 def delta_suite(setup: Setup) -> Iterator[Case]:
     return _run_jobs("delta", list(DELTA_JOBS.values()), [("bare", CPU_DELTA)], setup)
+
+
+def channel_suite(setup: Setup) -> Iterator[Case]:
+    shapes = ("", WIDE), ("", LONG), ("-packed", LONG)
+    on_gpu = [(name + kind, sizes) for name in ("kda", "gla") for kind, sizes in shapes]
+    return _run_jobs("channel", on_gpu, [("kda", ()), ("gla", ())], setup)
 
 
 def layer_suite(setup: Setup) -> Iterator[Case]:
@@ -191,6 +202,13 @@ COMMANDS = {
         variants=("plain", "packed", "bare", "slow"),
         peers=delta.PEERS,
     ),
+    "channel": Command(
+        "KDA or GLA, which decay each key channel, forward and backward",
+        channel.channel_decay,
+        {"batch": (8, 1), "length": (4096, 2048), "heads": (16, 8), "dim": (128, 64)},
+        variants=channel.VARIANTS,
+        peers=channel.PEERS,
+    ),
     "conv": Command(
         "causal_conv1d with a bias and SiLU, forward and backward",
         layers.convolution,
@@ -248,6 +266,9 @@ COMMANDS = {
     ),
     "linear-suite": Command("linear_attention at many shapes, with its options", linear_suite),
     "delta-suite": Command("the gated delta rule at many shapes", delta_suite, peers=delta.PEERS),
+    "channel-suite": Command(
+        "KDA and GLA on wide, long and packed batches", channel_suite, peers=channel.PEERS
+    ),
     "layer-suite": Command(
         "a GatedDeltaNet in training, and decoding at three batches", layer_suite
     ),

@@ -153,6 +153,13 @@ def check_the_layers():
     for layer, offsets in product((linear, delta), (None, *PACKINGS[1:4])):
         for lengths in [10, 10, 10], [11, 1, 18], [2, 0, 28]:  # some shorter than the convolution
             compare_layers(layer, lengths, offsets)
+    for layer in (
+        LinearAttention(16, 2, decay="channel"),
+        GatedDeltaNet(16, 2, num_value_heads=4, decay="channel"),
+        Mamba2(16, 4, state_dim=6, num_groups=2),
+    ):
+        compare_layers(layer.double(), [11, 1, 18])
+        compare_layers(layer, [2, 0, 28], PACKINGS[2])
     for size in 0, 1:
         compare_layers(GatedDeltaNet(16, 2, conv_size=size, dtype=torch.float64), [3, 4, 5])
     compare_layers(linear, [10, 10, 10], compiled=True)

@@ -38,13 +38,18 @@ def _peer(name: str, reason: str | None, load: Callable[[], Any], **options: Any
     return Contender(name, None if reason else call, unavailable=reason)
 
 
-def _log_decay(like: Tensor, forgets: bool) -> Tensor:
-    """As a new model's: each head has a rate and a step, so some barely forget."""
-    heads = like.shape[2]
-    rates = like.new_empty(heads).uniform_(*DecayGate.RATES)
-    steps = like.new_empty(heads).uniform_(*map(math.log, DecayGate.STEPS))
-    log_decay: Tensor = -rates * softplus(torch.randn_like(like) + steps)
-    return log_decay if forgets else log_decay * 1e-4
+def new_models_decay(noise: Tensor) -> Tensor:
+    """Each head has a rate, and it or each of its channels a step, so some barely forget."""
+    heads, *channels = noise.shape[2:]
+    rates = noise.new_empty(heads, *[1] * len(channels)).uniform_(*DecayGate.RATES)
+    steps = noise.new_empty(heads, *channels).uniform_(*map(math.log, DecayGate.STEPS))
+    log_decay: Tensor = -rates * softplus(noise + steps)
+    return log_decay
+
+
+def packed_offsets(length: int, device: torch.device) -> Tensor:
+    ends = [end * length // sum(PACKED_LENGTHS) for end in accumulate(PACKED_LENGTHS)]
+    return torch.tensor([0, *ends], dtype=torch.int32, device=device)
 
 
 def gated_delta_rule(setup: Setup) -> Iterator[Case]:
@@ -53,15 +58,15 @@ def gated_delta_rule(setup: Setup) -> Iterator[Case]:
     )
     variant, offsets = setup.variant, None
     if variant == "packed":
-        batch, length, total = 1, batch * length, sum(PACKED_LENGTHS)
-        ends = [end * length // total for end in accumulate(PACKED_LENGTHS)]
-        offsets = torch.tensor([0, *ends], dtype=torch.int32, device=setup.device)
+        batch, length = 1, batch * length
+        offsets = packed_offsets(length, setup.device)
     q, k = (setup.randn(batch, length, heads, dim) for _ in range(2))
     v, d_out = (setup.randn(batch, length, value_heads, dim) for _ in range(2))
     beta = torch.randn(v.shape[:3], device=setup.device).sigmoid()
     if not (l2norm := variant != "bare"):
         q, k = (x / x.norm(dim=3, keepdim=True) for x in (q, k))
-    named = {"q": q, "k": k, "v": v, "log_decay": _log_decay(beta, variant != "slow"), "beta": beta}
+    log_decay = new_models_decay(torch.randn_like(beta)) * (1e-4 if variant == "slow" else 1)
+    named = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta}
 
     theirs = {"cu_seqlens": offsets, "use_qk_l2norm_in_kernel": l2norm}
     flash_qla = partial(import_module, "flash_qla")
