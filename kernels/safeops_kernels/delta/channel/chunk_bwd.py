@@ -19,7 +19,7 @@ from safeops_kernels.common.primitives import diagonal, dot, narrow, times
 from safeops_kernels.common.tile_io import Tokens, stride_names
 from safeops_kernels.common.varlen import find_chunk
 from safeops_kernels.delta import layout
-from safeops_kernels.delta.channel import levels
+from safeops_kernels.delta.channel import levels, masks
 from safeops_kernels.delta.chunk_io import (
     Chunk,
     add_to,
@@ -86,7 +86,7 @@ def _score_gradients(
 def _across_edges(
     held: tl.tuple, sources: tl.tuple, states: tl.tensor, d_states: tl.tensor, chunk: Chunk,
     key: tl.tensor, q: tl.tensor, k: tl.tensor, pieces: tl.tuple, total: tl.tensor,
-    ERASES: tl.constexpr, TILES: tl.constexpr,
+    dX: tl.tensor, ERASES: tl.constexpr, TILES: tl.constexpr,
 ) -> Gradients:
     # fmt: on
     """From what is read of the state before the chunk, and written to the one after it."""
@@ -104,19 +104,19 @@ def _across_edges(
             dk = dot(dv, S, dk)
 
     spans, holders = levels.find_lead(C)
-    lead = levels.decay_over(spans, pieces)
+    lead = levels.decay_over(spans, pieces, dX)
     dq *= lead * _gate(chunk, layout.READ, C)[:, None]
     terms = dq * q.to(tl.float32)
     if ERASES:
         dk *= lead * _gate(chunk, layout.ERASE, C)[:, None]
         terms += dk * k.to(tl.float32)
     dg = tl.broadcast_to((passing * total)[None, :], dq.shape)
-    dg = levels.spread(terms, holders, dg, q.dtype)
+    dg = levels.spread(terms, holders, dg, dX)
 
     spans, holders = levels.find_tail(C)
-    written *= levels.decay_over(spans, pieces)
+    written *= levels.decay_over(spans, pieces, dX)
     terms, write = written * k.to(tl.float32), _gate(chunk, layout.WRITE, C)[:, None]
-    dg = levels.spread(terms * write, holders, dg, q.dtype)
+    dg = levels.spread(terms * write, holders, dg, dX)
     d_beta = tl.sum(terms, 1) * _gate(chunk, layout.K_NORM, C)
     return Gradients(dq, dk + written * write, dg, d_beta)
 
@@ -128,19 +128,19 @@ def _add_level(
     k: tl.tensor, pieces: tl.tuple, betas: tl.tensor, ERASES: tl.constexpr,
 ) -> Gradients:
     # fmt: on
-    reads, decay = level.reads[:, None], levels.decay_over(level.spans, pieces)
-    left, d_beta = times(tl.where(reads, q, k), decay), found.beta
+    reads, decay = level.reads[:, None], levels.decay_over(level.spans, pieces, dX)
+    left, d_beta = levels.decayed_left(level, q, k, decay), found.beta
     right = times(k, decay) if ERASES else left
-    d_left = dot(levels.keep(dX, level.others), right)
+    d_left = dot(masks.keep(dX, level.others), right)
     terms, by_q = d_left * left.to(tl.float32), reads.to(tl.float32)
     dq, d_keys = found.q + d_left * decay * by_q, d_left * decay * (1 - by_q)
     if ERASES:
-        d_right = dot(levels.keep(dXT, level.others), left)
+        d_right = dot(masks.keep(dXT, level.others), left)
         terms += d_right * right.to(tl.float32)
         d_beta += tl.where(level.reads, 0.0, tl.sum(terms, 1))
         factor = tl.where(reads, 1.0, betas[:, None])
         terms, d_keys = terms * factor, (d_keys + d_right * decay) * factor
-    dg = levels.spread(terms, level.holders, found.g, q.dtype)
+    dg = levels.spread(terms, level.holders, found.g, dX)
     return Gradients(dq, found.k + d_keys, dg, d_beta)
 
 
@@ -155,7 +155,7 @@ def channel_chunk_bwd(
     dqs: Tokens, dks: Tokens,  # one head for each program's members
     dgs: Tokens,  # or None, like d_beta
     d_beta: tl.tensor, d_beta_b: tl.int64, d_beta_t: tl.int64, d_beta_h: tl.int64,
-    LEVELS: tl.constexpr, TILES: tl.constexpr,
+    LEVELS: tl.constexpr, UNROLL: tl.constexpr, TILES: tl.constexpr,
 ) -> None:
     # fmt: on
     C: tl.constexpr = TILES.C
@@ -183,12 +183,12 @@ def channel_chunk_bwd(
             g = to_log2(load_chunk(gs, chunk, h, key, K, C, BLOCK_K).to(tl.float32))
             pieces, total = levels.in_pieces(g, q.dtype), tl.exp2(tl.sum(g, 0))
             dq, dk, dg, d_writes = _across_edges(
-                held, sources, states, d_states, chunk, key, q, k, pieces, total, ERASES, TILES
+                held, sources, states, d_states, chunk, key, q, k, pieces, total, dX, ERASES, TILES
             )
             dq += (own * betas)[:, None] * k.to(tl.float32)
             dk += (own * betas)[:, None] * q.to(tl.float32)
             d_writes += own * tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)
-            for n in tl.range(LEVELS, num_stages=1):
+            for n in tl.range(LEVELS, num_stages=1, loop_unroll_factor=UNROLL):
                 found, level = Gradients(dq, dk, dg, d_writes), levels.find_level(1 << n, C)
                 dq, dk, dg, d_writes = _add_level(
                     found, level, dX, dXT, q, k, pieces, betas, ERASES

@@ -11,6 +11,7 @@ class Config(NamedTuple):
     wy_block_k: int
     wy_registers: int | None  # a cap, so that more programs share a multiprocessor
     gradients: Blocks
+    unroll: int = 1
 
 
 # By (dtype, whether there is a beta).

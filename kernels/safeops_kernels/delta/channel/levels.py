@@ -19,32 +19,25 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from safeops_kernels.common.primitives import INTERPRETED, dot, narrow
-
-
-class Columns(NamedTuple):
-    """For each row of a [C, C] matrix, the columns first..stop − 1."""
-
-    first: Any
-    stop: Any
+from safeops_kernels.common.primitives import INTERPRETED, dot, narrow, times
+from safeops_kernels.delta.channel.masks import Columns, ones_in
 
 
 @triton.jit
-def keep(x: tl.tensor, columns: Columns) -> tl.tensor:
-    """x in those columns, and else zeros."""
-    c, first, stop = tl.arange(0, x.shape[1]), columns.first[:, None], columns.stop[:, None]
-    if x.dtype == tl.float32 or INTERPRETED:
-        x = tl.where((first <= c[None, :]) & (c[None, :] < stop), x, tl.zeros_like(x))
-    else:  # for two entries at once, which the compiler would unpack
+def decayed_left(level: tl.tuple, q: tl.tensor, k: tl.tensor, decay: tl.tensor) -> tl.tensor:
+    """A level's left operand: q for the tokens that read, and k for the others."""
+    reads = level.reads[:, None]
+    if q.dtype == tl.float32 or INTERPRETED:
+        x = times(tl.where(reads, q, k), decay)
+    else:
         x = tl.inline_asm_elementwise(
-            "{ .reg .b32 a, b; set.le.u32.f16x2 a, $3, $2; set.lt.u32.f16x2 b, $2, $4; "
-            "lop3.b32 $0, $1, a, b, 0x80; }",
+            "lop3.b32 $0, $1, $2, $3, 0xCA;",
             "=r,r,r,r,r",
-            [x, c.to(tl.float16)[None, :], first.to(tl.float16), stop.to(tl.float16)],
-            x.dtype,
+            [tl.where(reads, -1, 0).to(tl.int16), q, k, decay.to(q.dtype)],
+            q.dtype,
             is_pure=True,
             pack=2,
-        )
+        ) * decay.to(q.dtype)
     return x
 
 
@@ -60,21 +53,18 @@ def in_pieces(g: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def decay_over(spans: Columns, pieces: tl.tuple) -> tl.tensor:
+def decay_over(spans: Columns, pieces: tl.tuple, like: tl.tensor) -> tl.tensor:
     """Each token's factor."""
-    C: tl.constexpr = spans.first.shape[0]
-    ones, total = keep(tl.full([C, C], 1, tl.float16), spans), None
+    ones, total = ones_in(spans, like, tl.float16), None
     for n in tl.static_range(len(pieces) - 1, -1, -1):
         total = dot(ones, pieces[n], total)
     return tl.exp2(total)
 
 
 @triton.jit
-def spread(terms: tl.tensor, holders: Columns, d_g: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def spread(terms: tl.tensor, holders: Columns, d_g: tl.tensor, like: tl.tensor) -> tl.tensor:
     """Add the terms of each token's factor to the gradient of every gate in its span."""
-    C: tl.constexpr = terms.shape[0]
-    ones = narrow(tl.full([C, C], 1, tl.float32), dtype)
-    return dot(keep(ones, holders), narrow(terms, dtype), d_g)
+    return dot(ones_in(holders, like, like.dtype), narrow(terms, like.dtype), d_g)
 
 
 class Level(NamedTuple):

@@ -15,7 +15,7 @@ from safeops_kernels.common.primitives import LOG2_E, dot, narrow, times
 from safeops_kernels.common.tile_io import Tokens, stride_names
 from safeops_kernels.common.varlen import find_chunk
 from safeops_kernels.delta import layout
-from safeops_kernels.delta.channel import levels
+from safeops_kernels.delta.channel import levels, masks
 from safeops_kernels.delta.chunk_io import Chunk, load_chunk, tile_at
 from safeops_kernels.delta.inverse import invert, refine
 from safeops_kernels.delta.layout import gate_at, matrix_at
@@ -63,7 +63,7 @@ def channel_wy_fwd(
     gates: tl.tensor, matrices: tl.tensor,  # to fill, like the fields of `Decayed` below
     readers: Tokens, writers: Tokens, erasers: Tokens, totals: tl.tensor,
     scale: tl.float32, L2NORM: tl.constexpr, K: tl.constexpr, C: tl.constexpr,
-    LEVELS: tl.constexpr, BLOCK_K: tl.constexpr, WHOLE_K: tl.constexpr,
+    LEVELS: tl.constexpr, BLOCK_K: tl.constexpr, WHOLE_K: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:
     # fmt: on
     dtype: tl.constexpr = matrices.dtype.element_ty
@@ -82,8 +82,7 @@ def channel_wy_fwd(
         tl.store(totals + tl.arange(0, 2 * WHOLE_K), 0.0)
         tl.debug_barrier()
 
-    X, apart = tl.zeros([C, C], tl.float32), c[:, None] ^ c[None, :]
-    own = tl.zeros([C], tl.float32)
+    X, own = tl.zeros([C, C], tl.float32), tl.zeros([C], tl.float32)
     q_squares, k_squares, log_gain = own, own, float("-inf")
     for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
         q = load_chunk(qs, chunk, h // group, key, K, C, BLOCK_K)
@@ -97,25 +96,25 @@ def channel_wy_fwd(
         q_squares += tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
         k_squares += tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)
 
-        lead = levels.decay_over(levels.find_lead(C)[0], pieces)
+        lead = levels.decay_over(levels.find_lead(C)[0], pieces, X)
         _store(tile_at(readers, chunk, h, key, K, C, BLOCK_K), times(q, lead))
         if beta is not None:
             _store(tile_at(erasers, chunk, h, key, K, C, BLOCK_K), times(k, lead))
-        tail = levels.decay_over(levels.find_tail(C)[0], pieces)
+        tail = levels.decay_over(levels.find_tail(C)[0], pieces, X)
         _store(tile_at(writers, chunk, h, key, K, C, BLOCK_K), times(k, tail))
-        for n in tl.range(LEVELS, num_stages=1):
+        for n in tl.range(LEVELS, num_stages=1, loop_unroll_factor=UNROLL):
             level = levels.find_level(1 << n, C)
-            decay = levels.decay_over(level.spans, pieces)
-            left = times(tl.where(level.reads[:, None], q, k), decay)
+            decay = levels.decay_over(level.spans, pieces, X)
+            left = levels.decayed_left(level, q, k, decay)
             right = left if beta is None else times(k, decay)
-            X = tl.where(apart >> n == 1, dot(left, tl.trans(right), X), X)
+            X = masks.add_kept(X, dot(left, tl.trans(right)), level.others)
 
     q_norm, k_norm = tl.full([C], 1, tl.float32), tl.full([C], 1, tl.float32)
     if L2NORM:
         q_norm, k_norm = inverse_norm_of(q_squares), inverse_norm_of(k_squares)
     read, write = scale * q_norm, betas * k_norm
     earlier = c[None, :] < c[:, None]
-    A = tl.where(earlier, X, tl.where(apart == 0, own[:, None], 0.0)) * write[None, :]
+    A = tl.where(earlier, X, tl.where(c[None, :] == c[:, None], own[:, None], 0.0)) * write[None, :]
     if beta is not None:
         LT = tl.where(earlier, 0.0, X) * write[:, None] * k_norm[None, :]
         rates = write * k_norm * k_squares
