@@ -1,15 +1,19 @@
 """Softmax attention on a `KVCache`, which a view reaches through `AttentionInterface`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from safeops.cache import KVCache
 from safeops.hf.context import Slot
 from safeops.hf.mixers import CacheRequest
 
-IMPLEMENTATION = "safeops"
+IMPLEMENTATION = "safeops"  # It has no mask function, so transformers builds no mask.
+WITH_MASKS = "safeops_with_masks"
 CHUNK_MARKS = 16  # Keys under chunked attention have so many more entries, to stay aligned.
 FAR_BELOW = -(2.0**15)  # It leaves a key no weight, and float16 holds it.
 
@@ -42,12 +46,17 @@ def _attend(
     **seen_by_the_probe: object,
 ) -> tuple[Tensor, None]:
     slot: Slot = module.safeops_port.take(module, attention_mask)
-    if attention_mask is not None:
-        raise NotImplementedError(f"safeops can't serve the mask of {type(module).__name__}.")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if hasattr(module, "safeops_query_scale"):
         q = (q * module.safeops_query_scale(module, slot.positions)[..., None, None]).to(q.dtype)
     scale = q.shape[3] ** -0.5 if scaling is None else scaling
+    if attention_mask is not None:
+        if not module.safeops_port.has_own_masks or softcap or s_aux is not None or slot.is_chunked:
+            raise NotImplementedError(f"safeops can't serve the mask of {type(module).__name__}.")
+        if slot.writes:
+            slot.cache.write(k, v, slot.index)
+        out = sdpa(q.transpose(1, 2), key, value, attention_mask, scale=scale, enable_gqa=True)
+        return out.transpose(1, 2), None
     if slot.is_chunked and slot.cache.window is not None:
         q, k = _mark_chunks(q, k, slot.positions // slot.cache.window)
     options = {"scale": scale, "softcap": softcap, "sinks": s_aux}
@@ -70,8 +79,20 @@ def _mark_chunks(q: Tensor, k: Tensor, chunks: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
+@contextmanager
+def own_masks(view: Any) -> Iterator[None]:
+    """For a call that holds whole sequences: they attend under the model's own masks."""
+    view.config._attn_implementation, view.safeops_port.has_own_masks = WITH_MASKS, True
+    try:
+        yield
+    finally:
+        view.config._attn_implementation, view.safeops_port.has_own_masks = IMPLEMENTATION, False
+
+
 def register() -> None:
-    """Register our attention function. It has no mask function, so transformers builds no mask."""
-    from transformers import AttentionInterface
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import sdpa_mask
 
     AttentionInterface.register(IMPLEMENTATION, _attend)
+    AttentionInterface.register(WITH_MASKS, _attend)
+    AttentionMaskInterface.register(WITH_MASKS, sdpa_mask)

@@ -25,6 +25,10 @@ class CachedTokens(NamedTuple):
     def rows(self) -> int:
         return len(self.real)
 
+    @property
+    def has_unknown(self) -> bool:
+        return self.length > (0 if self.tokens is None else self.tokens.shape[1])
+
     def cropped(self, length: int) -> "CachedTokens":
         if length == 0:
             return CachedTokens()
@@ -92,6 +96,10 @@ class Progress:
         return self._after if self.done else self._before
 
     @property
+    def planned(self) -> CachedTokens:
+        return self._after
+
+    @property
     def has_failed(self) -> bool:
         """Whether a step began and didn't end. Some layers may have run it."""
         return not self.done and self._after is not self._before
@@ -104,9 +112,9 @@ class Progress:
 
     def record(self, tokens: Tensor | None) -> None:
         """Note the tokens of the step that has begun. Nothing is known past an unknown token."""
-        known, length = self._before.tokens, self._before.length
-        if tokens is None or length != (0 if known is None else known.shape[1]):
+        if tokens is None or self._before.has_unknown:
             return
+        known = self._before.tokens
         tokens = tokens if known is None else torch.cat([known, tokens.to(known.device)], 1)
         self._after = self._after._replace(tokens=tokens)
 

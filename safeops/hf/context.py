@@ -80,6 +80,7 @@ class Port:
     def __init__(self) -> None:
         self.context: ForwardContext | None = None
         self.slots: list[Slot] = []  # those that the running layer has yet to take
+        self.has_own_masks = False
 
     def call_layer(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = self.context

@@ -14,9 +14,18 @@ from safeops.cache import CacheIndex, PageAllocator, screen_index
 from safeops.cache.index import pack_index, unpack_index
 from safeops.cache.pages import pool_sizes
 from safeops.hf import support
+from safeops.hf.attention import own_masks
 from safeops.hf.context import ForwardContext, run_view
 from safeops.hf.head import CausalLMView, body_of
+from safeops.hf.inputs import (
+    has_mrope,
+    holds_more_than_ids,
+    marks_argument,
+    needs_own_masks,
+    optional_arguments,
+)
 from safeops.hf.mixers import check_caches_fit, first_kv_cache
+from safeops.hf.parts import text_config
 from safeops.hf.unwrap import unwrap
 from safeops_kernels.common.hardware import cdiv
 
@@ -45,6 +54,9 @@ class Decoder(CausalLMView):
     caches: Any  # It is a ModuleList, whose type can't say what it holds.
     _autocast: torch.dtype | None = None
     _frequencies_change = False  # within `max_length`
+    _arguments: tuple[str, ...] = ()  # that `others` may hold
+    _marks: str | None = None  # the one that marks the tokens of images
+    _has_own_positions = False  # A call has had `position_ids`, so the index no longer tells them.
     _page_sizes: tuple[int, int] | None = None  # their number, and the slots in each
 
     def __init__(
@@ -63,6 +75,7 @@ class Decoder(CausalLMView):
         model, autocast, _ = unwrap(model)
         reading = support.read_model(model, slots, autocast, "Decoder")
         super().__init__(model, reading.plan, "Decoder")
+        self._arguments, self._marks = optional_arguments(self._body), marks_argument(self._body)
         self._frequencies_change = reading.change_within(slots) is not None
         self.batch_size, self.max_length = int(batch_size), int(max_length)
         self._slots, self._autocast = int(slots), autocast  # The last page may fill up.
@@ -92,6 +105,7 @@ class Decoder(CausalLMView):
         last_only: bool = False,
         inputs_embeds: Tensor | None = None,
         output_hidden_states: bool = False,
+        **others: Any,
     ) -> Any:
         """Feed tokens `[batch, time]` at the index's positions, and return their logits.
 
@@ -100,6 +114,7 @@ class Decoder(CausalLMView):
             inputs_embeds: `[batch, time, dim]`, in place of the tokens.
             output_hidden_states: Return `(logits, hidden_states)`. As in transformers, those are
                 each layer's input and then the head's, each `[batch, time, dim]`.
+            others: For the model's own forward, such as `pixel_values` or `position_ids`.
 
         Returns:
             `[batch, time, vocab]`, or `[sequences, 1, vocab]` with `last_only`. The inputs at
@@ -111,6 +126,8 @@ class Decoder(CausalLMView):
         remedy = "Call .to() on the Decoder, which converts both."
         check_caches_fit(view, caches, self._autocast, remedy)
         batch, length = _check_tokens(tokens, inputs_embeds, embedding).shape[:2]
+        others = {name: x for name, x in others.items() if x is not None}
+        self._check_others(others, inputs_embeds is not None)
         given = unpack_index(index, batch, length, embedding.device)
         if given.page_table is not None and first is not None and first.is_paged:
             # The model was checked only up to `_slots`, so a later position must be a bad index.
@@ -124,7 +141,13 @@ class Decoder(CausalLMView):
                 torch.arange(length, device=embedding.device) >= given.cu_seqlens[-1]
             )
         # Neither padding nor a bad position may reach an embedding, where it would assert.
-        inputs = {"position_ids": given.positions.clamp(0, self._slots - 1)}
+        inputs = {"position_ids": given.positions.clamp(0, self._slots - 1)} | others
+        marks = None if self._marks is None else others.get(self._marks)
+        is_masked = needs_own_masks(
+            marks, given.positions.masked_fill(padding, -1), given.cu_seqlens
+        )
+        if is_masked and given.cu_seqlens is None:  # Else the masks find the sequences by position.
+            inputs["attention_mask"] = ~padding
         if tokens is not None:
             inputs["input_ids"] = tokens.masked_fill(padding, 0)
         elif inputs_embeds is not None:
@@ -138,13 +161,16 @@ class Decoder(CausalLMView):
         try:
             set_training(training, False)
             with torch.autocast(embedding.device.type, autocast) if autocast else nullcontext():
-                last = run_view(view, context, inputs).last_hidden_state
+                with own_masks(view) if is_masked else nullcontext():
+                    last = run_view(view, context, inputs).last_hidden_state
                 hidden, unused = last.masked_fill(refused.unsqueeze(2), torch.nan), padding
                 if last_only:
                     hidden, unused = _take_last(hidden, padding, given.cu_seqlens)
                 logits = self._logits(hidden, unused.unsqueeze(2))
         finally:
             set_training(training, True)
+        if "position_ids" in others and has_mrope(view):
+            self._has_own_positions = True
         logits = logits.float() if autocast else logits  # as Accelerate returns them
         if states is None:
             return logits
@@ -152,6 +178,27 @@ class Decoder(CausalLMView):
         return logits, tuple(
             x.masked_fill(idle, 0).masked_fill(bad, torch.nan) for x in (*states, last)
         )
+
+    def _check_others(self, others: dict[str, Any], is_embedded: bool) -> None:
+        """Without some arguments, a model would take an image for text, and give no error."""
+        if unknown := [name for name in others if name not in self._arguments]:
+            raise TypeError(
+                f"This decoder takes no {', '.join(unknown)}. Of the model's own arguments, it "
+                f"takes {', '.join(self._arguments)}."
+            )
+        needed, may_hold_images = [], is_embedded or holds_more_than_ids(others)
+        if has_mrope(self._body) and (may_hold_images or self._has_own_positions):
+            needed.append("position_ids")
+        if self._marks is not None and may_hold_images:
+            needed.append(self._marks)
+        has_own = getattr(text_config(self._body), "hidden_size_per_layer_input", 0)
+        if is_embedded and has_own:
+            needed.append("per_layer_inputs")
+        if missing := [name for name in needed if name not in others]:
+            raise ValueError(
+                f"With images or inputs_embeds, this model needs {' and '.join(missing)}, as its "
+                "own forward takes them. Once given, position_ids are needed in every later call."
+            )
 
     def _logits(self, hidden: Tensor, padding: Tensor) -> Tensor:
         """The logits, with zeros for padding. It may write to `hidden`."""

@@ -13,6 +13,9 @@ from safeops._backend import Backend
 from safeops._checks import check_size
 from safeops.hf import support
 from safeops.hf.head import body_of
+from safeops.hf.inputs import marks_argument
+from safeops.hf.models import spec_of
+from safeops.hf.packing import first_given
 from safeops.hf.subclass import CACHE_ARGUMENTS, Mixin, adapt, by_name
 from safeops.hf.unwrap import unwrap
 
@@ -49,7 +52,9 @@ def make_cache(
     mixers = reading.mixers(body_of(model), max_length, autocast, backend)
     caches = [x.make_cache(batch_size, max_length, cache_dtype=cache_dtype) for x in mixers]
     adapt_for_generate(model)
-    return GenerationCache(nn.ModuleList(caches), max_length, autocast)
+    return GenerationCache(
+        nn.ModuleList(caches), max_length, autocast, reading.change_within(max_length)
+    )
 
 
 def adapt_for_generate(model: Any) -> None:
@@ -84,8 +89,17 @@ class CausalLMMixin(Mixin):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         if (cache := _our_cache(kwargs)) is None:
             return super().generate(*args, **kwargs)  # type: ignore[misc]
-        if not isinstance(body_of(self), BaseModelMixin):
+        if not isinstance(body := body_of(self), BaseModelMixin):
             raise ValueError("This model has another base model now. Call make_cache again.")
+        if (
+            isinstance(marks := kwargs.get(name := marks_argument(body) or ""), Tensor)
+            and not marks.any()
+        ):
+            del kwargs[name]  # A processor returns them for text too.
+        if "cache_params" in self.safeops_parameters:  # Mamba, before transformers 5.27
+            kwargs = {x: kwargs[x] for x in kwargs if x not in CACHE_ARGUMENTS} | {
+                "cache_params": cache
+            }
         embeds = kwargs.get("inputs_embeds")
         given = embeds, *args[:1], kwargs.get("inputs"), kwargs.get("input_ids")
         count = next((x.shape[1] for x in given if isinstance(x, Tensor) and x.ndim > 1), 1)
@@ -97,14 +111,30 @@ class CausalLMMixin(Mixin):
     ) -> Any:
         """Here the prompt is whole, repeated for its beams, and has its mask and positions."""
         if (cache := _our_cache(inputs)) is not None:
+            if "cache_params" in inputs and not cache.follows:  # All of the prompt will be fed.
+                cache.reset()
             cache.keep_matching(inputs | {"input_ids": input_ids}, config.num_beams or 1)
         return super()._prefill(input_ids, config, inputs, *args, **kwargs)  # type: ignore[misc]
 
+    def _prepare_position_ids_for_generation(self, tokens: Tensor, inputs: dict[str, Any]) -> Any:
+        """Those of a whole prompt must not depend on what the cache holds from another."""
+        if (cache := _our_cache(inputs)) is not None and not cache.follows:
+            inputs = {name: x for name, x in inputs.items() if name not in CACHE_ARGUMENTS}
+        return super()._prepare_position_ids_for_generation(tokens, inputs)  # type: ignore[misc]
+
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = super().prepare_inputs_for_generation(*args, **kwargs)  # type: ignore[misc]
-        mask = inputs.get("attention_mask")
-        if (cache := _our_cache(inputs)) is not None and isinstance(mask, dict):  # We planned it.
-            cache.record(inputs)
+        prepare = super().prepare_inputs_for_generation  # type: ignore[misc]
+        if (cache := _our_cache(kwargs)) is None:
+            return prepare(*args, **kwargs)
+        given = kwargs.get("attention_mask")
+        if spec_of(self).recomputes:
+            inputs = _prepare_to_recompute(self, cache, *args, **kwargs)
+        else:
+            inputs = prepare(*args, **kwargs)
+        if not isinstance(inputs.get("attention_mask"), dict):  # We weren't asked for a mask.
+            tokens = first_given(inputs, "inputs_embeds", "input_ids")
+            inputs["attention_mask"] = _plan(self, cache, given, tokens)
+        cache.record(inputs)
         return inputs
 
     def create_masks_for_generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -113,12 +143,33 @@ class CausalLMMixin(Mixin):
 
             stock = getattr(super(), "create_masks_for_generate", create_masks_for_generate)
             return vars(self).get(OWN_MASKS, stock)(*args, **kwargs)
-        batch, count = kwargs["inputs_embeds"].shape[:2]
-        mask = kwargs["attention_mask"]
-        afresh = cache.starts_afresh(mask, count)
-        return cache.plan(body_of(self), mask, batch, count, afresh)
+        return _plan(self, cache, kwargs["attention_mask"], kwargs["inputs_embeds"])
 
     def __getstate__(self) -> dict[str, Any]:
         """The step that `generate` compiled is bound to this model, and not to a copy."""
         state: Any = super().__getstate__()
         return {name: x for name, x in state.items() if name != "_compiled_call"}
+
+
+def _plan(model: Any, cache: "GenerationCache", mask: Any, tokens: Tensor) -> dict[str, Tensor]:
+    batch, count = tokens.shape[:2]
+    return cache.plan(body_of(model), mask, batch, count, cache.starts_afresh(mask, count))
+
+
+def _prepare_to_recompute(
+    model: Any, cache: "GenerationCache", /, input_ids: Tensor, **inputs: Any
+) -> Any:
+    """The model's own method would drop our cache, and go by the length of the padded batch."""
+    from transformers import GenerationMixin
+
+    mask = inputs.get("attention_mask")
+    length = input_ids.shape[1] if mask is None else mask.shape[1]
+    if cache.outgrows_frequencies(mask, length):
+        if input_ids.shape[1] != length:
+            raise NotImplementedError(
+                "At this length the model's rotary frequencies change, and all of its text must be "
+                "fed anew. Pass the whole conversation as input_ids, without prefill_chunk_size."
+            )
+        cache.reset()
+        inputs["next_sequence_length"] = None
+    return GenerationMixin.prepare_inputs_for_generation(model, input_ids, **inputs)

@@ -6,7 +6,7 @@ call sees one small tensor, and no number that changes.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -16,8 +16,17 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from safeops.cache import KVCache, StateCache
 from safeops.hf import probe
+from safeops.hf.attention import own_masks
 from safeops.hf.cached_tokens import CachedTokens, Progress
 from safeops.hf.context import ForwardContext, Plan, run_view
+from safeops.hf.inputs import (
+    has_mrope,
+    holds_more_than_ids,
+    ids_and_positions,
+    marks_argument,
+    needs_own_masks,
+    reorder,
+)
 from safeops.hf.mixers import check_caches_fit, first_kv_cache
 from safeops.hf.packing import PACKING_ARGUMENTS, first_given
 from safeops.hf.subclass import CACHE_ARGUMENTS
@@ -34,7 +43,7 @@ class _View(NamedTuple):
     body: Any  # the model's own
     view: Any
     plan: Plan
-    frequencies_change: bool
+    marks: str | None  # the argument that marks the tokens of images
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
@@ -71,11 +80,15 @@ class GenerationCache(Cache):  # type: ignore[misc]
     """
 
     _prompt_length: int | None = None  # It is set until a whole prompt is compared with our tokens.
-    _follows = False  # The prompt is only the new tokens, which go on from ours.
+    follows = False  # The prompt is only the new tokens, which go on from ours.
     _autocast: torch.dtype | None = None  # that the model's forward runs under
     _view: _View | None = None  # of the model that it serves now
+    _steady_length: int | None = None  # Past it, rotary frequencies depend on a row's length.
 
-    def __init__(self, caches: Any, max_length: int, autocast: torch.dtype | None) -> None:
+    def __init__(
+        self, caches: Any, max_length: int, autocast: torch.dtype | None, steady_length: int | None
+    ) -> None:
+        self._steady_length = steady_length
         self.caches, self._progress, self._autocast = caches, Progress(), autocast
         super().__init__(
             layers=[_Layer(self._progress, max_length, type(x) is KVCache) for x in caches]
@@ -148,12 +161,12 @@ class GenerationCache(Cache):  # type: ignore[misc]
                 f"attention_mask must cover the prompt's {count} tokens, or for input_ids those "
                 f"and the {self.get_seq_length()} in the cache before them, got {list(mask.shape)}."
             )
-        self._prompt_length, self._follows = None if earlier else count, earlier > 0
+        self._prompt_length, self.follows = None if earlier else count, earlier > 0
         self._view = None  # The model may have changed.
         try:
             yield
         finally:
-            self._prompt_length, self._follows, self._view = None, False, None
+            self._prompt_length, self.follows, self._view = None, False, None
 
     def keep_matching(self, prompt: dict[str, Any], beams: int) -> None:
         """Forget the tokens that a whole prompt doesn't start with. `generate` feeds the rest."""
@@ -163,7 +176,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
                 "generate can't go on from padding, but a row of attention_mask ends with a 0. "
                 "Tokenize each turn with padding_side='left'."
             )
-        if self._follows:
+        if self.follows:
             firsts = [row - row % beams for row in range(held.rows)]
             if held.tokens is not None and not torch.equal(held.tokens, held.tokens[firsts]):
                 raise ValueError(
@@ -174,7 +187,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
             batch, count = first_given(prompt, "inputs_embeds", "input_ids").shape[:2]
             self._check_room(batch, count)
             wanted = CachedTokens().extended(mask, batch, count)
-            kept = held.common_prefix(wanted._replace(tokens=_ids_and_positions(prompt)))
+            kept = held.common_prefix(wanted._replace(tokens=self._tokens_of(prompt, wanted)))
             if self._has_states and (kept.length < held.length or self._progress.has_failed):
                 kept = CachedTokens()
             self._progress.change(kept)
@@ -192,7 +205,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
                 f"This way of generating would go on from the {self.get_seq_length()} tokens in "
                 "the cache without comparing them with the prompt. First reset() the cache."
             )
-        if afresh and self._follows:  # transformers 5.17's chunked prefill does this.
+        if afresh and self.follows:  # transformers 5.17's chunked prefill does this.
             raise NotImplementedError(
                 "This way of generating starts from the first token. Pass the whole conversation."
             )
@@ -200,7 +213,20 @@ class GenerationCache(Cache):  # type: ignore[misc]
 
     def record(self, inputs: dict[str, Any]) -> None:
         """Note the tokens of the step just planned."""
-        self._progress.record(_ids_and_positions(inputs))
+        self._progress.record(self._tokens_of(inputs, self._progress.planned))
+
+    def _tokens_of(self, inputs: dict[str, Any], rows: CachedTokens) -> Tensor | None:
+        """None if their keys would be of no use to another prompt that starts with them."""
+        is_steady = self._steady_length is None or rows.length <= self._steady_length
+        return ids_and_positions(inputs) if is_steady else None
+
+    def outgrows_frequencies(self, mask: Tensor | None, length: int) -> bool:
+        """Whether this step takes a row that has begun past its first rotary frequencies."""
+        held, steady = self._progress.cached, self._steady_length
+        if steady is None or held.length == 0 or length <= steady:
+            return False
+        lengths = length if mask is None else (mask != 0).sum(1).cpu().numpy()
+        return bool(((held.real.sum(1) <= steady) & (lengths > steady)).any())
 
     def plan(
         self, body: Any, mask: Any, batch: int, count: int, afresh: bool = False
@@ -220,7 +246,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
         if (real[:, :-1] > real[:, 1:]).any():  # A cache takes padding at a call's ends only.
             order = real.argsort(1, kind="stable")
             plan = {POSITIONS: np.take_along_axis(positions, order, 1), ORDER: order}
-        if self._view.frequencies_change:
+        if self._steady_length is not None:
             plan[LENGTHS] = after.real.sum(1, keepdims=True).repeat(count, 1)
         device = self._stored.device
         return {name: torch.from_numpy(x).to(device, non_blocking=True) for name, x in plan.items()}
@@ -230,7 +256,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
         windows = [getattr(cache, "window", None) for cache in self.caches]
         if windows != [site.window(length) for site in reading.sites]:
             raise ValueError("This cache was made for another model. Call make_cache again.")
-        return _View(body, make_view(body), reading.plan, reading.change_within(length) is not None)
+        return _View(body, make_view(body), reading.plan, marks_argument(body))
 
     def forward(self, body: Any, inputs: dict[str, Any]) -> Any:
         """Run one call of the base model on these caches."""
@@ -249,12 +275,18 @@ class GenerationCache(Cache):  # type: ignore[misc]
         is_planned = isinstance(mask, dict) and POSITIONS in mask
         plan = mask if is_planned else self._plan_direct_call(body, mask, inputs)
         if (order := plan.get(ORDER)) is not None:
-            inputs = {name: _reorder(name, x, order) for name, x in inputs.items()}
+            inputs = {name: reorder(name, x, order) for name, x in inputs.items()}
+        if inputs.get("position_ids") is None:  # `generate` makes none if a forward names none.
+            inputs["position_ids"] = plan[POSITIONS].clamp(min=0)
         assert self._view is not None
         caches, view = list(self.caches), self._view.view
         indices = [plan[POSITIONS]] * len(caches)
         context = ForwardContext(self._view.plan, caches, indices, plan.get(LENGTHS))
-        outputs = run_view(view, context, inputs, view.forward)  # The body's hooks have run.
+        marks = inputs.get(self._view.marks) if plan[POSITIONS].shape[1] > 1 else None
+        if is_masked := needs_own_masks(marks, plan[POSITIONS], None):
+            inputs["attention_mask"] = plan[POSITIONS] >= 0
+        with own_masks(view) if is_masked else nullcontext():
+            outputs = run_view(view, context, inputs, view.forward)  # The body's hooks have run.
         self._progress.done = True
         hidden = outputs.last_hidden_state
         if order is not None:
@@ -274,6 +306,13 @@ class GenerationCache(Cache):  # type: ignore[misc]
             raise ValueError("The model needs input_ids or inputs_embeds.")
         start, (batch, count) = self.get_seq_length(), tokens.shape[:2]
         if inputs.get("position_ids") is None:
+            if has_mrope(body) and (
+                holds_more_than_ids(inputs) or self._progress.cached.has_unknown
+            ):
+                raise ValueError(
+                    "With and after images or embeddings, this model needs its M-RoPE "
+                    "position_ids, as from its get_rope_index. Pass them, or use generate."
+                )
             inputs["position_ids"] = torch.arange(start, start + count, device=tokens.device)[None]
         plan = self.plan(body, mask, batch, count)
         self.record(inputs)
@@ -294,21 +333,3 @@ class GenerationCache(Cache):  # type: ignore[misc]
                 f"The cache has batch_size={rows}, got {batch} rows. It needs the prompts times "
                 "num_beams or num_return_sequences."
             )
-
-
-def _ids_and_positions(inputs: dict[str, Any]) -> Tensor | None:
-    """A call's ids and position ids, or None if its keys and values depend on more than those."""
-    ids, positions = inputs.get("input_ids"), inputs.get("position_ids")
-    other = first_given(inputs, "inputs_embeds", "token_type_ids")
-    if ids is None or positions is None or other is not None:
-        return None
-    return torch.stack([ids.long(), positions.to(ids.device).long().expand_as(ids)], 2)
-
-
-def _reorder(name: str, x: Any, order: Tensor) -> Any:
-    """An input of the base model, with each row's tokens in this order."""
-    if x is None or name not in ("input_ids", "inputs_embeds", "position_ids", "token_type_ids"):
-        return x
-    if name == "inputs_embeds":
-        return x.take_along_dim(order[..., None], 1)
-    return x.take_along_dim(order.view(*[1] * (x.ndim - 2), *order.shape), -1)  # M-RoPE has 3 axes

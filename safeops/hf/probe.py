@@ -19,6 +19,7 @@ from safeops.hf.mixers import CacheMaker, CacheRequest, StockMixer
 from safeops.hf.models import spec_of
 from safeops.hf.parts import Path, along, walk
 from safeops.hf.rotary import steady_length
+from safeops.hf.subclass import stock_class
 from safeops.hf.view import make_view
 
 IMPLEMENTATION = "safeops_probe"
@@ -87,7 +88,8 @@ _READINGS: "WeakKeyDictionary[Any, tuple[object, Reading]]" = WeakKeyDictionary(
 
 def read(body: Any, autocast: torch.dtype | None) -> Reading:
     """A body is run again only after its config or its modules have changed."""
-    state = repr(vars(body.config)), [(name, type(x)) for name, x in body.named_modules()]
+    modules = [(name, stock_class(x)) for name, x in body.named_modules()]
+    state = spec_of(body), repr(vars(body.config)), modules
     if (known := _READINGS.get(body)) is None or known[0] != state:
         known = _READINGS[body] = state, _Probe(body, autocast).run()
     return known[1]

@@ -18,7 +18,7 @@ from safeops.hf.parts import along, children, find_layers, text_config
 from safeops.hf.probe import Limit, Reading
 from safeops.hf.subclass import stock_class
 
-Adapter = Literal["Decoder", "Engine", "make_cache"]
+Adapter = Literal["Decoder", "Engine", "make_cache", "register"]
 
 
 def is_transformers_model(model: Any) -> bool:
@@ -29,16 +29,20 @@ def is_sharded(model: Any) -> bool:
     return any(map(is_dtensor, model.parameters()))
 
 
-def _refuse(model: Any, adapter: Adapter, reason: str) -> NoReturn:
+def refuse(model: Any, adapter: Adapter, reason: str) -> NoReturn:
     raise NotImplementedError(f"{adapter} can't serve {type(model).__name__}: {reason}.") from None
 
 
-def check_model(model: Any, adapter: Adapter) -> None:
-    """What can be told without running it."""
+def check_type(model: Any) -> None:
     if find_package("transformers") is None:
         raise ImportError("safeops.hf needs transformers. Install safeops with its [hf] extra.")
     if not is_transformers_model(model):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}.")
+
+
+def check_model(model: Any, adapter: Adapter) -> None:
+    """What can be told without running it."""
+    check_type(model)
     reason = (
         _unknown_family(model)
         or _missing_part(model)
@@ -48,7 +52,7 @@ def check_model(model: Any, adapter: Adapter) -> None:
         or (_wrapped_body(model) if adapter == "make_cache" else "")
     )
     if reason:
-        _refuse(model, adapter, reason)
+        refuse(model, adapter, reason)
 
 
 def read_model(
@@ -58,23 +62,25 @@ def read_model(
     check_model(model, adapter)
     if any("FSDP" in type(module).__name__ for module in model.modules()) and is_sharded(model):
         advice = "call this inside `with safeops.distributed.unsharded(model):`"
-        _refuse(model, adapter, f"its weights are sharded by FSDP2; {advice}")
+        refuse(model, adapter, f"its weights are sharded by FSDP2; {advice}")
     try:
         reading = probe.read(body_of(model), autocast)
     except probe.UnservableError as error:
-        _refuse(model, adapter, str(error))
+        refuse(model, adapter, str(error))
     for limit, what in length_limits(model, reading):
         if max_length > limit:
             advice = f"keep max_length ({max_length}) within that"
-            _refuse(model, adapter, f"{what} past {limit} tokens; {advice}")
+            refuse(model, adapter, f"{what} past {limit} tokens; {advice}")
     return reading
 
 
 def length_limits(model: Any, reading: Reading) -> Iterator[Limit]:
     """Each length past which we would differ from transformers, and what happens there."""
     yield from reading.limits
-    config = text_config(model)
-    if spec_of(model).learned_positions:
+    config, spec = text_config(model), spec_of(model)
+    if spec.limit is not None:
+        yield spec.limit(config)
+    if spec.learned_positions:
         yield config.max_position_embeddings, "it has no position embeddings"
     # transformers' own caches follow these two settings even where the model's masks ignore them.
     layer_types = getattr(config, "layer_types", None)
@@ -82,7 +88,7 @@ def length_limits(model: Any, reading: Reading) -> Iterator[Limit]:
     for name, layer_type in ("sliding_window", "sliding"), ("attention_chunk_size", "chunked"):
         is_followed = layer_types is None or f"{layer_type}_attention" in layer_types
         if is_followed and (size := vars(config).get(name)) and size not in sizes:
-            yield size, f"its config has a {name} of {size} that its masks ignore"
+            yield size, f"its config has a {name.replace('_', ' ')} of {size} that its masks ignore"
 
 
 def _unknown_family(model: Any) -> str:

@@ -141,8 +141,9 @@ def test_preemption_changes_nothing(model_type, runs_ahead):
 @pytest.mark.parametrize("model_type", KINDS)
 def test_a_prompt_is_computed_once_for_its_samples(model_type):
     model, prompts = tiny_variant(model_type), [list(range(3, 30)), list(range(40, 58))]
+    engine = small_engine(model)
     with counting_tokens(model) as counts:
-        small_engine(model).generate(prompts, n=5, max_new_tokens=2, eos_token_id=[])
+        engine.generate(prompts, n=5, max_new_tokens=2, eos_token_id=[])
     assert sum(counts) == 26 + 17 + 10 * 2
 
 

@@ -112,10 +112,7 @@ def test_bad_engines():
 
 
 def test_max_length_defaults_to_what_is_served():
-    rope = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 4.0}
-    rope |= {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
-    lengths = {"original_max_position_embeddings": 16, "max_position_embeddings": 64}
-    assert Engine(tiny_model("phi3", rope_parameters=rope, **lengths)).max_length == 16
+    assert Engine(tiny_model(sliding_window=16)).max_length == 16  # which its masks ignore
     assert Engine(tiny_model(max_position_embeddings=99)).max_length == 99
 
 

@@ -9,6 +9,7 @@ from safeops import CacheIndex, PageAllocator
 from safeops.hf import Decoder, make_cache
 from tests.cache.mirror import FP8, contents
 from tests.helpers import BACKENDS, DEVICE, MODEL_TYPES, assert_near, tiny_model, tiny_variant
+from tests.hf.tiny import WINDOW, tiny
 
 transformers = pytest.importorskip("transformers")
 
@@ -231,13 +232,9 @@ def test_a_bad_index_is_reported_once_and_writes_nothing():
 @pytest.mark.parametrize(
     ("model_type", "overrides", "reason"),
     [
-        ("bloom", {}, "model_type is 'bloom'"),
-        ("lfm2", {}, "model_type is 'lfm2'"),
-        ("llama4_text", {"num_local_experts": 2}, "model_type is 'llama4_text'"),
+        ("bloom", {}, "ALiBi"),
         ("llama", {"sliding_window": 15}, "sliding window of 15"),
-        ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
-        ("llama", {"attention_chunk_size": 15}, "attention_chunk_size"),
-        ("mistral", {"per_layer_config": {1: {"sliding_window": 3}}}, "configs of their own"),
+        ("llama", {"attention_chunk_size": 15}, "attention chunk size of 15"),
         ("gemma", {"use_bidirectional_attention": True}, "not causal"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("gpt2", {"n_positions": 15}, "no position embeddings past 15"),
@@ -257,8 +254,23 @@ def test_a_layer_that_bypasses_us_is_refused():
     model = tiny_model()
     attention = model.model.layers[1].self_attn
     attention.forward = functools.partial(attention.forward)  # the original's, as in offloading
-    with pytest.raises(NotImplementedError, match=r"calls came from \[0\]"):
+    with pytest.raises(NotImplementedError, match=r"LlamaAttention .* has a forward of its own"):
         Decoder(model, 1, 16)(tensor([[5]]), tensor([0]))
+
+
+def test_a_model_with_a_layer_taken_out_is_served():
+    model = tiny_model(num_hidden_layers=3, use_cache=False)
+    model.model.layers.pop(0)
+    assert_decodes_like_stock(model, Decoder(model, 3, 16))
+
+
+@pytest.mark.parametrize("model_type", ["gemma3n_text", "gemma4_text"])
+def test_layers_that_share_keys_and_values_have_no_cache(model_type):
+    model = tiny(model_type)
+    decoder = Decoder(model, 3, 16)
+    assert [cache.window for cache in decoder.caches] == [WINDOW, None] * 2
+    assert model.config.num_hidden_layers == 6
+    assert_decodes_like_stock(model, decoder)
 
 
 def test_a_custom_forward_is_refused():
@@ -277,7 +289,7 @@ def test_a_custom_forward_is_refused():
         (lambda model: setattr(model, "forward", lambda: None), "its own forward"),
         (lambda model: model.register_forward_hook(print), "forward hooks"),
         (lambda model: model.register_forward_pre_hook(print), "forward hooks"),
-        (lambda model: model.model.layers.pop(0), r"count up from 0, got \[1\]"),
+        (lambda model: setattr(model.model.layers[1], "forward", print), "its own forward"),
     ],
 )
 def test_an_altered_model_is_refused(alter, reason):

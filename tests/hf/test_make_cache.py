@@ -166,11 +166,6 @@ def test_the_base_model_keeps_its_signature():
     assert inspect.signature(model.model.forward) == before
 
 
-def test_phi3_is_refused_where_its_generate_would_drop_the_cache():
-    with pytest.raises(NotImplementedError, match="drops the cache past 10 tokens"):
-        make_cache(tiny_model("phi3", original_max_position_embeddings=10), 1, 11)
-
-
 def test_a_padded_conversation_goes_on():
     model = tiny_variant("mistral")
     cache = make_cache(model, 2, 40)

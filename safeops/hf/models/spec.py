@@ -21,6 +21,7 @@ class ModelSpec:
         recomputes: Its `generate` feeds a sequence anew once its rotary frequencies change.
         mixers: The kinds of its mixers that don't use transformers' attention interface.
         refusal: Given the text model's config, why it can't be served, or "".
+        limit: Given that config, a length past which we would differ, and what happens there.
         adapt: Changes a view of its body. There, only the mixers, the modules that have a `config`
             and the modules that hold those are copies, and may be changed.
     """
@@ -31,6 +32,7 @@ class ModelSpec:
     recomputes: bool = False
     mixers: tuple[MixerKind, ...] = ()
     refusal: Callable[[Any], str] | None = None
+    limit: Callable[[Any], tuple[int, str]] | None = None
     adapt: Callable[[Any], None] | None = None
 
     def kind_of(self, module: Any) -> MixerKind | None:

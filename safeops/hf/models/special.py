@@ -30,15 +30,15 @@ MODELS = {
     "phi3": ModelSpec(recomputes=True),
 }
 
-# Each multimodal wrapper, and the argument that tells its text model of the images in a call.
-WRAPPERS: dict[str, str | None] = {
-    "gemma3": "token_type_ids",
-    "gemma3n": None,
-    "gemma4": "mm_token_type_ids",
-    "gemma4_unified": "mm_token_type_ids",
-    "llama4": None,
-    "llava": None,
-    "mistral3": None,
-    "qwen3_5": "position_ids",
-    "qwen3_5_moe": "position_ids",
+# The text models of wrappers, which transformers has no causal model for.
+MODELS |= dict.fromkeys(
+    ["qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"], ModelSpec()
+)
+
+# Multimodal models that put their images among the embeddings of a text model's tokens.
+WRAPPERS = {
+    *("aya_vision", "cohere2_vision", "fuyu", "got_ocr2", "idefics3", "internvl", "smolvlm"),
+    *("gemma3", "gemma3n", "gemma4", "gemma4_unified", "llama4", "mistral3"),
+    *("llava", "llava_next", "llava_onevision", "vipllava"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
 }

@@ -1,0 +1,136 @@
+"""Past a chunk, or a change of rotary frequencies, each sequence gets what it would alone."""
+
+import copy
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from safeops import CacheIndex
+from safeops.hf import Decoder, make_cache
+from tests.engine.stock import small_engine
+from tests.helpers import BACKENDS, DEVICE, assert_near, tiny_model
+from tests.hf.test_make_cache import generate, tensor
+from tests.hf.test_reuse import padded
+from tests.hf.tiny import FULL, SLIDING, tiny
+
+transformers = pytest.importorskip("transformers")
+
+STEADY = 12
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+LONGROPE = DYNAMIC | {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+LONGROPE |= {"original_max_position_embeddings": STEADY}
+IDS = torch.randint(3, 97, (40,), generator=torch.Generator().manual_seed(0)).tolist()
+PROMPTS = [IDS[:9], IDS[:17], IDS[20:23], IDS[:22], IDS[:17], IDS[:STEADY]]
+
+
+def phi3():
+    lengths = {"original_max_position_embeddings": STEADY, "max_position_embeddings": 64}
+    return tiny_model("phi3", rope_parameters=dict(LONGROPE), **lengths)
+
+
+def by_layer_type():
+    rope = {FULL: dict(DYNAMIC), SLIDING: {"rope_type": "default", "rope_theta": 50.0}}
+    return tiny("gemma3_text", rope_parameters=rope, max_position_embeddings=STEADY)
+
+
+MODELS = {
+    "dynamic": lambda: tiny_model(rope_parameters=dict(DYNAMIC), max_position_embeddings=STEADY),
+    "longrope": lambda: tiny_model(rope_parameters=dict(LONGROPE), max_position_embeddings=48),
+    "phi3": phi3,
+    "by_layer_type": by_layer_type,
+    "llama4": lambda: tiny("llama4_text"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=MODELS)
+def model(request):
+    return MODELS[request.param]()
+
+
+def alone(model, prompt, steps=6):
+    """Greedy logits. The copy has no frequencies left from another sequence."""
+    model, ids, logits = copy.deepcopy(model), list(prompt), []
+    if model.config.model_type == "phi3":  # Its generate means this, and before 5.27 fails to.
+        for _ in range(steps):
+            logits.append(model(tensor([ids])).logits[0, -1])
+            ids.append(int(logits[-1].argmax()))
+        return torch.stack(logits)
+    options = {"max_new_tokens": steps, "return_dict_in_generate": True, "output_logits": True}
+    return torch.cat(generate(model, padded([ids]), **options).logits)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_pages": 9}, {"compile": True}], ids=str)
+def test_an_engine(model, options, request, runs_ahead):
+    if "compile" in options:
+        request.getfixturevalue("recordings")
+    engine = small_engine(model, max_batch_tokens=8, **options)
+    completions = engine.generate(PROMPTS, max_new_tokens=6, eos_token_id=[])
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
+        logprobs, tokens = alone(model, prompt).log_softmax(1).max(1)
+        assert completion.tokens == tokens.tolist()
+        assert_near(tensor(completion.logprobs), logprobs)
+
+
+def test_generate(model):
+    """The first prompts leave keys that the later ones must not reuse."""
+    cache = make_cache(model, 4, 32)
+    options = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
+    for prompts in [IDS[:5]], [IDS[:17]], [IDS[:22]], [IDS[:9]], PROMPTS[:4]:
+        logits = generate(model, padded(prompts), past_key_values=cache, **options).logits
+        assert_near(torch.stack(logits, 1), torch.stack([alone(model, x) for x in prompts]))
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.quick_cases("*eager*")
+def test_a_decoder_gives_what_the_same_calls_of_the_model_do(model, mode):
+    decoder, counter = Decoder(model, 2, 32), CompileCounter()
+    step = (
+        torch.compile(decoder, fullgraph=True, backend=counter) if mode == "compiled" else decoder
+    )
+    ids, twins = tensor([IDS[:20], IDS[20:]]), [copy.deepcopy(model) for _ in range(2)]
+    positions = tensor([*range(15), *range(10), -1])
+    index = CacheIndex(positions, cu_seqlens=tensor([0, 15, 25]))
+    logits = step(torch.cat([ids[0, :15], ids[1, :11]])[None], index)
+    outputs = [twin(row[None, :n]) for twin, row, n in zip(twins, ids, (15, 10), strict=True)]
+    assert_near(logits[:, :25], torch.cat([x.logits for x in outputs], 1))
+    for positions in tensor([[15], [10]]) + torch.arange(4, device=DEVICE)[:, None, None]:
+        tokens = ids.gather(1, positions)
+        expected = [
+            twin(token[None], past_key_values=x.past_key_values).logits
+            for twin, token, x in zip(twins, tokens, outputs, strict=True)
+        ]
+        assert_near(step(tokens, positions), torch.cat(expected))
+    assert counter.frame_count == (2 if mode == "compiled" else 0)
+
+
+def test_phi3_refuses_to_go_on_where_it_needs_the_whole_text():
+    model = phi3()
+    cache = make_cache(model, 1, 32)
+    model(tensor([IDS[:9]]), past_key_values=cache)
+    inputs = {"input_ids": tensor([IDS[9:11]]), "attention_mask": tensor([[1] * 11])}
+    with pytest.raises(NotImplementedError, match="Pass the whole conversation"):
+        generate(model, inputs, past_key_values=cache)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.quick_cases("torch")
+def test_chunks_can_be_rolled_back(backend):
+    model, ids = tiny("llama4_text", num_hidden_layers=2), tensor([IDS[:13]])
+    decoder, places = Decoder(model, 1, 16, backend=backend), torch.arange(13, device=DEVICE)
+    expected = model(ids).logits
+    assert_near(decoder(ids, places), expected)
+    assert_near(decoder(ids[:, 3:], places[3:]), expected[:, 3:])
+
+
+def test_a_cache_within_one_chunk_is_a_plain_one():
+    model, ids = tiny("llama4_text"), tensor([IDS[:5]])
+    decoder = Decoder(model, 1, 5)
+    assert {(x.window, x.keys.shape[3]) for x in decoder.caches} == {(None, 16)}
+    assert_near(decoder(ids, torch.arange(5, device=DEVICE)), model(ids).logits)
