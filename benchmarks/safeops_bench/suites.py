@@ -15,6 +15,7 @@ from safeops_bench.cases import (
     layers,
     linear,
     models,
+    recurrent_models,
     scan,
     training,
 )
@@ -263,6 +264,14 @@ COMMANDS = {
         training.hybrid_model,
         {"batch": (4, 1), "length": (4096, 256)},
         needs_transformers=True,
+    ),
+    "train-recurrent": Command(
+        "a training step of Kimi Linear or Mamba-2, with use_linear_attention",
+        recurrent_models.training_step,
+        {"batch": (2, 1), "length": (4096, 256), "blocks": (16, 4), "heads": (16, 2)},
+        variants=recurrent_models.VARIANTS,
+        needs_transformers=True,
+        peers=recurrent_models.PEERS,
     ),
     "linear-suite": Command("linear_attention at many shapes, with its options", linear_suite),
     "delta-suite": Command("the gated delta rule at many shapes", delta_suite, peers=delta.PEERS),

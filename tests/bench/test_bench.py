@@ -7,7 +7,7 @@ import torch
 from safeops import fla
 from safeops_bench import cli, suites
 from safeops_bench.__main__ import main
-from safeops_bench.cases import cache, fsm, generate, linear, models
+from safeops_bench.cases import cache, fsm, generate, linear, models, recurrent_models
 from safeops_bench.harness import measure
 from tests.helpers import DEVICE, spy
 
@@ -181,6 +181,26 @@ def test_a_hybrids_training_step(tiny_llama, monkeypatch, results_of, without_fl
     (result,) = results_of("train-hybrid", "--length", "20", *CPU)
     assert result["peers"][0]["error"] < 1e-4
     assert result["peers"][0]["ratio"] > 0
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("stand_in_for_fla", "without_fla")
+@pytest.mark.parametrize("variant", recurrent_models.VARIANTS)
+def test_a_recurrent_models_training_step(variant, monkeypatch, results_of):
+    monkeypatch.setattr(recurrent_models, "VOCABULARY", 50)
+    sizes = ["--length", "20", "--heads", "1", "--blocks", "4" if variant == "kda" else "1"]
+    (result,) = results_of("train-recurrent", "--variant", variant, *sizes, *CPU)
+    assert [peer["error"] < 1e-4 and peer["ratio"] > 0 for peer in result["peers"]] == [True] * 3
+
+
+@pytest.mark.usefixtures("stand_in_for_fla")
+@pytest.mark.parametrize("variant", suites.COMMANDS["channel"].variants)
+def test_kda_and_gla_beside_fla(variant, results_of):
+    sizes = ["--length", "40", "--heads", "2", "--dim", "8"]
+    results = results_of("channel", "--variant", variant, *sizes, *CPU)
+    assert [x["task"] for x in results] == [f"forward{x}, {variant}" for x in ("", " + backward")]
+    for contender in (each for x in results for each in (x["ours"], *x["peers"])):
+        assert 0 < contender["error"] < 1e-5
 
 
 @pytest.mark.usefixtures("stand_in_for_fla")

@@ -97,7 +97,7 @@ def own_model(setup: Setup) -> Iterator[Case]:
     )
 
 
-def _hybrid_step(model: Any) -> Step:
+def transformers_step(model: Any) -> Step:
     """Its learning rate is 0, so that every step has the same result to check."""
 
     def loss_of(tokens: Tensor) -> Any:
@@ -106,20 +106,29 @@ def _hybrid_step(model: Any) -> Step:
     return _step(model.train(), loss_of, model.get_input_embeddings().weight, 0)
 
 
+def shrink_branches(model: Any) -> None:
+    """Or so many random layers would magnify the stock model's own rounding past our check."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+            weight.data /= 2 * model.config.num_hidden_layers
+
+
+def float32_step(model: Any, tokens: Tensor) -> list[Tensor]:
+    """What `transformers_step` should return, from the PyTorch path."""
+    exact = use_linear_attention(copy.deepcopy(model).float(), backend="torch")
+    exact.gradient_checkpointing_enable()
+    return [x.double() for x in transformers_step(exact)(tokens)]
+
+
 def hybrid_model(setup: Setup) -> Iterator[Case]:
     """The same step on a transformers hybrid, with `use_linear_attention` and as it comes."""
     if on_fla := linear.why_no_fla(setup.device) is None:
         linear.fla_operator("gated_delta_rule", "chunk")  # which readies fla
     name, stock = generate.make_model(replace(setup, variant="hybrid"))
     tokens = torch.randint(stock.config.vocab_size, setup.sizes("batch", "length"))
-    for part, weight in stock.named_parameters():
-        # Or so many random layers would magnify the stock model's own rounding past our check.
-        if part.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
-            weight.data /= 2 * stock.config.num_hidden_layers
+    shrink_branches(stock)
     stock.gradient_checkpointing_enable()  # as in TRL. The stock model's step then fits in 80 GB
-    tokens, exact = tokens.to(setup.device), copy.deepcopy(stock).float()
-    expected = [x.double() for x in _hybrid_step(use_linear_attention(exact))(tokens)]
-    del exact
+    expected = float32_step(stock, tokens := tokens.to(setup.device))
     ours = use_linear_attention(copy.deepcopy(stock))
     peer = "stock, with fla" if on_fla else "stock"
     yield Case(
@@ -129,7 +138,7 @@ def hybrid_model(setup: Setup) -> Iterator[Case]:
         inputs=[tokens],
         expected=expected,
         bytes_moved=7 * total_bytes(*stock.parameters()),
-        ours=Contender("safeops", _hybrid_step(ours), capturable=False),
-        peers=[Contender(peer, _hybrid_step(stock), capturable=False)],
+        ours=Contender("safeops", transformers_step(ours), capturable=False),
+        peers=[Contender(peer, transformers_step(stock), capturable=False)],
         model_dtype=setup.dtype,
     )
