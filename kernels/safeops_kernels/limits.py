@@ -5,6 +5,8 @@ from importlib.util import find_spec
 
 import torch
 
+from safeops_kernels.common import hardware
+
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_SIZE = 256
 MAX_KEY_SIZE, MAX_VALUE_SIZE = 576, 512  # in a KV cache
@@ -53,6 +55,11 @@ def kv_obstacle(keys: torch.Tensor, value_dim: int, dtype: torch.dtype, length: 
             f"the kernels take head sizes up to {MAX_KEY_SIZE} for keys and {MAX_VALUE_SIZE} for "
             f"values, got {head_dim} and {value_dim}"
         )
+    if dtype == torch.float32 and max(head_dim, value_dim) > MAX_HEAD_SIZE:
+        if obstacle := device_obstacle(keys.device):
+            return obstacle
+        if not hardware.describe(keys.device).fits_large_tiles:
+            return f"on this GPU, the kernels take float32 head sizes up to {MAX_HEAD_SIZE}"
     if keys.dtype == torch.float8_e4m3fn and (obstacle := fp8_obstacle(keys.device)):
         return obstacle
     return attention_obstacle(dtype, length, 1)

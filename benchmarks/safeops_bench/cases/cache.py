@@ -18,6 +18,7 @@ from safeops_bench.cases.linear import DeltaToken, fla_recurrent, recurrent_step
 from safeops_bench.harness.case import Case, Contender, Setup, for_reference, total_bytes
 
 PAGE_SIZE = 16
+ROTARY_DIM = 64  # the entries of a latent cache's key that are no part of its value
 SDPA_KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -27,17 +28,18 @@ EAGER_STATE_STEPS = 256  # after so many, a sequence starts again at position 0
 
 
 def _filled(
-    k: Tensor, v: Tensor, capacity: int, variant: str = "plain"
+    k: Tensor, v: Tensor | None, capacity: int, variant: str = "plain", **options: Any
 ) -> tuple[KVCache, Tensor | None]:
     """A cache that holds these tokens, and its page table. Pages are in random order."""
     batch, live, kv_heads, dim = k.shape
     dtype, table = torch.float8_e4m3fn if variant == "fp8" else k.dtype, None
+    options |= {"dtype": dtype, "device": k.device}
     if variant == "paged":
         pages = batch * math.ceil(capacity / PAGE_SIZE)
-        cache = KVCache.paged(pages, PAGE_SIZE, kv_heads, dim, dtype=dtype, device=k.device)
+        cache = KVCache.paged(pages, PAGE_SIZE, kv_heads, dim, **options)
         table = torch.randperm(pages, dtype=torch.int32, device=k.device).view(batch, -1)
     else:
-        cache = KVCache(batch, capacity, kv_heads, dim, dtype=dtype, device=k.device)
+        cache = KVCache(batch, capacity, kv_heads, dim, **options)
     cache.write(k, v, CacheIndex(torch.arange(live, device=k.device), page_table=table))
     return cache, table
 
@@ -139,6 +141,49 @@ def attention(setup: Setup) -> Iterator[Case]:
         expected=_expected(q, held_k, held_v, positions),
         bytes_moved=2 * (1 + prefill) * batch * live * kv_heads * vector_bytes + 2 * q.nbytes,
         ours=Contender("safeops", ours, compiled=setup.compiled),
+        peers=peers,
+    )
+
+
+def _latent_by_matmuls(q: Tensor, *_: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """For one token. Each product reads the latents once, for all heads."""
+    scores = (q * q.shape[3] ** -0.5) @ k.mT
+    return scores.softmax(3) @ v
+
+
+def _latent_by_sdpa(q: Tensor, *_: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """For one token, the heads pose as queries."""
+    if q.shape[1] == 1:
+        return scaled_dot_product_attention(q, k, v)
+    k, v = (x.expand(-1, q.shape[2], -1, -1) for x in (k, v))
+    return scaled_dot_product_attention(q.transpose(1, 2), k, v, is_causal=True).transpose(1, 2)
+
+
+def latent_attention(setup: Setup) -> Iterator[Case]:
+    """Attention on a latent cache, for one decode step or for a prefill. The write is not timed."""
+    batch, live, heads, dim = setup.sizes("batch", "live", "heads", "dim")
+    variant, queries = setup.variant, live if setup.variant == "prefill" else 1
+    q = setup.randn(batch, queries, heads, dim + ROTARY_DIM)
+    k = setup.randn(batch, live, 1, dim + ROTARY_DIM)
+    positions = torch.arange(live - queries, live, device=setup.device).repeat(batch, 1)
+    cache, table = _filled(k, None, live, variant, value_dim=dim, latent=True)
+    held = reference.through_fp8(for_reference(k)) if variant == "fp8" else k
+
+    keys = held.to(k).transpose(1, 2)
+    given = {"k": keys, "v": keys[..., :dim]}
+    peers = [Contender("SDPA", partial(_latent_by_sdpa, **given))]
+    if queries == 1:
+        peers.append(Contender("two matmuls", partial(_latent_by_matmuls, **given)))
+    vector_bytes = k.shape[3] + 4 if variant == "fp8" else k.shape[3] * k.itemsize
+    tasks = {"plain": "latent decode", "prefill": "latent prefill"}
+    yield Case(
+        "KVCache",
+        tasks.get(variant, f"latent decode, {variant}"),
+        setup.shape,
+        inputs=(q, positions),
+        expected=_expected(q, held, held[..., :dim], positions),
+        bytes_moved=batch * live * vector_bytes + total_bytes(q, q[..., :dim]),
+        ours=Contender("safeops", partial(_attend, cache, table), compiled=setup.compiled),
         peers=peers,
     )
 

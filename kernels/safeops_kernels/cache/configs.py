@@ -34,6 +34,10 @@ class Widths(NamedTuple):
     rest: int  # of a key that is taken in two parts
     value: int  # 0 in a latent cache, where the key's first part serves
 
+    @property
+    def result(self) -> int:
+        return self.value or self.key
+
 
 def choose_widths(head_dim: int, value_dim: int, *, latent: bool) -> Widths:
     key, value = max(next_power_of_2(head_dim), 64), max(next_power_of_2(value_dim), 64)
@@ -57,6 +61,7 @@ LARGE_TILES = {
 SMALL_TILES = LARGE_TILES | {
     (2, 128): (Config(16, 64, 4, 2), Config(64, 32, 4, 3)),
     (2, 256): (Config(16, 32, 4, 2), Config(32, 32, 4, 2)),
+    (2, 512): (Config(16, 32, 4, 2), Config(32, 16, 8, 2)),
     (4, 256): (Config(16, 16, 4, 1), Config(16, 16, 4, 1)),
 }
 # Decoding from fp8 is bound by instructions. Programs of one warp have no barriers to wait at.

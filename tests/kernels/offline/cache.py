@@ -26,18 +26,35 @@ flags = partial(torch.empty, dtype=torch.bool)
 
 
 def launch_kv(
-    size, dtype, length, *, paged=False, ring=False, packed=False, options=False, fp8=False
+    size,
+    dtype,
+    length,
+    *,
+    paged=False,
+    ring=False,
+    packed=False,
+    options=False,
+    fp8=False,
+    **values,
 ):
     """An append and an attention. `options` adds a window, softcap and sinks, and drops the stamps.
 
     It also adds an attention that stands alone, and the screening of several layers.
+    `values` may have a `value_dim` and `latent`.
     """
     data = torch.empty(2, 16 if paged else 1024, 2, size, dtype=FP8 if fp8 else dtype)
     scales = torch.empty(2, 2, data.shape[1]).mT if fp8 else None
     held = integers(2, 1024) if ring else None
     window, ledger = 512 if options else None, integers(2, STAMPS + data.shape[1])
-    buffers = KVBuffers(data, integers(1), data, scales, scales, held, window, ledger)
-    q = torch.empty(1 if packed else 2, length, 8, size, dtype=dtype)
+    q, value_dim = (
+        torch.empty(1 if packed else 2, length, 8, size, dtype=dtype),
+        values.get("value_dim", size),
+    )
+    buffers = KVBuffers(data, integers(1), None, scales, None, held, window, ledger, value_dim)
+    new = NewKV(q[:, :, :2])
+    if not values.get("latent"):
+        buffers = buffers._replace(values=data[..., :value_dim], value_scales=scales, latent_dim=0)
+        new = NewKV(new.k, new.k[..., :value_dim])
     index = Index(
         positions=integers(q.shape[:2]),
         rows=None if paged else integers(2),
@@ -46,7 +63,7 @@ def launch_kv(
         stamps=None if options else integers(2, 2),
     )
     query = Query(q, 1.0, 30.0, q[0, 0, :, 0]) if options else Query(q, 1.0)
-    launch.attend(buffers, index, NewKV(q[:, :, :2], q[:, :, :2]), query)
+    launch.attend(buffers, index, new, query)
     if options:
         launch.attend(buffers, index, None, query)
         launch.screen_kv(buffers.pool._replace(ledger=None), index, (ledger,) * 3, flags(2, 3))
