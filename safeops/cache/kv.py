@@ -6,25 +6,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from safeops._backend import Backend, Device, autocast_dtype, check_backend
+from safeops._backend import Backend, Device, check_backend
 from safeops._checks import (
     FLOAT_DTYPES,
-    check_device,
     check_flag,
-    check_local,
-    check_scale,
     check_size,
-    check_softcap,
-    check_tensor,
-    refuse_forward_mode,
 )
-from safeops._compat import ModuleWithPrivateState, constant
+from safeops._compat import ModuleWithPrivateState
 from safeops._plans import planned
 from safeops.cache import ops
 from safeops.cache.errors import raise_recorded
 from safeops.cache.index import CacheIndex, RowIds, as_row_pairs, by_rows, unpack_index
+from safeops.cache.kv_arguments import prepare_new, prepare_query
 from safeops.cache.kv_ops import KV_OPS, LATENT_OPS, KVOps
-from safeops.cache.no_backward import detached, refuse_gradients
+from safeops.cache.no_backward import refuse_gradients
 from safeops_kernels.args import Index, KVBuffers, NewKV, Query
 from safeops_kernels.cache.formats import FILLED, FP8, RING_POSITIONS, STAMPS
 from safeops_kernels.limits import MAX_TOKENS
@@ -195,7 +190,7 @@ class KVCache(ModuleWithPrivateState):
     def write(self, k: Tensor, v: Tensor | None, index: CacheIndex | Tensor) -> None:
         """Store k and v, `[batch, time, num_kv_heads, head_dim or value_dim]`, but no padding."""
         buffers = self._kv_buffers()
-        new = _prepare_new(buffers, NewKV(k, v))
+        new = prepare_new(buffers, NewKV(k, v))
         self._ops.write(buffers, self._index(buffers, index, k), new, self.backend)
 
     def attend(
@@ -223,11 +218,11 @@ class KVCache(ModuleWithPrivateState):
     @planned
     def _attend(self, given: Query, new: NewKV | None, index: CacheIndex | Tensor) -> Tensor:
         buffers, q = self._kv_buffers(), given.q
-        query = _prepare_query(buffers, given)
+        query = prepare_query(buffers, given)
         if new is None:
             out = self._ops.attend(buffers, self._index(buffers, index, q), query, self.backend)
         else:
-            prepared = _prepare_new(buffers, new)
+            prepared = prepare_new(buffers, new)
             if q.shape[:2] != new.k.shape[:2]:
                 raise ValueError(
                     f"q must start with [batch, time] = {list(new.k.shape[:2])} like k, "
@@ -344,69 +339,3 @@ def full_ledger(keys: Tensor, *, ring: bool) -> Tensor:
     ledger = keys.new_zeros(num_pages, STAMPS + page_size, dtype=torch.int64)
     ledger[:, FILLED] = RING_POSITIONS if ring else page_size
     return ledger
-
-
-def _prepare(name: str, x: Tensor, keys: Tensor) -> Tensor:
-    """q, k or v as the ops take it."""
-    dtype, device = keys.dtype, keys.device
-    if type(x) is Tensor and x.dtype == dtype != FP8 and x.device == device:  # the usual case
-        return detached(x)
-    check_tensor(name, x, FLOAT_DTYPES)
-    check_local(name, x)
-    check_device(name, x, "the cache", device)
-    if dtype == FP8:
-        return detached(x)
-    if autocast_dtype(device) is None:  # under autocast the caller doesn't choose the dtypes
-        check_tensor(name, x, [dtype])
-    return detached(x).to(dtype)
-
-
-def _prepare_new(buffers: KVBuffers, new: NewKV) -> NewKV:
-    k, (_, _, kv_heads, head_dim) = _prepare("k", new.k, buffers.keys), buffers.keys.shape
-    if len(shape := k.shape) != 4 or shape[2] != kv_heads or shape[3] != head_dim:
-        raise ValueError(
-            f"k must be [batch, time, num_kv_heads={kv_heads}, head_dim={head_dim}], got "
-            f"{list(k.shape)}. For [batch, heads, time, dim] pass k.transpose(1, 2)."
-        )
-    if buffers.values is None:
-        if new.v is not None:
-            raise ValueError(
-                "v must be None for a latent cache, whose values are k[..., :value_dim]. "
-                "For values of their own, make the cache without latent=True."
-            )
-        return NewKV(k)
-    if new.v is None:
-        raise TypeError("v must be a tensor, got None. Only a cache with latent=True takes None.")
-    v, expected = _prepare("v", new.v, buffers.keys), (*shape[:3], buffers.values.shape[3])
-    if v.shape != expected:
-        raise ValueError(
-            f"v must be {list(expected)}, like k but with the cache's value_dim, got "
-            f"{list(v.shape)}."
-        )
-    return NewKV(k, v)
-
-
-def _prepare_query(buffers: KVBuffers, given: Query) -> Query:
-    q, scale, softcap, sinks = given
-    if scale is not None:
-        check_scale(scale)
-        scale = constant(scale)
-    if softcap is not None:
-        check_softcap(softcap)
-        softcap = constant(softcap)
-    refuse_forward_mode("KVCache")
-    q = _prepare("q", q, buffers.keys)
-    shape, (_, _, kv_heads, head_dim) = q.shape, buffers.keys.shape
-    if len(shape) != 4 or shape[3] != head_dim or shape[2] % kv_heads != 0 or shape[2] == 0:
-        raise ValueError(
-            f"q must be [batch, time, heads, head_dim={head_dim}], with heads a multiple of "
-            f"num_kv_heads={kv_heads}, got {list(shape)}. "
-            "For [batch, heads, time, dim] pass q.transpose(1, 2)."
-        )
-    if sinks is not None:
-        check_tensor("sinks", sinks, FLOAT_DTYPES)
-        check_device("sinks", sinks, "the cache", buffers.keys.device)
-        if sinks.shape != (shape[2],):
-            raise ValueError(f"sinks must be [heads] = {[shape[2]]}, got {list(sinks.shape)}.")
-        sinks = detached(sinks)
-    return Query(q, scale, softcap, sinks)

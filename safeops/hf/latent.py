@@ -19,7 +19,7 @@ from safeops._compat import is_plain
 from safeops.cache import KVCache
 from safeops.hf.context import take_cache
 from safeops.hf.mixers import CacheRequest
-from safeops.hf.subclass import Mixin, adapt
+from safeops.hf.subclass import Mixin, adapt, by_name
 
 IMPLEMENTATION = "safeops_latent"
 NOT_LINEAR = (
@@ -36,6 +36,14 @@ class LatentMixin(Mixin):
         return super().expand_kv(latent, k_rot)  # type: ignore[misc]
 
 
+class SparseMixin(LatentMixin):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers 5.17 slices the mask for the indexer, where a view has none."""
+        given = by_name(self, args, kwargs)
+        given["attention_mask"] = given["hidden_states"].new_empty(0, 1, 0, 0)
+        return super().forward(**given)  # type: ignore[misc]
+
+
 class NoIndexer(nn.Module):
     """Sparse attention picks `index_topk` keys for each query. Up to that length, it picks all."""
 
@@ -50,19 +58,22 @@ class LatentKind:
         return hasattr(module, "kv_b_proj")
 
     def refusal(self, module: Any) -> str:
-        if not hasattr(type(module), "expand_kv") or "expand_kv" in vars(module):
-            return f"its {type(module).__name__} doesn't expand its latents by the stock expand_kv"
+        owner = getattr(getattr(module, "expand_kv", None), "__module__", "")
+        if not owner.startswith("transformers.models."):
+            return f"its {type(module).__name__} doesn't expand its latents by a stock expand_kv"
         return ""
 
     def adapt(self, module: Any) -> None:
         from transformers import AttentionInterface
 
         AttentionInterface.register(IMPLEMENTATION, _attend)
-        adapt(module, LatentMixin)
         module.config = copy.deepcopy(module.config)
         module.config._attn_implementation = IMPLEMENTATION
-        if getattr(module, "indexer", None) is not None:
-            vars(module)["indexer"] = NoIndexer()  # Its children are shared with the model's own.
+        if getattr(module, "indexer", None) is None:
+            adapt(module, LatentMixin)
+        else:
+            adapt(module, SparseMixin)
+            vars(module)["indexer"] = NoIndexer()  # Its children may be shared with the original.
 
     def make_cache(self, module: Any, request: CacheRequest) -> KVCache:
         """What can't be absorbed is run on each new token, and its result is kept."""
@@ -97,8 +108,9 @@ def _weight_of(projection: Any, latent: Tensor) -> Tensor:
         raise NotImplementedError(NOT_LINEAR)
     if type(projection) is nn.Linear:
         return projection.weight
-    weight: Tensor = projection(torch.eye(latent.shape[3], dtype=latent.dtype, device=latent.device))
-    return weight.T
+    identity = torch.eye(latent.shape[3], dtype=latent.dtype, device=latent.device)
+    transposed: Tensor = projection(identity)
+    return transposed.T
 
 
 def _attend(
