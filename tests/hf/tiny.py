@@ -23,7 +23,7 @@ RULES = {
     # Sizes
     r"vocab_size(_per_layer_input)?|\w+_(group_vocab|vocab_size)": VOCAB,
     r"hidden_size|d_model|n_embd|emb(edding)?_dim|(\w+_)?embedding_size": HIDDEN,
-    r"lru_width": HIDDEN,
+    r"lru_width|adapter_(in|out)_dim": HIDDEN,
     r"(num_hidden|num|n|(num_)?(en|de)coder)_layers|n_layer|num_blocks|depth": LAYERS,
     r"(swa_)?num_key_value_heads|num_kv_heads|kv_n_heads|linear_num_key_heads": KV_HEADS,
     r"(\w+_)?attention_heads|n_heads?|num_heads|linear_num_(value_)?heads": HEADS,
@@ -47,7 +47,8 @@ RULES = {
     r"final_logit_softcapping|logits_soft_cap": 2.0,
     r"query_pre_attn_scalar": 9,
     r"index(er)?_(n|num)_heads": 2,
-    r"index_topk|indexer_budget": 8,
+    r"index_topk": MAX_POSITIONS,  # Up to this length, an indexer chooses every key.
+    r"indexer_budget": 8,
     r"index_kpool": 4,
     # Experts
     r"(moe_)?num_experts|num_local_experts|n_routed_experts": 4,
@@ -99,6 +100,7 @@ EXCEPTIONS = {
     "cohere_compass_text": {"rope_parameters": {SLIDING: _MROPE, FULL: None}},
     "dbrx": {"attn_config": {"kv_n_heads": KV_HEADS, "clip_qkv": 1.5, "rope_theta": 1e4}},
     "dots3_note_text": {"head_dim": 24, "per_layer_config": {}},
+    "dots3_note_vision_encoder": {"per_layer_config": {}},
     "falcon_h1": {
         "mlp_multipliers": [0.8, 1.3],
         "ssm_multipliers": [0.6, 0.8, 1.2, 1.4, 0.9],
@@ -119,6 +121,7 @@ EXCEPTIONS = {
     "minimax_m3_vl_text": {"layer_types": [FULL, "minimax_m3_sparse"] * 2, "index_block_size": 2},
     "ministral3": {"rope_parameters": _SCALED_QUERIES},
     "minimax": {"block_size": 8},
+    "moshi": {"sliding_window": MAX_POSITIONS},  # Only its own cache follows it.
     "opt": {"word_embed_proj_dim": HIDDEN // 2},
     "phi3": {"partial_rotary_factor": 0.5},
     "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_compress_ratio": 4},

@@ -18,8 +18,7 @@ _BY_REASON = {
         camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod
     """,
     "an indexer with a cache of its own chooses the keys that each query sees": """
-        axk2 deepseek_v32 dots3_note_text glm_moe_dsa hy_v4 kolibri1_1 minimax_m3_vl_text
-        qwen4_exp_text qwen4_moe_text qwen4_text
+        kolibri1_1 minimax_m3_vl_text
     """,
     "it attends to keys that are compressed from several tokens": "deepseek_v4",
     "its attention mixes each token with earlier ones by a convolution of its own": "zaya",
