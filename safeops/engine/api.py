@@ -54,7 +54,7 @@ class Engine:
         backend: Passed to each cache.
         max_batch_tokens: The most tokens in a step. A longer prompt is fed in chunks.
         compile: Whether to compile the model, and on CUDA to record its steps as CUDA graphs. By
-            default it does where the Triton kernels run, unless the model has experts or hooks.
+            default it does where the Triton kernels run, unless the model needs the host.
     """
 
     def __init__(

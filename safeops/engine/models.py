@@ -12,7 +12,7 @@ from safeops._compat import alias_module, has_forward_hooks
 from safeops.cache import CacheIndex
 from safeops.engine.requests import RotaryChange
 from safeops.fused.projections import is_plain_linear
-from safeops.hf import support
+from safeops.hf import experts, support
 from safeops.hf.context import ForwardContext, run_layer, run_view
 from safeops.hf.head import CausalLMView, body_of
 from safeops.hf.models import spec_of
@@ -123,9 +123,8 @@ def rotary_change(model: CausalLM) -> RotaryChange | None:
 
 def can_be_recorded(model: Any) -> bool:
     """Whether replaying its kernels is known to do all that calling it does."""
-    # Experts have shapes that depend on the data, or else copy their weights for each token.
     if _is_stock(model) and (
-        spec_of(model).needs_host or getattr(text_config(model), "num_experts_per_tok", None)
+        spec_of(model).needs_host or any(map(experts.are_left_as_they_are, model.modules()))
     ):
         return False
     return not any(map(_needs_the_host, model.modules()))

@@ -270,6 +270,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
             raise NotImplementedError("A cache from make_cache can't serve is_causal=False.")
         if first_given(inputs, *PACKING_ARGUMENTS) is not None:
             raise ValueError("A cache from make_cache can't hold packed sequences. Use a Decoder.")
+        inputs.pop("logits_to_keep", None)  # Gemma 4 would drop tokens before its last layers.
         as_tuple = inputs.pop("return_dict", None) is False
         mask = inputs.pop("attention_mask", None)
         is_planned = isinstance(mask, dict) and POSITIONS in mask

@@ -15,6 +15,7 @@ from safeops._backend import Backend
 from safeops._compat import modules_in_training, set_training
 from safeops.hf.attention import Heads
 from safeops.hf.context import Plan, Port, Slot, Use
+from safeops.hf.masks import Reach, make_mask, reach_of
 from safeops.hf.mixers import CacheMaker, CacheRequest, StockMixer
 from safeops.hf.models import spec_of
 from safeops.hf.parts import Path, along, walk
@@ -26,25 +27,12 @@ IMPLEMENTATION = "safeops_probe"
 # We apply the first five. The others pass through a layer, and no attention function reads them.
 KNOWN_ARGUMENTS = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal"}
 KNOWN_ARGUMENTS |= {"position_ids", "position_embeddings", "cache_position", "return_dict"}
-FAR = 2**16  # A mask that states no size must be causal up to here.
 
 Limit = tuple[int, str]  # a length past which we would differ from transformers, and why
 
 
 class UnservableError(Exception):
     """Its message is the reason, as a clause."""
-
-
-class Reach(NamedTuple):
-    """What a causal mask lets a query see: all, a sliding window, or its own chunk."""
-
-    size: int | None = None
-    is_chunked: bool = False
-
-    def allows(self, q: Tensor, k: Tensor) -> Tensor:
-        if self.size is None:
-            return k <= q
-        return (k <= q) & (k >= q - q % self.size if self.is_chunked else k > q - self.size)
 
 
 class Site(NamedTuple):
@@ -101,7 +89,7 @@ class _Probe(Port):
 
         super().__init__()
         AttentionInterface.register(IMPLEMENTATION, _attend)
-        AttentionMaskInterface.register(IMPLEMENTATION, _make_mask)
+        AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
         self._spec, self._autocast = spec_of(body), autocast
         self._weight = body.get_input_embeddings().weight
         self._view = make_view(body, self, IMPLEMENTATION)
@@ -188,27 +176,7 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, *
     return q.new_zeros(1, 1, q.shape[1], v.shape[3]), None
 
 
-def _make_mask(
-    *, mask_function: Any, dtype: torch.dtype, device: Any, local_size: int | None = None, **_: Any
-) -> Tensor:
-    """A mask for one token, which carries its `Reach` if it is of a kind that we know."""
-    size = local_size or FAR // 2
-    q = torch.tensor([0, 1, size - 1, size, size + 1, 2 * size - 1], device=device)[:, None]
-    k, first = torch.arange(2 * size + 1, device=device)[None], q.new_zeros(())
-    mask: Any = torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
-    try:
-        seen = mask_function(first, first, q, k).expand(len(q), k.shape[1])
-    except IndexError:  # It looks tokens up in a table of its own.
-        return mask  # type: ignore[no-any-return]
-    for reach in Reach(local_size, True), Reach(local_size), Reach():
-        if torch.equal(seen, reach.allows(q, k)):
-            mask.safeops_reach = reach
-    return mask  # type: ignore[no-any-return]
-
-
 def _reach_of(mask: Any) -> Reach:
-    """A mask that the model has changed in any way has lost its `Reach`."""
-    reach: Reach | None = Reach() if mask is None else getattr(mask, "safeops_reach", None)
-    if reach is None or (mask is not None and mask._version > 0):
+    if (reach := reach_of(mask)) is None:
         raise UnservableError("its attention is not causal, or has a mask or a bias of its own")
     return reach

@@ -79,6 +79,7 @@ SCHEMAS = [
     "sample(Tensor logits, Tensor seeds, Tensor? temperature, Tensor? top_k, Tensor? top_p, "
     'Tensor? min_p, Tensor? positions, Tensor? allowed, str backend="auto") -> Tensor',
     "project(Tensor x, Tensor[] weights) -> Tensor[]",
+    "project_groups(Tensor x, Tensor weight, Tensor ends, str backend) -> Tensor",
     "causal_conv1d(Tensor x, Tensor weight, Tensor? bias, bool silu, Tensor? cu_seqlens, "
     "Tensor? positions, str backend) -> Tensor",
     "causal_conv1d_backward(Tensor d_y, Tensor x, Tensor weight, Tensor? bias, bool silu, "

@@ -44,8 +44,6 @@ def test_each_model_type(model_type):
 @pytest.mark.quick_cases(*KINDS)
 def test_each_model_type_from_recordings(model_type, recordings):
     model, prompts = tiny_variant(model_type), some_prompts()
-    if hasattr(model.config, "num_experts_per_tok"):
-        model.set_experts_implementation("batched_mm")
     engine = small_engine(model, num_pages=8, compile=True)
     assert_logprobs(model, prompts, assert_stock(engine, model, prompts, n=2)[1::2])
     assert len(recordings) == 3 + 2  # shapes of steps, and a sampler for each batch size

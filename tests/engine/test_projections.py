@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from safeops.engine import graphs
+from safeops.fused.groups import project_groups
 from safeops.fused.projections import MOST_ROWS, project
 from tests.helpers import DEVICE, assert_near, needs_triton, randn, short_id, spy
 
@@ -30,6 +31,28 @@ def test_each_result_is_its_product(width, sizes, rows, dtype):
         assert_near(y, x.double() @ weight.double().T)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=short_id)
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(
+    ("counts", "size", "width"),
+    [
+        ([0, 1, 17, 0, 2], 70, 130),
+        ([130, 0, 64], 9, 40),
+        pytest.param([3, 0, 1, 40] * 32, 1536, 2048, marks=pytest.mark.cuda),
+        pytest.param([700, 0, 1, 300] * 2, 2880, 2880, marks=pytest.mark.cuda),
+    ],
+    ids=["few_rows", "many_rows", "large-few_rows", "large-many_rows"],
+)
+@pytest.mark.quick_cases("*-bfloat16")
+def test_each_group_has_its_own_weight(counts, size, width, is_transposed, dtype):
+    x, weight = randn(sum(counts), width, dtype=dtype), randn(len(counts), size, width, dtype=dtype)
+    weight = weight.mT.contiguous().mT if is_transposed else weight
+    ends = torch.tensor(counts, device=DEVICE).cumsum(0)
+    expected = [a.double() @ b.double().T for a, b in zip(x.split(counts), weight, strict=True)]
+    for backend in "triton", "torch":
+        assert_near(project_groups(x, weight, ends, backend), torch.cat(expected))
+
+
 class Block(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -52,10 +75,10 @@ def test_layers_with_one_input_share_a_launch(batch, groups):
 
     block, x = Block().to(DEVICE, torch.float16), randn(batch, 1, 32, dtype=torch.float16)
     compiled = graphs._compile(lambda x: block(x), on_kernels=True)
-    compiled(x)
+    compiled(x.shape[:2], x)
     block.b.weight.neg_()
     with spy(launch, "project") as launched:
-        results = compiled(x)
+        results = compiled(x.shape[:2], x)
     assert {tuple(map(len, call.args[1])) for call in launched.call_args_list} == groups
     for result, expected in zip(results, block(x), strict=True):
         assert_near(result, expected)

@@ -6,6 +6,7 @@ from safeops_kernels.common import hardware
 from safeops_kernels.common.hardware import cdiv, next_power_of_2
 from safeops_kernels.common.launch import launcher
 from safeops_kernels.projection.few_rows import project_gemm, project_gemv
+from safeops_kernels.projection.groups import project_groups_gemm
 
 GEMV_TILE, GEMV_COLUMNS = 4096, 2048
 GEMM_ROWS, GEMM_COLUMNS = 64, 128  # of a weight's tile
@@ -27,4 +28,17 @@ def project(x: Tensor, weights: tuple[Tensor, ...], ys: tuple[Tensor, ...]) -> N
     stages = 6 if gpu.fits_large_tiles and programs <= gpu.multiprocessors else 3
     project_gemm[(programs,)](
         x, weights, ys, sizes, M=rows, BLOCK_M=32 if rows <= 32 else 64, num_stages=stages, **tile
+    )
+
+
+@launcher
+def project_groups(x: Tensor, weight: Tensor, ends: Tensor, y: Tensor) -> None:
+    """They may be of float32 too, and the weight may have any strides."""
+    rows, (groups, size, width) = len(x), weight.shape
+    block_m, block_n, block_k = (16, 64, 128) if rows <= 16 * groups else (64, 128, 64)
+    if x.element_size() > 2:
+        block_k //= 4
+    project_groups_gemm[cdiv(rows, block_m) + min(groups, rows), cdiv(size, block_n)](
+        *(x, weight, ends, y, *weight.stride(), groups, size, width),
+        *(next_power_of_2(groups), block_m, block_n, block_k),
     )
