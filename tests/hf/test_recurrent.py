@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from safeops import CacheIndex
-from safeops.hf import Decoder, use_linear_attention
+from safeops import CacheIndex, Engine
+from safeops.hf import Decoder, make_cache, use_linear_attention
 from safeops.hf.models import hybrids
 from tests.helpers import DEVICE, assert_near, needs_triton, short_id
 from tests.hf.test_hybrids import InFloat64, tokens
@@ -23,6 +23,7 @@ TYPES = [
 ]
 INDEXED = [x for x in TYPES if hybrids.MODELS[x].refusal]
 SERVED = [x for x in TYPES if x not in INDEXED]
+CACHE = "past_key_values" if transformers.__version__.startswith("5.17") else "cache"
 ONE_OF_EACH = ["kimi_linear", "bamba", "mamba", "lfm2", "minimax"]
 QUICK = pytest.mark.quick_cases(*ONE_OF_EACH)
 VARIANTS = [
@@ -38,10 +39,13 @@ def with_stock(model_type, dtype=torch.float32, backend="auto", **overrides):
     if model_type not in TYPES:
         pytest.skip(f"this transformers has no {model_type}")
     if model_type == "glm5_next_text":  # It comes only inside its multimodal wrapper.
-        stock = tiny("glm5_next", auto_class="AutoModelForImageTextToText", **overrides)
+        stock = tiny("glm5_next", auto_class="AutoModelForImageTextToText", qk_rope_head_dim=0)
     else:
         stock = tiny(model_type, **overrides)
     stock.to(dtype).set_experts_implementation("eager")
+    for x in stock.modules():
+        if hasattr(x, "decay_factors"):  # MiniMax's were rounded to float32.
+            x.query_decay, x.key_decay, x.diagonal_decay = x.decay_factors(x.slope_rate)
     return use_linear_attention(copy.deepcopy(stock), backend=backend), stock
 
 
@@ -172,3 +176,17 @@ def test_a_decoder_goes_on_from_padded_and_packed_tokens(model_type):
     index = CacheIndex(columns[None], rows[[0, -1]], cu_seqlens=offsets)
     assert_near(decoder(ids[rows, columns][None], index)[0], expected[rows, columns], times=10)
     assert_near(decoder(ids[:, 8:], torch.tensor([8], device=DEVICE)), expected[:, 8:], times=10)
+
+
+@pytest.mark.parametrize("model_type", SERVED)
+@QUICK
+@torch.no_grad()
+def test_an_engine_and_our_cache_in_generate_give_the_stock_tokens(model_type):
+    (ours, stock), ids = with_stock(model_type, torch.float64), tokens(2, 7)
+    options = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": 96}
+    expected = stock.generate(ids, use_cache=False, min_new_tokens=5, **options)
+    cache = {CACHE: make_cache(ours, 2, 16)}
+    assert torch.equal(ours.generate(ids, min_new_tokens=5, **cache, **options), expected)
+    completions = Engine(ours, max_length=32).generate(ids.tolist(), **options)
+    for completion, row in zip(completions, expected[:, 7:].tolist(), strict=True):
+        assert completion.tokens[:-1] == row[: len(completion.tokens) - 1]

@@ -21,6 +21,7 @@ KERNELS = {
     "ssd_bwd",
     "qkv_conv_step",
     "gated_delta_step",
+    "selective_scan_update",
 }
 
 
@@ -62,3 +63,11 @@ def launch_all(capability):
         tokens = args.Unconvolved(*(empty(2, 1, n) for n in widths), *(empty(n, 4) for n in widths))
         buffers = torch.empty(2, 2, size, size), torch.empty(2, 3, 4 * size)
         cache.step_layer(step, *buffers, args.DeltaLayerStep(tokens, gates, norm), out)
+
+    for offsets in None, torch.tensor([0, 1, 2]):
+        shape = (2, 1) if offsets is None else (1, 2)
+        x, b = empty(*shape, 200), empty(*shape, 2, 16)
+        inputs = args.SelectiveInputs(x, x.float(), b, b, torch.empty(200, 16))
+        index = args.Index(rows.view(shape), rows, cu_seqlens=offsets)
+        step = args.StateStep(args.Pool(2, 2**30, rows[:1]), index, progress)
+        cache.selective_scan(step, torch.empty(2, 200, 16, 1), inputs, x.float())
