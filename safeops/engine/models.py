@@ -47,7 +47,7 @@ class StockLM(CausalLMView):
         reading = support.read_model(model, max_length, autocast, "Engine")
         super().__init__(model, reading.plan, "Engine")
         self.vocab_size: int = text_config(model).vocab_size
-        self._mixers = reading.mixers(body_of(model), max_length, autocast, "auto")
+        self._mixers = reading.mixers(body_of(model), max_length, "auto")
         self.compiled_layer: Callable[..., Any] | None = None  # It takes the tokens' shape first.
         steady = reading.change_within(max_length)
         self.rotary = None if steady is None else RotaryChange(steady, spec_of(model).recomputes)

@@ -82,7 +82,7 @@ class Decoder(CausalLMView):
         self._page_sizes, pages = pool, {"num_pages": num_pages, "page_size": page_size}
         self.caches = nn.ModuleList(
             mixer.make_cache(batch_size, max_length, cache_dtype=cache_dtype, **pages)
-            for mixer in reading.mixers(body_of(model), slots, autocast, backend)
+            for mixer in reading.mixers(body_of(model), slots, backend)
         )
 
     def make_allocator(self) -> PageAllocator:
@@ -143,10 +143,7 @@ class Decoder(CausalLMView):
         # Neither padding nor a bad position may reach an embedding, where it would assert.
         inputs = {"position_ids": given.positions.clamp(0, self._slots - 1)} | others
         marks = None if self._marks is None else others.get(self._marks)
-        is_masked = needs_own_masks(
-            marks, given.positions.masked_fill(padding, -1), given.cu_seqlens
-        )
-        if is_masked and given.cu_seqlens is None:  # Else the masks find the sequences by position.
+        if is_masked := needs_own_masks(marks, given.positions, given.cu_seqlens):
             inputs["attention_mask"] = ~padding
         if tokens is not None:
             inputs["input_ids"] = tokens.masked_fill(padding, 0)

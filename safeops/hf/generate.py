@@ -49,7 +49,7 @@ def make_cache(
     reading = support.read_model(model, max_length, autocast, "make_cache")
     from safeops.hf.generation_cache import GenerationCache
 
-    mixers = reading.mixers(body_of(model), max_length, autocast, backend)
+    mixers = reading.mixers(body_of(model), max_length, backend)
     caches = [x.make_cache(batch_size, max_length, cache_dtype=cache_dtype) for x in mixers]
     adapt_for_generate(model)
     return GenerationCache(

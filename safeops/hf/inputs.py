@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from safeops.hf.parts import text_config
 from safeops.hf.subclass import CACHE_ARGUMENTS
@@ -21,8 +22,8 @@ PLAIN |= {"labels", "logits_to_keep"}
 OURS = ("input_ids", "inputs_embeds", "attention_mask", "use_cache", *CACHE_ARGUMENTS)
 NOT_FROM_THE_START = (
     "This model's image tokens see each other in both directions, which safeops serves only in an "
-    "uncompiled call that holds each of its sequences from the first token. Feed the whole prompt "
-    "at once."
+    "uncompiled call that isn't packed, and holds its sequences from their first tokens. Feed the "
+    "whole prompt at once."
 )
 
 
@@ -51,10 +52,8 @@ def needs_own_masks(marks: Tensor | None, positions: Tensor, cu_seqlens: Tensor 
         raise NotImplementedError(NOT_FROM_THE_START)
     if not marks.any():
         return False
-    before = torch.nn.functional.pad(positions[:, :-1], (1, 0), value=-1)
-    if cu_seqlens is not None:
-        before[0, cu_seqlens[cu_seqlens < positions.shape[1]]] = -1
-    if ((positions > 0) & (before != positions - 1)).any():
+    starts_later = (positions > 0) & (pad(positions[:, :-1], (1, 0), value=-1) < 0)
+    if cu_seqlens is not None or starts_later.any():
         raise NotImplementedError(NOT_FROM_THE_START)
     return True
 

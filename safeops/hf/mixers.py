@@ -93,9 +93,10 @@ def check_caches_fit(body: Any, caches: Any, autocast: torch.dtype | None, remed
     weight, cache = body.get_input_embeddings().weight, first_kv_cache(caches)
     stored = caches[0]._fault if cache is None else cache.keys
     has_any_dtype = cache is None or cache.key_scales is not None
-    if weight.device != stored.device or not (
-        has_any_dtype or stored.dtype in (weight.dtype, autocast)
-    ):
+    # A model of 16 bits may keep some parts, its embedding among them, in float32.
+    may_be_kept = weight.dtype == torch.float32 and body._keep_in_fp32_modules_strict
+    fits = has_any_dtype or stored.dtype in (weight.dtype, autocast) or may_be_kept
+    if weight.device != stored.device or not fits:
         dtype = "" if has_any_dtype else f"{stored.dtype} "
         raise ValueError(
             f"The model is now {weight.dtype} on {weight.device}, but its caches are "

@@ -41,6 +41,7 @@ class Site(NamedTuple):
     path: Path  # from the body
     maker: CacheMaker
     reach: Reach
+    dtype: torch.dtype  # that it computes in
 
     def window(self, max_length: int) -> int | None:
         size, is_chunked = self.reach
@@ -60,13 +61,10 @@ class Reading:
         """`steady_length`, if a sequence of this length can pass it."""
         return self.steady_length if (self.steady_length or max_length) < max_length else None
 
-    def mixers(
-        self, body: Any, max_length: int, autocast: torch.dtype | None, backend: Backend
-    ) -> list[StockMixer]:
-        weight = body.get_input_embeddings().weight
-        place = autocast or weight.dtype, weight.device, backend
+    def mixers(self, body: Any, max_length: int, backend: Backend) -> list[StockMixer]:
+        place = body.get_input_embeddings().weight.device, backend
         return [
-            StockMixer(along(body, x.path)[-1], x.maker, x.window(max_length), *place)
+            StockMixer(along(body, x.path)[-1], x.maker, x.window(max_length), x.dtype, *place)
             for x in self.sites
         ]
 
@@ -75,9 +73,10 @@ _READINGS: "WeakKeyDictionary[Any, tuple[object, Reading]]" = WeakKeyDictionary(
 
 
 def read(body: Any, autocast: torch.dtype | None) -> Reading:
-    """A body is run again only after its config or its modules have changed."""
+    """A body is run again only after its config, its modules or its dtypes have changed."""
     modules = [(name, stock_class(x)) for name, x in body.named_modules()]
-    state = spec_of(body), repr(vars(body.config)), modules
+    dtypes = autocast, [x.dtype for x in body.parameters()]
+    state = spec_of(body), repr(vars(body.config)), modules, dtypes
     if (known := _READINGS.get(body)) is None or known[0] != state:
         known = _READINGS[body] = state, _Probe(body, autocast).run()
     return known[1]
@@ -129,8 +128,9 @@ class _Probe(Port):
     def take(self, mixer: Any, mask: Any) -> Slot:
         kind, device = self._spec.kind_of(mixer), self._weight.device
         assert kind is not None
-        self._add(mixer, kind, _reach_of(mask))
-        request = CacheRequest(1, 1, self._autocast or self._weight.dtype, device, "torch")
+        dtype = self._autocast or self._weight.dtype
+        self._add(mixer, kind, _reach_of(mask), dtype)
+        request = CacheRequest(1, 1, dtype, device, "torch")
         return Slot(kind.make_cache(mixer, request), torch.zeros(1, 1, device=device).long())
 
     def attend(self, module: Any, k: Tensor, v: Tensor, mask: Any, given: dict[str, Any]) -> None:
@@ -152,11 +152,11 @@ class _Probe(Port):
                 self._use(module, use._replace(writes=False))
                 return
         heads = Heads(k.shape[1], k.shape[3], v.shape[3], reach.is_chunked)
-        self._stored.append((k, v, self._add(module, heads, reach)))
+        self._stored.append((k, v, self._add(module, heads, reach, self._autocast or v.dtype)))
 
-    def _add(self, mixer: Any, maker: CacheMaker, reach: Reach) -> Use:
+    def _add(self, mixer: Any, maker: CacheMaker, reach: Reach, dtype: torch.dtype) -> Use:
         self._use(mixer, use := Use(len(self._reading.sites), is_chunked=reach.is_chunked))
-        self._reading.sites.append(Site(self._paths[mixer], maker, reach))
+        self._reading.sites.append(Site(self._paths[mixer], maker, reach, dtype))
         return use
 
     def _use(self, mixer: Any, use: Use) -> None:

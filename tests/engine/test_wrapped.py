@@ -229,7 +229,8 @@ def test_what_needs_the_host_is_not_recorded_by_default():
     assert not can_be_recorded(with_adapter(tiny_model(), trainable_token_indices=[3]))
     solving = {"oft_block_size": 8, "use_cayley_neumann": False}
     assert not can_be_recorded(with_adapter(tiny_model(), "OFTConfig", **solving))
-    assert can_be_recorded(model := tiny_variant("mixtral"))
+    model = tiny_variant("mixtral")
+    assert can_be_recorded(model)
     model.set_experts_implementation("batched_mm")  # which copies weights for each token
     assert not can_be_recorded(model)
 

@@ -39,10 +39,10 @@ def wrapper(model_type):
     config = tiny_config(model_type, **text)
     if model_type == "gemma4":
         sizes = {"hidden_size": HIDDEN, "num_hidden_layers": 1, "position_embedding_size": 8}
-        config.vision_config = transformers.Gemma4VisionConfig(**sizes, pooling_kernel_size=1)
+        config.vision_config = transformers.Gemma4VisionConfig(**sizes, pooling_kernel_size=2)
     if model_type in WITH_IMAGES:
         config.image_token_id, config.mm_tokens_per_image = IMAGE, 4
-    for name, value in VISION.items():
+    for name, value in VISION.items() if model_type != "internvl" else ():
         if hasattr(getattr(config, "vision_config", None), name):
             setattr(config.vision_config, name, value)
     model = transformers.AutoModelForImageTextToText.from_config(
@@ -60,8 +60,10 @@ def with_images(model, rows):
         inputs |= {"pixel_values": randn(16 * count, 48), "mm_token_type_ids": marks}
         return inputs | {"image_grid_thw": tensor([[1, 4, 4]] * count)}
     if model_type == "gemma4":
-        inputs |= {"pixel_values": randn(count, 4, 48), "mm_token_type_ids": marks}
-        return inputs | {"image_position_ids": tensor([[[0, 0], [1, 0], [0, 1], [1, 1]]] * count)}
+        inputs |= {"pixel_values": randn(count, 16, 48), "mm_token_type_ids": marks}
+        return inputs | {
+            "image_position_ids": tensor([[[n % 4, n // 4] for n in range(16)]] * count)
+        }
     inputs["pixel_values"] = randn(count, 3, 8, 8)
     return inputs | ({"token_type_ids": marks} if model_type == "gemma3" else {})
 
@@ -91,7 +93,7 @@ def test_text(model_type):
     rows = [[5, 6, 7, 8, 9, 10, 11], [12]]
     completions = stock.small_engine(model).generate(rows, max_new_tokens=3, eos_token_id=[])
     stock.assert_logprobs(model, rows, completions)
-    assert_stock(model, prompts(), make_cache(model, 2, 16))
+    assert_stock(model, padded(rows[:1]), make_cache(model, 2, 16))
 
 
 @pytest.mark.parametrize("model_type", WITH_IMAGES)
@@ -130,19 +132,18 @@ def test_a_decoder_takes_images_as_embeddings(model_type):
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "gemma4"])
-@pytest.mark.parametrize("packed", [False, True])
-def test_a_decoder_takes_a_batch_of_pixels(model_type, packed):
+def test_a_decoder_takes_a_batch_of_pixels(model_type):
     model = wrapper(model_type)
     inputs = with_images(model, ROWS)
     real = inputs["attention_mask"].bool()
     index = (real.cumsum(1) - 1).masked_fill(~real, -1)
     expected = model(**inputs, position_ids=index.clamp(min=0)).logits[real]
     del inputs["attention_mask"]
-    if packed:
-        inputs = {name: x[real][None] if x.shape == real.shape else x for name, x in inputs.items()}
-        index = CacheIndex(index[real], cu_seqlens=tensor([0, 10, 17]))
-    logits = Decoder(model, 2, 16)(inputs.pop("input_ids"), index, **inputs)
-    assert_near(logits[0] if packed else logits[real], expected)
+    decoder, ids = Decoder(model, 2, 16), inputs.pop("input_ids")
+    assert_near(decoder(ids, index, **inputs)[real], expected)
+    inputs = {name: x[real][None] if x.shape == real.shape else x for name, x in inputs.items()}
+    with pytest.raises(NotImplementedError, match="isn't packed"):
+        decoder(ids[real][None], CacheIndex(index[real], cu_seqlens=tensor([0, 10, 17])), **inputs)
 
 
 @pytest.mark.parametrize(

@@ -35,10 +35,10 @@ MODELS |= dict.fromkeys(
     ["qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"], ModelSpec()
 )
 
-# Multimodal models that put their images among the embeddings of a text model's tokens.
+# Multimodal models that put their images or sounds among the embeddings of a text model's tokens.
 WRAPPERS = {
     *("aya_vision", "cohere2_vision", "fuyu", "got_ocr2", "idefics3", "internvl", "smolvlm"),
     *("gemma3", "gemma3n", "gemma4", "gemma4_unified", "llama4", "mistral3"),
-    *("llava", "llava_next", "llava_onevision", "vipllava"),
+    *("llava", "llava_next", "llava_onevision", "vipllava", "moss_transcribe_diarize"),
     *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
 }
