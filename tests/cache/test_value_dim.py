@@ -8,8 +8,9 @@ import torch
 
 from safeops import KVCache
 from safeops.cache import torch_host
+from safeops_kernels.common import hardware
 from tests.cache.mirror import FP8, Mirror, contents, span
-from tests.helpers import DEVICE, assert_near, largest_allocation, randn, short_id
+from tests.helpers import DEVICE, assert_near, largest_allocation, needs_triton, randn, short_id
 
 LATENT = {"value_dim": 64, "latent": True}
 SHAPES = {
@@ -118,6 +119,20 @@ def test_a_traced_step_keeps_its_state_and_copies_no_cache(transform, shape):
         qkv, positions = mirror.qkv(1, 1), mirror.tensor([[position]])
         assert_near(traced(*qkv, positions, rows), 2 * mirror.step([[position]], qkv=qkv))
     assert largest_allocation(partial(traced, *qkv, positions, rows)) < step.cache.keys.nbytes // 8
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim", "message"),
+    [(584, 512, "up to 576 for keys"), (576, 520, "512 for values"), (288, 256, "float32 head")],
+)
+def test_past_the_kernels_limits(head_dim, value_dim, message, monkeypatch):
+    monkeypatch.setattr(hardware, "describe", lambda device: hardware.Hardware(4, 99 * 1024, 8))
+    mirror = Mirror(1, 4, 1, head_dim, value_dim=value_dim, latent=True, device=DEVICE)
+    mirror.step([span(0, 3)])
+    mirror.cache.backend = "triton"
+    with pytest.raises(ValueError, match=message):
+        mirror.step([[3]])
 
 
 def test_a_backward_through_a_latent_cache_raises():

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from safeops_kernels.limits import fp8_obstacle
+from safeops_kernels.limits import kv_obstacle
 from tests.cache.mirror import Mirror, span
 from tests.helpers import (
     DEVICE,
@@ -16,7 +16,16 @@ from tests.helpers import (
 )
 
 pytestmark = needs_triton
-every_size = pytest.mark.parametrize("size", [64, 128, 256])
+SIZES = {str(size): {"head_dim": size} for size in (64, 128, 256, 512)} | {
+    "192": {"head_dim": 192, "value_dim": 128},
+    "576": {"head_dim": 576, "value_dim": 512},
+    "latent": {"head_dim": 576, "value_dim": 512, "latent": True},
+    "latent288": {"head_dim": 288, "value_dim": 256, "latent": True},
+}
+ON_ANY_DEVICE = ("64", "128", "256", "192", "latent")
+every_size = pytest.mark.parametrize(
+    "size", [pytest.param(x, marks=[pytest.mark.cuda] * (x not in ON_ANY_DEVICE)) for x in SIZES]
+)
 every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
 
 
@@ -39,8 +48,6 @@ CACHE_KINDS = {
 def test_cache(play_gpu, size, dtype, splits, kind, monkeypatch):
     from safeops_kernels.cache import attention, configs
 
-    if "fp8" in CACHE_KINDS[kind] and (obstacle := fp8_obstacle(torch.device(DEVICE))):
-        pytest.skip(obstacle)
     play_gpu(16)
     monkeypatch.setattr(configs, "MAX_SPLITS", splits)
     merge = mock.MagicMock(
@@ -49,7 +56,10 @@ def test_cache(play_gpu, size, dtype, splits, kind, monkeypatch):
     monkeypatch.setattr(attention, "kv_attention_combine", merge)
     options = {"group": 4, "dtype": dtype, "device": DEVICE, "backend": "triton"}
     start = 600 if DEVICE == "cuda" else 130
-    mirror = Mirror(1, 640, 2, size, **options, **CACHE_KINDS[kind]).fill(start)
+    mirror = Mirror(1, 640, 2, **SIZES[size], **options, **CACHE_KINDS[kind])
+    if obstacle := kv_obstacle(mirror.cache.keys, mirror.cache.value_dim, dtype, 1):
+        pytest.skip(obstacle)
+    mirror.fill(start)
     scoring = {"softcap": 2.0, "sinks": randn(8)} if kind == "everything" else {}
     mirror.step([span(start, 9, left=1)], **scoring)
     mirror.step([[start + 9]], **scoring)
@@ -66,6 +76,8 @@ def test_cache(play_gpu, size, dtype, splits, kind, monkeypatch):
         (40, {}, {"softcap": 2.0}, True),
         (64, {"window": 140}, {}, False),
         (64, {}, {"scale": -0.1}, False),
+        (80, {"value_dim": 48}, {}, False),
+        (80, {"value_dim": 64, "latent": True}, {}, True),
         (60, {}, {}, False),  # whose strides TMA can't take
     ],
     ids=short_id,

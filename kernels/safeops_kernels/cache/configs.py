@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from safeops_kernels.common.hardware import Hardware, next_power_of_2
 
+HEAD_SIZES = 64, 128, 192, 256, 576
 MAX_SPLITS = 64
 COMBINE_TILE = 512  # numbers that a program of one warp combines
 WARPS_PER_MULTIPROCESSOR = 8
@@ -38,6 +39,11 @@ class Widths(NamedTuple):
     def result(self) -> int:
         return self.value or self.key
 
+    @property
+    def head_size(self) -> int:
+        """The least of those that the tables below have tiles for."""
+        return next(x for x in HEAD_SIZES if x >= max(self.key + self.rest, self.value))
+
 
 def choose_widths(head_dim: int, value_dim: int, *, latent: bool) -> Widths:
     key, value = max(next_power_of_2(head_dim), 64), max(next_power_of_2(value_dim), 64)
@@ -47,27 +53,33 @@ def choose_widths(head_dim: int, value_dim: int, *, latent: bool) -> Widths:
     return Widths(key // 2, rest, 0 if latent else value)
 
 
-# By (bytes per element of q, BLOCK_D): one for decode, one for prefill.
+# By (bytes per element of q, head size): one for decode, one for prefill.
 LARGE_TILES = {
     (2, 64): (Config(16, 64, 4, 3), Config(128, 64, 4, 3)),
     (2, 128): (Config(16, 64, 4, 3), Config(128, 64, 8, 3)),
+    (2, 192): (Config(16, 64, 4, 3), Config(128, 64, 8, 3)),
     (2, 256): (Config(16, 32, 4, 3), Config(64, 32, 4, 2)),
-    (2, 512): (Config(16, 32, 4, 2), Config(32, 32, 8, 2)),
+    (2, 576): (Config(16, 32, 4, 2), Config(32, 32, 8, 2)),
     (4, 64): (Config(16, 32, 4, 2), Config(32, 32, 4, 2)),
     (4, 128): (Config(16, 32, 4, 2), Config(32, 32, 4, 2)),
+    (4, 192): (Config(16, 16, 4, 2), Config(16, 16, 4, 2)),
     (4, 256): (Config(16, 16, 4, 2), Config(16, 16, 4, 2)),
-    (4, 512): (Config(16, 16, 8, 1), Config(16, 16, 8, 1)),
+    (4, 576): (Config(16, 16, 8, 1), Config(16, 16, 8, 1)),
 }
 SMALL_TILES = LARGE_TILES | {
     (2, 128): (Config(16, 64, 4, 2), Config(64, 32, 4, 3)),
+    (2, 192): (Config(16, 32, 4, 3), Config(64, 32, 4, 2)),
     (2, 256): (Config(16, 32, 4, 2), Config(32, 32, 4, 2)),
-    (2, 512): (Config(16, 32, 4, 2), Config(32, 16, 8, 2)),
+    (2, 576): (Config(16, 32, 4, 2), Config(32, 16, 8, 2)),
     (4, 256): (Config(16, 16, 4, 1), Config(16, 16, 4, 1)),
 }
+# Where there is room for large tiles. A latent cache's stages hold no values, so more of them fit.
+LATENT_TILES = {(2, 576): (Config(16, 32, 4, 3), Config(64, 64, 8, 2))}
 # Decoding from fp8 is bound by instructions. Programs of one warp have no barriers to wait at.
 FP8_DECODE_TILES = {
     (2, 64): Config(16, 32, 1, 3),
     (2, 128): Config(16, 32, 1, 3),
+    (2, 192): Config(16, 16, 1, 3),
     (2, 256): Config(16, 16, 1, 3),
 }
 # On Hopper, for a 16-bit prefill that fills the GPU: one with pointers, and one with TMA.
@@ -95,10 +107,12 @@ class Workload(NamedTuple):
 def choose_attention(gpu: Hardware, work: Workload) -> Config:
     size = (
         work.element_size,
-        min(next_power_of_2(max(sum(work.widths[:2]), work.widths.value)), 512),
+        work.widths.head_size,
     )
     is_full = work.all_rows >= FULL_GPU_ROWS * gpu.multiprocessors
     decode, prefill = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[size]
+    if gpu.fits_large_tiles and not work.widths.value and not work.fp8:
+        decode, prefill = LATENT_TILES.get(size, (decode, prefill))
     if work.fp8:
         decode = FP8_DECODE_TILES.get(size, decode)
     elif gpu.uses_tma and is_full and size in FULL_GPU_TILES:

@@ -1,13 +1,14 @@
 """Launches that reach every kernel and tile of the caches."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 
+from safeops_kernels import limits
 from safeops_kernels.args import Index, KVBuffers, NewKV, Pool, Progress, Query, StateStep
 from safeops_kernels.cache import configs, launch
 from safeops_kernels.cache.formats import FP8, STAMPS
-from safeops_kernels.limits import MAX_TOKENS
 
 KERNELS = {
     "cache_plan",
@@ -21,6 +22,7 @@ KERNELS = {
     "causal_conv_update",
 }
 DTYPES = {2: torch.bfloat16, 4: torch.float32}
+VALUE_DIMS = {192: 128, 576: 512}  # of the keys that are taken in two parts
 integers = partial(torch.empty, dtype=torch.int64)
 flags = partial(torch.empty, dtype=torch.bool)
 
@@ -78,7 +80,7 @@ def launch_state(length, *, stamps=True, packed=False, size=128):
         cu_seqlens=integers(2) if packed else None,
         stamps=integers(1, 2) if stamps else None,
     )
-    pool, progress = Pool(2, MAX_TOKENS, integers(1)), Progress(integers(2), integers(2))
+    pool, progress = Pool(2, limits.MAX_TOKENS, integers(1)), Progress(integers(2), integers(2))
     launch.screen_states(pool, index, (progress,) * 3, flags(1, 3))
     launch.convolve(StateStep(pool, index, progress), history, x, torch.empty(8 * size, 4), x)
 
@@ -89,16 +91,22 @@ def launch_all(capability):
     launch_state(1, stamps=False)
     launch_state(80, packed=True, size=64)
     launch_state(80, stamps=False, size=64)
-    for size, block_d in configs.LARGE_TILES:
+    tiles = [(*size, False) for size in configs.LARGE_TILES]
+    for itemsize, size, latent in tiles + [(*size, True) for size in configs.LATENT_TILES]:
+        value_dim, dtype = VALUE_DIMS.get(size, size), DTYPES[itemsize]
+        with mock.patch.object(limits, "device_obstacle", return_value=None):
+            if limits.kv_obstacle(torch.empty(1, 1, 1, size), value_dim, dtype, 1):
+                continue
+        run = partial(launch_kv, size, dtype, value_dim=value_dim, latent=latent)
         # Pages and fp8 change a tile's shared memory. The other options don't.
         for length in (1, 20):
-            launch_kv(block_d, DTYPES[size], length)
-            launch_kv(block_d, DTYPES[size], length, paged=True)
+            run(length)
+            run(length, paged=True)
             if fp8:
-                launch_kv(block_d, DTYPES[size], length, paged=True, fp8=True)
-    for _, block_d in configs.FULL_GPU_TILES if capability == 90 else ():
-        for paged in False, True:
-            launch_kv(block_d, torch.bfloat16, configs.TMA_KEYS, paged=paged)
+                run(length, paged=True, fp8=True)
+        for paged in (False, True) if capability == 90 else ():
+            if (itemsize, size) in configs.FULL_GPU_TILES:
+                run(configs.TMA_KEYS, paged=paged)
     for length in (1, 80):
         launch_kv(128, torch.float16, length, ring=True, options=True, fp8=fp8)
     launch_kv(64, torch.bfloat16, 1, paged=True, options=True)
