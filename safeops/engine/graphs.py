@@ -2,8 +2,10 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import UserDict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import is_dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -49,9 +51,8 @@ def _compile(function: Any, on_kernels: bool) -> Callable[..., Any]:
 
     def call(shape: torch.Size, *arguments: Any) -> Any:
         nonlocal compiled
-        for x in _tensors(arguments) if shape.numel() > 1 else ():
-            if (axis := _varying_axis(x, *shape)) is not None:
-                mark_dynamic(x, axis)
+        if shape.numel() > 1:
+            _mark_varying(arguments, *shape)
         try:
             with sharing_graphs():
                 return compiled(*arguments)
@@ -66,24 +67,23 @@ def _compile(function: Any, on_kernels: bool) -> Callable[..., Any]:
     return call
 
 
-def _varying_axis(x: Tensor, batch: int, length: int) -> int | None:
-    """A step varies in its batch, or if it is packed, in its length."""
-    for first in range(x.ndim - 1):  # Gemma 3n stacks several streams before the batch.
-        if x.shape[first : first + 2] == (batch, length):
-            return first + (batch == 1)
-    if batch > 1:
-        return 0 if x.shape[:1] == (batch,) else None
-    return None
-
-
-def _tensors(x: Any) -> Iterator[Tensor]:
+def _mark_varying(x: Any, batch: int, length: int) -> None:
+    """Mark the axis that counts a step's tokens: its batch, or if it is packed, its length."""
     if isinstance(x, Tensor):
-        yield x
+        # Gemma 3n stacks several streams before the batch.
+        first = next((n for n in range(x.ndim) if x.shape[n : n + 2] == (batch, length)), None)
+        if first is not None:
+            mark_dynamic(x, first + (batch == 1))
+        elif batch > 1 and x.shape[:1] == (batch,):
+            mark_dynamic(x, 0)
+    elif isinstance(x, UserDict):  # Layers share keys and values, `[batch, heads, time, dim]`.
+        for shared in chain(*x.values()):
+            mark_dynamic(shared, 0 if batch > 1 else 2)
     elif isinstance(x, (list, tuple)):
         for part in x:
-            yield from _tensors(part)
+            _mark_varying(part, batch, length)
     elif isinstance(x, dict) or is_dataclass(x):
-        yield from _tensors(list((x if isinstance(x, dict) else vars(x)).values()))
+        _mark_varying(list((x if isinstance(x, dict) else vars(x)).values()), batch, length)
 
 
 class Graphs:

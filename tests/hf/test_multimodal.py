@@ -39,13 +39,15 @@ def wrapper(model_type):
     config = tiny_config(model_type, **text)
     if model_type == "gemma4":
         sizes = {"hidden_size": HIDDEN, "num_hidden_layers": 1, "position_embedding_size": 8}
+        config.video_token_id = config.audio_token_id = IMAGE - 1
         config.vision_config = transformers.Gemma4VisionConfig(**sizes, pooling_kernel_size=2)
     if model_type in WITH_IMAGES:
         config.image_token_id, config.mm_tokens_per_image = IMAGE, 4
     for name, value in VISION.items() if model_type != "internvl" else ():
         if hasattr(getattr(config, "vision_config", None), name):
             setattr(config.vision_config, name, value)
-    model = transformers.AutoModelForImageTextToText.from_config(
+    auto = "CausalLM" if hasattr(config, "audio_config") else "ImageTextToText"
+    model = getattr(transformers, f"AutoModelFor{auto}").from_config(
         config, attn_implementation="eager"
     )
     _randomize(model)
