@@ -81,8 +81,13 @@ def _trace_in_one_graph(context: Any) -> None:
         shapes.settings, allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True
     )
     closures = _adapted_closures(frame.fake_mode)
+    side_effects = frame.output.side_effects
     with torch._dynamo.config.patch(capture_scalar_outputs=True), closures:
         result = frame.symbolic_locals["function"].call_function(frame, [], {})
+    # A loop operator swaps this table for a copy. From torch 2.13, objects that were set before
+    # still read their attributes from the old one, and would miss whatever is set after the loop.
+    vars(side_effects).update(vars(frame.output.side_effects))
+    frame.output.side_effects = side_effects
     frame.symbolic_locals["results"].call_method(frame, "append", [result], {})
 
 

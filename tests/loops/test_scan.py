@@ -218,3 +218,20 @@ def test_graph_size_doesnt_depend_on_the_length():
         compiled = torch.compile(total, backend=count_nodes, dynamic=False, fullgraph=True)
         assert compiled(torch.ones(length, device=DEVICE)) == length
     assert len(sizes) == 1
+
+
+class Counter:
+    count = 0
+
+
+def test_an_attribute_that_is_set_after_a_loop_is_read_back():
+    counter = Counter()
+
+    def program(loop, xs):
+        counter.count = 1
+        counter.count += 1
+        total, _ = loop(lambda c, x: (c + x, c), xs.new_zeros(()), xs)
+        counter.count += 1
+        return total * counter.count
+
+    check(program, doubles(3), backend="eager")
