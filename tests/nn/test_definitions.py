@@ -153,6 +153,27 @@ def test_gated_delta_net_is_olmo_hybrids(without_fla):
 
 
 @torch.no_grad()
+def test_mamba2_is_bambas():
+    """With the weights as the manual maps them."""
+    pytest.importorskip("transformers")
+    sizes = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 6, "mamba_n_groups": 1}
+    stock = tiny_model("bamba", **sizes, mamba_chunk_size=16).model.layers[0].mamba
+    theirs = with_random_weights(stock).float().state_dict()
+    renamed = {"decay.log_rate": "A_log", "decay.bias": "dt_bias", "skip.weight": "D"}
+    renamed |= {"norm.weight": "norm.weight", "o_proj.weight": "out_proj.weight"}
+    weights = {name: theirs[source] for name, source in renamed.items()}
+    names = "gate_proj", "v_proj", "k_proj", "q_proj", "decay.proj"
+    parts = theirs["in_proj.weight"].split([128, 128, 6, 6, 8])
+    weights |= {f"{name}.weight": part for name, part in zip(names, parts, strict=True)}
+    for kind in "weight", "bias":
+        parts = theirs[f"conv1d.{kind}"].squeeze().split([128, 6, 6])
+        weights |= {f"{name}_conv.{kind}": part for name, part in zip("vkq", parts, strict=True)}
+    layer, x = Mamba2(64, 8, state_dim=6, device=DEVICE), randn(2, 40, 64)
+    layer.load_state_dict(weights)
+    assert_near(layer(x), stock(x))
+
+
+@torch.no_grad()
 def test_linear_attention_is_a_weighted_mean():
     layer, x = LinearAttention(8, 2, decay="fixed", norm_eps=0, device=DEVICE), randn(1, 40, 8)
     q, k, v = (

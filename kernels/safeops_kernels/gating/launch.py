@@ -21,6 +21,8 @@ _GATE_ROWS = 64
 _HEAD_TILE, _CHANNEL_TILE = {"COLUMNS": 16, "num_warps": 4}, {"COLUMNS": 64, "num_warps": 8}
 _NORM_TILE = 4096  # elements, unless one row has more
 _NORM_ROWS = 16  # at least, in a backward program: each leaves a row of the weight's gradient
+_NORM_COLUMNS = 512  # of a wide row, for each warp
+_NORM_BUFFER = 2**16  # bytes of shared memory, for x, the gate and dy of the turns ahead
 
 
 def _contiguous(x: Tensor | None) -> Tensor | None:
@@ -73,6 +75,8 @@ def _norm_launch(x: Tensor, norm: GatedNorm, least_rows: int) -> tuple[int, dict
     block_d = max(tile_io.ALIGNMENT, next_power_of_2(size))
     rows, weight_stride = cdiv(_NORM_TILE, block_d), size * (weight.ndim - 1)
     turns = cdiv(least_rows, rows)
+    stages = min(turns, 1 + _NORM_BUFFER // (3 * rows * block_d * x.element_size()))
+    tiles = Tiles(size, weight_stride, norm.sigmoid, norm.gate_first, block_d, rows, turns, stages)
     return batch * cdiv(length, rows * turns) * heads, {
         "T": length,
         "H": heads,
@@ -80,8 +84,8 @@ def _norm_launch(x: Tensor, norm: GatedNorm, least_rows: int) -> tuple[int, dict
         "gates": None if norm.gate is None else as_input(norm.gate),
         "weight": weight.contiguous(),
         "eps": norm.eps,
-        "TILES": Tiles(size, weight_stride, norm.sigmoid, norm.gate_first, block_d, rows, turns),
-        "num_warps": max(4, block_d // 512),
+        "TILES": tiles,
+        "num_warps": min(32, max(4, block_d // _NORM_COLUMNS)),
     }
 
 

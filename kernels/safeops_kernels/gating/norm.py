@@ -27,6 +27,7 @@ class Tiles(NamedTuple):
     BLOCK_D: int
     rows: int
     turns: int
+    stages: int  # tiles that are being loaded at once
 
 
 @triton.jit
@@ -87,8 +88,8 @@ def gated_rms_norm_bwd(
     GATE_LAST: tl.constexpr = gates is not None and not TILES.gate_first
     GATE_FIRST: tl.constexpr = gates is not None and TILES.gate_first
     w, d = _load_weight(weight, H, TILES), tl.arange(0, TILES.BLOCK_D)
-    d_weight = tl.zeros([TILES.BLOCK_D], tl.float32)
-    for turn in range(TILES.turns):
+    d_weight = tl.zeros(d.shape, tl.float32)
+    for turn in tl.range(TILES.turns, num_stages=TILES.stages):
         block = _find_block(T, H, turn, TILES)
         x = tile_io.load_block(xs, block, block.h, D)
         dy = tile_io.load_block(dys, block, block.h, D)
