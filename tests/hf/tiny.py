@@ -23,7 +23,7 @@ RULES = {
     # Sizes
     r"vocab_size(_per_layer_input)?|\w+_(group_vocab|vocab_size)": VOCAB,
     r"hidden_size|d_model|n_embd|emb(edding)?_dim|(\w+_)?embedding_size": HIDDEN,
-    r"lru_width|adapter_(in|out)_dim": HIDDEN,
+    r"lru_width|embed_dim|out_hidden_size|(adapter|projector|vision)_(in|out)(put)?_dim": HIDDEN,
     r"(num_hidden|num|n|(num_)?(en|de)coder)_layers|n_layer|num_blocks|depth": LAYERS,
     r"(swa_)?num_key_value_heads|num_kv_heads|kv_n_heads|linear_num_key_heads": KV_HEADS,
     r"(\w+_)?attention_heads|n_heads?|num_heads|linear_num_(value_)?heads": HEADS,
@@ -100,7 +100,7 @@ EXCEPTIONS = {
     "cohere_compass_text": {"rope_parameters": {SLIDING: _MROPE, FULL: None}},
     "dbrx": {"attn_config": {"kv_n_heads": KV_HEADS, "clip_qkv": 1.5, "rope_theta": 1e4}},
     "dots3_note_text": {"head_dim": 24, "per_layer_config": {}},
-    "dots3_note_vision_encoder": {"per_layer_config": {}},
+    "dots3_note_vision_encoder": {"per_layer_config": {}, "mlp_bias": False},
     "falcon_h1": {
         "mlp_multipliers": [0.8, 1.3],
         "ssm_multipliers": [0.6, 0.8, 1.2, 1.4, 0.9],
@@ -109,6 +109,7 @@ EXCEPTIONS = {
     "gemma3n_text": _SHARED_KV | {"activation_sparsity_pattern": [0.5] * 2 + [0.0] * 4},
     "gemma4_text": _GEMMA4 | {"enable_moe_block": True},
     "gemma4_unified_text": _GEMMA4,
+    "glm5_next_text": {"qk_rope_head_dim": 0},
     "gpt2": {"reorder_and_upcast_attn": True},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": [LINEAR, FULL] * 2, "position_embedding_type": "rope"},
@@ -124,6 +125,8 @@ EXCEPTIONS = {
     "moshi": {"sliding_window": MAX_POSITIONS},  # Only its own cache follows it.
     "opt": {"word_embed_proj_dim": HIDDEN // 2},
     "phi3": {"partial_rotary_factor": 0.5},
+    "qwen2_5_vl_text": {"rope_parameters": _MROPE},
+    "qwen2_vl_text": {"rope_parameters": _MROPE},
     "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_compress_ratio": 4},
     "reformer": {"axial_pos_embds_dim": [HIDDEN // 2] * 2, "attn_layers": ["local"] * 2},
     "xmod": {"default_language": "en_XX"},

@@ -8,7 +8,7 @@ from safeops.hf.models.spec import ModelSpec
 
 # These need nothing that running them doesn't show.
 _LIKE_LLAMA = """
-    afmoe apertus apertus1p5_text arcee aria_text beam bitnet cohere cohere2 cohere2_moe
+    afmoe apertus apertus1p5_text arcee beam bitnet cohere cohere2 cohere2_moe
     cohere_compass_text cwm diffllama dots1 emu3_text_model ergo ernie4_5 ernie4_5_moe exaone
     exaone4 exaone_moe falcon flex_olmo flint gemma gemma2 glm glm4 glm4_moe gpt_neox gpt_oss
     granite granite_swa granitemoe granitemoe_swa granitemoeshared helium hunyuan_v1_dense
@@ -42,6 +42,7 @@ def _phimoe_limit(config: Any) -> tuple[int, str]:
 MODELS = {
     **dict.fromkeys(_LIKE_LLAMA.split(), ModelSpec()),
     **dict.fromkeys(_LIKE_GPT2.split(), ModelSpec(learned_positions=True)),
+    "aria_text": ModelSpec(needs_host=True),  # In transformers 5.17, it counts experts' tokens.
     "ctrl": ModelSpec(learned_positions=True, adapt=_adapt_ctrl),
     "dbrx": ModelSpec(needs_host=True),  # It loops over the experts that were chosen.
     "dory": ModelSpec(refusal=_dory_refusal),
