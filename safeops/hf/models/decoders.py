@@ -25,7 +25,7 @@ _LIKE_GPT2 = """
 
 def _adapt_ctrl(view: Any) -> None:
     """Its forward assigns to this buffer, which torch.compile can't trace."""
-    vars(view)["pos_encoding"] = detach_buffers(view)._buffers.pop("pos_encoding")
+    vars(view)["pos_encoding"] = detach_buffers(view)._buffers.pop("pos_encoding").detach()
 
 
 def _dory_refusal(config: Any) -> str:
