@@ -156,6 +156,12 @@ def test_each_causal_type_is_served_rightly_or_refused(model_type):
     assert_served_or_refused(tiny(model_type))
 
 
+@pytest.mark.parametrize("model_type", slow_but(["qwen2_moe"], causal_types()))
+def test_each_causal_type_with_its_default_features(model_type):
+    """As in most checkpoints, some windows are off, and some kinds of layer are missing."""
+    assert_served_or_refused(tiny(model_type, features=False))
+
+
 @pytest.mark.parametrize("model_type", slow_but(["llava"], image_text_types()))
 def test_each_wrapper_is_served_rightly_for_text(model_type):
     assert_served_or_refused(tiny(model_type, auto_class=IMAGE_TEXT))
@@ -188,7 +194,6 @@ def long_rope(length):
 
 SERVED_OPTIONS = [
     ("cohere2_moe", {"mlp_layer_types": ["dense", "sparse"] * 2, "expert_selection_fn": "sigmoid"}),
-    ("dory", {"n_input_layers": 1, "n_output_layers": 1, "n_recurrent_loops": 3}),
     ("ergo", {"global_attention_scale": 1.7}),
     ("exaone4", {"sliding_window": None, "layer_types": ["full_attention"] * 4}),
     ("falcon", {"new_decoder_architecture": True}),
@@ -204,7 +209,6 @@ SERVED_OPTIONS = [
     ("moshi", rope("dynamic", factor=2.0)),
     ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 64}),
     ("phimoe", long_rope(64)),
-    ("qwen2_moe", {"use_sliding_window": False, "layer_types": None, "mlp_only_layers": [1]}),
     ("stablelm", {"use_parallel_residual": True}),
 ]
 REFUSED_OPTIONS = [

@@ -19,11 +19,11 @@ MAX_PARAMETERS = 5_000_000
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 # A field takes the value of the first pattern that matches its whole name.
-RULES = {
-    # Sizes
+SIZES = {
     r"vocab_size(_per_layer_input)?|\w+_(group_vocab|vocab_size)": VOCAB,
     r"hidden_size|d_model|n_embd|emb(edding)?_dim|(\w+_)?embedding_size": HIDDEN,
-    r"lru_width|embed_dim|out_hidden_size|(adapter|projector|vision)_(in|out)(put)?_dim": HIDDEN,
+    r"lru_width|embed_dim|out_hidden_size": HIDDEN,
+    r"(adapter|projector|vision)_(in|out)(put)?_(dim|size)": HIDDEN,
     r"(num_hidden|num|n|(num_)?(en|de)coder)_layers|n_layer|num_blocks|depth": LAYERS,
     r"(swa_)?num_key_value_heads|num_kv_heads|kv_n_heads|linear_num_key_heads": KV_HEADS,
     r"(\w+_)?attention_heads|n_heads?|num_heads|linear_num_(value_)?heads": HEADS,
@@ -38,14 +38,8 @@ RULES = {
     r"pad_token_id": 0,
     r"(bos|decoder_start)_token_id": 1,
     r"eos_token_id": 2,
-    # Attention
-    r"(sliding|attention)_window(_size)?|window_size|attention_chunk_size": WINDOW,
-    r"use_sliding_window|use_qk_norm|qk_layernorm|is_decoder": True,
-    r"local_attention": 2 * WINDOW,
-    r"max_window_layers|no_rope_layer_interval": 2,
-    r"attn_logit_softcapping|clip_qkv": 1.5,
-    r"final_logit_softcapping|logits_soft_cap": 2.0,
-    r"query_pre_attn_scalar": 9,
+    r"is_decoder": True,
+    # Sparse attention
     r"index(er)?_(n|num)_heads": 2,
     r"index_topk": MAX_POSITIONS,  # Up to this length, an indexer chooses every key.
     r"indexer_budget": 8,
@@ -63,7 +57,15 @@ RULES = {
     r"(mamba_)?n_?groups": 2,
     r"(mamba_)?chunk_size": 8,
     r"use_mamba_kernels": False,
-    # Multipliers and biases
+}
+FEATURES = {
+    r"(sliding|attention)_window(_size)?|window_size|attention_chunk_size": WINDOW,
+    r"use_sliding_window|use_qk_norm|qk_layernorm": True,
+    r"local_attention": 2 * WINDOW,
+    r"max_window_layers|no_rope_layer_interval": 2,
+    r"attn_logit_softcapping|clip_qkv": 1.5,
+    r"final_logit_softcapping|logits_soft_cap": 2.0,
+    r"query_pre_attn_scalar": 9,
     r"(?!channel|depthwise)\w+_multiplier|logit_scale|\w+_(alpha|beta)_factor": 0.7,
     r"logits_scaling|route_scale|\w*routed_scaling_factor": 1.5,
     r"(attention|attention_out|mlp|qkv|use_qkv|use|conv|mamba_proj|lm_head|projectors)_bias": True,
@@ -99,6 +101,7 @@ EXCEPTIONS = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {"rope_parameters": {SLIDING: _MROPE, FULL: None}},
     "dbrx": {"attn_config": {"kv_n_heads": KV_HEADS, "clip_qkv": 1.5, "rope_theta": 1e4}},
+    "dory": {"n_input_layers": 1, "n_output_layers": 1, "initializer_range": 1.0},
     "dots3_note_text": {"head_dim": 24, "per_layer_config": {}},
     "dots3_note_vision_encoder": {"per_layer_config": {}, "mlp_bias": False},
     "falcon_h1": {
@@ -133,7 +136,7 @@ EXCEPTIONS = {
     "zamba": _MAMBA_AND_ATTENTION | {"n_mamba_heads": 2, "attention_head_dim": None},
     "zamba2": _MAMBA_AND_ATTENTION
     | {"use_mem_rope": True, "use_shared_attention_adapter": True, "num_key_value_heads": HEADS},
-    "zaya": {"num_experts_per_tok": 1, "layer_types": ["hybrid_sliding", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -144,14 +147,17 @@ def causal_types():
     return dict(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
-def tiny_config(model_type, **overrides):
-    """For a multimodal wrapper, `overrides` are for its text model."""
+def tiny_config(model_type, *, features=True, **overrides):
+    """Without `features`, it keeps its default windows, multipliers and pattern of layers.
+
+    For a multimodal wrapper, `overrides` are for its text model.
+    """
     import transformers
 
     if model_type.endswith("_assistant"):  # Its default text config fails its own checks.
         text = tiny_config(model_type.replace("_assistant", "_text"), **_ASSISTANT)
         return transformers.AutoConfig.for_model(model_type, text_config=text)
-    config = _shrink(transformers.AutoConfig.for_model(model_type), overrides)
+    config = _shrink(transformers.AutoConfig.for_model(model_type), overrides, features)
     if model_type == "gemma3n":  # Its own vision tower needs timm.
         ids = {name: getattr(config.vision_config, name) for name in ("vocab_size", "vocab_offset")}
         tower = _shrink(transformers.SiglipVisionConfig(), ids | {"rms_norm_eps": 1e-6})
@@ -166,7 +172,7 @@ def tiny(model_type, *, device=DEVICE, auto_class="AutoModelForCausalLM", **over
     if model_type.startswith("musicgen"):  # The auto class hands its decoder the wrong config.
         name = causal_types()[model_type]
         default = getattr(transformers, name.replace("ForCausalLM", "DecoderConfig"))()
-        config, build = _shrink(default, overrides), getattr(transformers, name)._from_config
+        config, build = _shrink(default, {}), getattr(transformers, name)._from_config
     else:
         config = tiny_config(model_type, **overrides)
         build = getattr(transformers, auto_class).from_config
@@ -180,21 +186,21 @@ def tiny(model_type, *, device=DEVICE, auto_class="AutoModelForCausalLM", **over
     return model.to(device).eval()
 
 
-def _shrink(default, overrides):
+def _shrink(default, overrides, features=True):
     """A tiny config of the same class as this default one."""
-    settings = {}
+    settings, rules = {}, SIZES | FEATURES if features else SIZES
     for field in dataclasses.fields(default):
         if field.name in default.sub_configs:
             if (part := getattr(default, field.name)) is not None:
                 is_text = field.name == "text_config"
-                settings[field.name] = _shrink(part, overrides if is_text else {})
-        elif rule := next((x for x in RULES if re.fullmatch(x, field.name)), None):
-            settings[field.name] = RULES[rule]
+                settings[field.name] = _shrink(part, overrides if is_text else {}, features)
+        elif rule := next((x for x in rules if re.fullmatch(x, field.name)), None):
+            settings[field.name] = rules[rule]
     if "kv_lora_rank" in settings:  # Latent attention has no grouped heads.
         settings["num_key_value_heads"] = HEADS
     exceptions = EXCEPTIONS.get(default.model_type, {})
     changes = exceptions | ({} if "text_config" in settings else overrides)
-    if kinds := _layer_kinds(default):
+    if features and (kinds := _layer_kinds(default)):
         count = changes.get("num_hidden_layers", LAYERS)
         settings["layer_types"] = [kinds[i % len(kinds)] for i in range(count)]
     return type(default)(**copy.deepcopy(settings | changes))
