@@ -15,7 +15,7 @@ from safeops.hf import support
 from safeops.hf.head import body_of
 from safeops.hf.inputs import marks_argument
 from safeops.hf.models import spec_of
-from safeops.hf.packing import first_given
+from safeops.hf.packing import first_given, with_marks
 from safeops.hf.subclass import CACHE_ARGUMENTS, Mixin, adapt, by_name
 from safeops.hf.unwrap import unwrap
 
@@ -77,7 +77,7 @@ class BaseModelMixin(Mixin):
     """Hands a base model's call over to our cache, if it was given one."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = by_name(self, args, kwargs)
+        inputs = with_marks(by_name(self, args, kwargs))
         if (cache := _our_cache(inputs)) is None:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         return cache.forward(self, {n: x for n, x in inputs.items() if n not in CACHE_ARGUMENTS})

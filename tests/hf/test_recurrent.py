@@ -13,19 +13,23 @@ from safeops.hf.models import hybrids
 from tests.helpers import DEVICE, assert_near, needs_triton, short_id
 from tests.hf.test_hybrids import InFloat64, tokens
 from tests.hf.test_packing import MARKS, ROWS, assert_apart, pack
-from tests.hf.tiny import tiny
+from tests.hf.tiny import MAX_POSITIONS, tiny
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("without_fla")
 
 TYPES = [
-    x for x, spec in hybrids.MODELS.items() if spec.mixers and x in transformers.CONFIG_MAPPING
+    x
+    for x, spec in hybrids.MODELS.items()
+    if x != "recurrent_gemma" and x in transformers.CONFIG_MAPPING
 ]
-INDEXED = [x for x in TYPES if hybrids.MODELS[x].refusal]
-SERVED = [x for x in TYPES if x not in INDEXED]
+INDEXED = [x for x in TYPES if hybrids.MODELS[x].limit]
+PACKED = [x for x in TYPES if x not in INDEXED]
 CACHE = "past_key_values" if transformers.__version__.startswith("5.17") else "cache"
 ONE_OF_EACH = ["kimi_linear", "bamba", "mamba", "lfm2", "minimax"]
 QUICK = pytest.mark.quick_cases(*ONE_OF_EACH)
+NGRAMS = {"ple_layer_ids": [1, 3], "ngram_vocab_size_base": 50, "heads_per_ngram": 2}
+SETTINGS = {"qwen4_moe_text": NGRAMS, "qwen4_exp_text": NGRAMS | {"eos_token_id": 5}}
 VARIANTS = [
     ("falcon_h1", {"mamba_rms_norm": False}),
     ("falcon_h1", {"mamba_norm_before_gate": False, "mamba_conv_bias": False}),
@@ -41,7 +45,7 @@ def with_stock(model_type, dtype=torch.float32, backend="auto", **overrides):
     if model_type == "glm5_next_text":  # It comes only inside its multimodal wrapper.
         stock = tiny("glm5_next", auto_class="AutoModelForImageTextToText", qk_rope_head_dim=0)
     else:
-        stock = tiny(model_type, **overrides)
+        stock = tiny(model_type, **SETTINGS.get(model_type, {}) | overrides)
     stock.to(dtype).set_experts_implementation("eager")
     for x in stock.modules():
         if hasattr(x, "decay_factors"):  # MiniMax's were rounded to float32.
@@ -125,7 +129,7 @@ def test_guessed_tokens_are_rolled_back(model_type):
     assert torch.equal(guessing, stock.generate(ids, **options))
 
 
-@pytest.mark.parametrize("model_type", SERVED)
+@pytest.mark.parametrize("model_type", PACKED)
 @QUICK
 @torch.no_grad()
 def test_packed_samples_stay_apart(model_type):
@@ -153,16 +157,16 @@ def test_one_graph_trains_on_every_packed_layout(model_type):
 @pytest.mark.parametrize("model_type", INDEXED)
 @pytest.mark.quick_cases("qwen4_exp_text")
 @torch.no_grad()
-def test_a_family_with_an_indexer_refuses_packing_and_our_caches(model_type):
+def test_a_family_with_an_indexer_refuses_packing_and_long_caches(model_type):
     ours, stock = with_stock(model_type)
     for mark in MARKS:
         with pytest.raises(NotImplementedError, match=r"can't keep packed samples apart.*indexer"):
             ours(**pack(ROWS[:1], [mark]))
     with pytest.raises(NotImplementedError, match="indexer"):
-        Decoder(stock, 1, 8)
+        Decoder(stock, 1, MAX_POSITIONS + 1)
 
 
-@pytest.mark.parametrize("model_type", SERVED)
+@pytest.mark.parametrize("model_type", TYPES)
 @QUICK
 @torch.no_grad()
 def test_a_decoder_goes_on_from_padded_and_packed_tokens(model_type):
@@ -178,7 +182,7 @@ def test_a_decoder_goes_on_from_padded_and_packed_tokens(model_type):
     assert_near(decoder(ids[:, 8:], torch.tensor([8], device=DEVICE)), expected[:, 8:], times=10)
 
 
-@pytest.mark.parametrize("model_type", SERVED)
+@pytest.mark.parametrize("model_type", TYPES)
 @QUICK
 @torch.no_grad()
 def test_an_engine_and_our_cache_in_generate_give_the_stock_tokens(model_type):
@@ -190,3 +194,45 @@ def test_an_engine_and_our_cache_in_generate_give_the_stock_tokens(model_type):
     completions = Engine(ours, max_length=32).generate(ids.tolist(), **options)
     for completion, row in zip(completions, expected[:, 7:].tolist(), strict=True):
         assert completion.tokens[:-1] == row[: len(completion.tokens) - 1]
+
+
+@torch.no_grad()
+def test_an_n_gram_reaches_back_to_the_end_token_and_no_further():
+    (_, stock), ids = with_stock("qwen4_exp_text"), tokens(1, 9)
+    ids[0, [0, 3, 4]] = stock.config.eos_token_id
+    decoder, positions = Decoder(stock, 1, 16), torch.arange(9, device=DEVICE)
+    logits = [decoder(ids[:, part], positions[part]) for part in positions.split([1, 4, 1, 3])]
+    assert_near(torch.cat(logits, 1), stock(ids).logits, times=10)
+
+
+@pytest.mark.parametrize("param", [-200.0, 0.0, 200.0])  # which give decays of 1, between, and 0
+@torch.no_grad()
+def test_recurrent_gemma_decodes_at_any_decay(param):
+    model, ids = tiny("recurrent_gemma"), tokens(1, 8)
+    model.model.layers[0].temporal_block.rg_lru.recurrent_param.fill_(param)
+    decoder, positions = Decoder(model, 1, 8), torch.arange(8, device=DEVICE)
+    logits = [decoder(ids[:, part], positions[part]) for part in positions.split([7, 1])]
+    assert_near(torch.cat(logits, 1), model(ids, use_cache=False).logits, times=10)
+
+
+@torch.no_grad()
+def test_marks_reach_our_cache_through_a_head_that_drops_them():
+    (ours, stock), ids = with_stock("mamba"), tokens(1, 4)
+    cache, positions = make_cache(ours, 1, 8), torch.arange(4, device=DEVICE)[None]
+    cache = {"cache" if CACHE == "cache" else "cache_params": cache}
+    with pytest.raises(ValueError, match="packed sequences"):
+        ours(ids, seq_idx=positions // 2, **cache)
+    assert_near(ours(ids, position_ids=positions, **cache).logits, stock(ids).logits)
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "lfm2", "minimax", "qwen4_text"])
+@pytest.mark.thorough
+@torch.no_grad()
+def test_a_compiled_call_that_cant_refuse_leaves_nan_in_packed_rows(model_type):
+    (ours, _), batch = with_stock(model_type), pack([[4], [2, 2]], ["position_ids"])
+    ours.set_experts_implementation("batched_mm")
+    outputs = torch.compile(ours, fullgraph=True, backend="eager")(**batch)
+    logits = ours(tokens(2, 1), **cache_of(outputs)).logits
+    assert logits[0].isfinite().all()
+    assert logits[1].isnan().all()
+    assert outputs.logits[1].isnan().all() == (model_type in INDEXED)

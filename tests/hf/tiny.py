@@ -41,8 +41,7 @@ SIZES = {
     r"is_decoder": True,
     # Sparse attention
     r"index(er)?_(n|num)_heads": 2,
-    r"index_topk": MAX_POSITIONS,  # Up to this length, an indexer chooses every key.
-    r"indexer_budget": 8,
+    r"index_topk|indexer_budget": MAX_POSITIONS,  # Up to here, an indexer chooses every key.
     r"index_kpool": 4,
     # Experts
     r"(moe_)?num_experts|num_local_experts|n_routed_experts": 4,

@@ -77,7 +77,10 @@ def test_a_cache_goes_on_through_padded_packed_and_single_tokens(backend, on_dev
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_sequence_that_is_out_of_step_is_dropped_alone(backend, like_cuda):
-    cache, inputs = StateCache(2, CHANNELS, SIZE, 1, device=DEVICE, backend=backend), make_inputs(2, 2)
+    cache, inputs = (
+        StateCache(2, CHANNELS, SIZE, 1, device=DEVICE, backend=backend),
+        make_inputs(2, 2),
+    )
     result = selective_scan_on_cache(cache, tensor([[0, 1], [3, 4]]), inputs)
     assert_near(result[0], definition(inputs)[0])
     assert result[1].isnan().all()

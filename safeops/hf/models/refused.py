@@ -23,7 +23,7 @@ _BY_REASON = {
     "it attends to keys that are compressed from several tokens": "deepseek_v4",
     "its attention mixes each token with earlier ones by a convolution of its own": "zaya",
     "it cycles through two stacks of layers": "hrm_text",
-    "it has a recurrence of its own, which our kernels don't compute": "recurrent_gemma rwkv xlstm",
+    "it has a recurrence of its own, which our kernels don't compute": "rwkv xlstm",
     "it attends to patches of bytes, whose bounds depend on the text": "blt",
     "it predicts several audio codebooks at once": "musicgen_decoder musicgen_melody_decoder",
     "it drafts tokens from another model's keys and values": """

@@ -41,4 +41,5 @@ WRAPPERS = {
     *("gemma3", "gemma3n", "gemma4", "gemma4_unified", "llama4", "mistral3"),
     *("llava", "llava_next", "llava_onevision", "vipllava", "moss_transcribe_diarize"),
     *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+    *("qwen4", "qwen4_exp", "qwen4_moe", "glm5_next"),
 }

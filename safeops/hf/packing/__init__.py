@@ -11,6 +11,7 @@ from safeops.hf.packing.model import (
     PackingMixin,
     first_given,
     layer_samples,
+    with_marks,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "PackingMixin",
     "first_given",
     "layer_samples",
+    "with_marks",
 ]

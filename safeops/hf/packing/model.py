@@ -51,6 +51,12 @@ class _Marked(NamedTuple):
     arguments: dict[str, Any]
 
 
+def with_marks(inputs: dict[str, Any]) -> dict[str, Any]:
+    """A base model's arguments, and those that `MarksMixin` carried to it."""
+    marked = inputs.get("attention_mask")
+    return inputs | marked.arguments if isinstance(marked, _Marked) else inputs
+
+
 class MarksMixin(Mixin):
     """For a model with a head, if it drops the arguments that it doesn't know."""
 
@@ -71,9 +77,7 @@ class PackingMixin(Mixin):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if in_view(self):
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        inputs = by_name(self, args, kwargs)
-        if isinstance(marked := inputs.get("attention_mask"), _Marked):
-            inputs |= marked.arguments
+        inputs = with_marks(by_name(self, args, kwargs))
         changes, packed_rows = _separate(self, inputs)
         outputs = super().forward(**inputs | changes)  # type: ignore[misc]
         if packed_rows is not None:

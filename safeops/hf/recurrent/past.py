@@ -97,7 +97,7 @@ class StockCache:
         cache, number = self.cache, self.layer.layer_idx
         if self.continues and x.shape[1] == 1 and not cache.layers[number].record_past:
             return self._convolve_one_token(x, conv, "silu" if with_silu else None)
-        joined = cache.update_conv_state(x.mT, number, conv_kernel_size=conv.kernel_size[0]).mT
+        joined = cache.update_conv_state(x.mT, number, conv_kernel_size=conv.weight.shape[2]).mT
         if not self.continues:
             return self.fresh.convolve(x, conv, with_silu)
         return self.fresh.convolve(joined, conv, with_silu)[:, -x.shape[1] :]
