@@ -43,7 +43,7 @@ def with_stock(model_type, dtype=torch.float32, backend="auto", **overrides):
     if model_type not in TYPES:
         pytest.skip(f"this transformers has no {model_type}")
     if model_type == "glm5_next_text":  # It comes only inside its multimodal wrapper.
-        stock = tiny("glm5_next", auto_class="AutoModelForImageTextToText", qk_rope_head_dim=0)
+        stock = tiny("glm5_next", auto_class="AutoModelForImageTextToText")
     else:
         stock = tiny(model_type, **SETTINGS.get(model_type, {}) | overrides)
     stock.to(dtype).set_experts_implementation("eager")

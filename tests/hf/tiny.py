@@ -113,6 +113,7 @@ EXCEPTIONS = {
     "gemma4_unified_text": _GEMMA4,
     "glm5_next_text": {"qk_rope_head_dim": 0},
     "gpt2": {"reorder_and_upcast_attn": True},
+    "glm5_next_text": {"qk_rope_head_dim": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": [LINEAR, FULL] * 2, "position_embedding_type": "rope"},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
