@@ -64,6 +64,8 @@ def test_cache(play_gpu, size, dtype, splits, kind, monkeypatch):
     mirror.step([span(start, 9, left=1)], **scoring)
     mirror.step([[start + 9]], **scoring)
     assert merge.__getitem__.call_count == (0 if splits == 1 else 2)
+    if size == "latent":  # which has a third tile, between those for decode and prefill
+        mirror.step([span(start + 10, 7)], **scoring)
     if splits == 1 and dtype != torch.float32:  # A prefill that fills the GPU has its own tiles.
         play_gpu(1)
         monkeypatch.setattr(configs, "TMA_KEYS", 40)

@@ -68,7 +68,7 @@ def kv_attention(
     D: tl.constexpr, V: tl.constexpr,  # the sizes of a key and a value
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_REST: tl.constexpr, BLOCK_V: tl.constexpr,
-    TMA: tl.constexpr, SWAP: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> None:
     # fmt: on
     sizes = Sizes(sequence_stride, token_stride, row_stride, N, T, num_pages, capacity)
@@ -134,7 +134,7 @@ def kv_attention(
         k_view, rest_view, v_view,
     )  # fmt: skip
     if begin < end:  # or an empty split would still fill the loop's pipeline
-        softmax = accumulate(tile, index, softmax, begin, end, D, V, BLOCK_N, SWAP)
+        softmax = accumulate(tile, index, softmax, begin, end, D, V, BLOCK_N)
     if CHECKS_LATER:
         is_last = end == length
         lacks = lacks_positions(ledger, index, sizes, n, seq, check_from, check_to, is_last, 128)
@@ -240,7 +240,6 @@ def launch_attention(buffers: KVBuffers, index: KernelIndex, query: Query, out: 
         BLOCK_REST=widths.rest,
         BLOCK_V=widths.result,
         TMA=config.tma,
-        SWAP=config.swap,
         maxnreg=config.registers,
         num_warps=config.warps,
         num_stages=config.stages,

@@ -104,6 +104,19 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def widen_once(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """For a tile that two matrix products use.
+
+    Triton would convert it for each, reading it byte by byte, and not prefetch it. It moves
+    nothing across this impure copy, which ptxas then drops.
+    """
+    x = widen(x, dtype)
+    if not INTERPRETED and dtype == tl.float16:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, pack=2)
+    return x
+
+
+@triton.jit
 def unit_for(largest: tl.tensor) -> tl.tensor:
     """The power of two in which `largest` is from 2¹⁴ to 2¹⁵, near the top of float16's range."""
     exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 1)

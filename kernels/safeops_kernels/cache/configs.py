@@ -25,7 +25,6 @@ class Config(NamedTuple):
     stages: int
     registers: int | None = None  # With 128 a thread, two programs of 8 warps fit at once.
     tma: bool = False
-    swap: bool = False  # Keys take the rows of both matrix products, and queries the columns.
 
 
 class Widths(NamedTuple):
@@ -59,12 +58,12 @@ LARGE_TILES = {
     (2, 128): (Config(16, 64, 4, 3), Config(128, 64, 8, 3)),
     (2, 192): (Config(16, 64, 4, 3), Config(128, 64, 8, 3)),
     (2, 256): (Config(16, 32, 4, 3), Config(64, 32, 4, 2)),
-    (2, 576): (Config(16, 32, 4, 2), Config(32, 32, 8, 2)),
+    (2, 576): (Config(16, 32, 4, 2), Config(64, 32, 8, 2)),
     (4, 64): (Config(16, 32, 4, 2), Config(32, 32, 4, 2)),
     (4, 128): (Config(16, 32, 4, 2), Config(32, 32, 4, 2)),
     (4, 192): (Config(16, 16, 4, 2), Config(16, 16, 4, 2)),
     (4, 256): (Config(16, 16, 4, 2), Config(16, 16, 4, 2)),
-    (4, 576): (Config(16, 16, 8, 1), Config(16, 16, 8, 1)),
+    (4, 576): (Config(16, 16, 8, 1, 255), Config(16, 16, 8, 1, 255)),  # or ptxas takes 32
 }
 SMALL_TILES = LARGE_TILES | {
     (2, 128): (Config(16, 64, 4, 2), Config(64, 32, 4, 3)),
@@ -73,8 +72,9 @@ SMALL_TILES = LARGE_TILES | {
     (2, 576): (Config(16, 32, 4, 2), Config(32, 16, 8, 2)),
     (4, 256): (Config(16, 16, 4, 1), Config(16, 16, 4, 1)),
 }
-# Where there is room for large tiles. A latent cache's stages hold no values, so more of them fit.
-LATENT_TILES = {(2, 576): (Config(16, 32, 4, 3), Config(64, 64, 8, 2))}
+# Large tiles for a latent cache, whose stages hold no values. A decode step has a row for each of
+# 16 to 128 heads, so it takes the first tile that holds them all, or else the last.
+LATENT_TILES = {(2, 576): (Config(16, 32, 4, 3), Config(32, 32, 4, 3), Config(64, 64, 8, 2))}
 # Decoding from fp8 is bound by instructions. Programs of one warp have no barriers to wait at.
 FP8_DECODE_TILES = {
     (2, 64): Config(16, 32, 1, 3),
@@ -111,10 +111,11 @@ def choose_attention(gpu: Hardware, work: Workload) -> Config:
     )
     is_full = work.all_rows >= FULL_GPU_ROWS * gpu.multiprocessors
     decode, prefill = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[size]
-    if gpu.fits_large_tiles and not work.widths.value and not work.fp8:
-        decode, prefill = LATENT_TILES.get(size, (decode, prefill))
     if work.fp8:
         decode = FP8_DECODE_TILES.get(size, decode)
+    elif gpu.fits_large_tiles and not work.widths.value and size in LATENT_TILES:
+        *smaller, prefill = LATENT_TILES[size]
+        decode = next((x for x in smaller if work.rows <= x.block_m), prefill)
     elif gpu.uses_tma and is_full and size in FULL_GPU_TILES:
         prefill = FULL_GPU_TILES[size][work.consecutive_keys >= TMA_KEYS]
     config = decode if work.rows <= 2 * decode.block_m else prefill

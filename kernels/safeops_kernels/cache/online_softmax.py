@@ -18,6 +18,7 @@ from safeops_kernels.cache.buffers import (
     unit_for,
     vectors_at,
     widen,
+    widen_once,
 )
 from safeops_kernels.cache.paging import IndexArgs, Sequence, Sizes, slot_of
 from safeops_kernels.common.primitives import INTERPRETED, dot, narrow, offsets
@@ -98,21 +99,11 @@ def describe(
     return tl.make_tensor_descriptor(start, shape, [buffer.slot_stride, 1], [BLOCK_N, BLOCK_D])
 
 
-@triton.jit
-def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
-    """total + a @ b. Hopper's fast instructions need 64 rows, which b's transpose may have."""
-    if SWAP:
-        total = tl.trans(dot(tl.trans(b), tl.trans(a), None if total is None else tl.trans(total)))
-    else:
-        total = dot(a, b, total)
-    return total
-
-
 # fmt: off
 @triton.jit
 def accumulate(
     tile: Tile, index: IndexArgs, softmax: Softmax, begin: tl.tensor, end: tl.tensor,
-    D: tl.constexpr, V: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr,
+    D: tl.constexpr, V: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> Softmax:
     # fmt: on
     """Take in positions begin..end − 1."""
@@ -135,6 +126,8 @@ def accumulate(
             page, slot = slot_of(index, tile.sizes, tile.seq, n, n < end)
             slots = page, slot, first, n < end
             k = _load(tile.k_cache, tile, index, slots, d, D)
+            if LATENT and tile.k_cache.scales is not None:
+                k = widen_once(k, q.dtype)
             v = k if LATENT else _load(tile.v_cache, tile, index, slots, e, V)
             if tile.q_rest is not None:
                 rest = q.shape[1] + tl.arange(0, tile.q_rest.shape[1])
@@ -144,9 +137,9 @@ def accumulate(
             value_scales = key_scales
             if not LATENT:
                 value_scales = tl.load(scales_at(tile.v_cache, page, slot, tile.head), n < end, 0.0)
-        scores = _product(q, tl.trans(widen(k, q.dtype)), None, SWAP)
+        scores = dot(q, tl.trans(widen(k, q.dtype)))
         if tile.q_rest is not None:
-            scores = _product(tile.q_rest, tl.trans(widen(k_rest, q.dtype)), scores, SWAP)
+            scores = dot(tile.q_rest, tl.trans(widen(k_rest, q.dtype)), scores)
         scores *= tile.scale if tile.k_cache.scales is None else key_scales[None, :] * tile.scale
         if tile.cap is not None:
             scores = tile.cap * _tanh(scores)
@@ -161,13 +154,13 @@ def accumulate(
         weights = tl.exp2(scores - new_maximum[:, None])
         shrink = tl.exp2(maximum - new_maximum)
         if tile.k_cache.scales is None:
-            o = _product(narrow(weights, v.dtype), v, o * shrink[:, None], SWAP)
+            o = dot(narrow(weights, v.dtype), v, o * shrink[:, None])
         else:
             scaled, old_unit = weights * value_scales[None, :], unit_for(peak) * shrink
             peak = tl.maximum(peak * shrink, tl.max(scaled, 1))
             per_unit = reciprocal(unit_for(peak))
             o *= (old_unit * per_unit)[:, None]
-            o = _product((scaled * per_unit[:, None]).to(q.dtype), widen(v, q.dtype), o, SWAP)
+            o = dot((scaled * per_unit[:, None]).to(q.dtype), widen(v, q.dtype), o)
         total = total * shrink + tl.sum(weights, 1)
         maximum = new_maximum
     return Softmax(o, peak, maximum, total)

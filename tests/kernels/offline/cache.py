@@ -99,7 +99,7 @@ def launch_all(capability):
                 continue
         run = partial(launch_kv, size, dtype, value_dim=value_dim, latent=latent)
         # Pages and fp8 change a tile's shared memory. The other options don't.
-        for length in (1, 20):
+        for length in (1, 8, 20) if latent else (1, 20):
             run(length)
             run(length, paged=True)
             if fp8:
