@@ -54,7 +54,7 @@ class Command:
 
 
 def check_shape(shape: dict[str, int]) -> None:
-    if "live" in shape and shape["live"] > shape["capacity"]:
+    if "capacity" in shape and shape["live"] > shape["capacity"]:
         raise ValueError(f"live must be at most capacity={shape['capacity']}, got {shape['live']}")
     if "kv_heads" in shape and shape["heads"] % shape["kv_heads"]:
         raise ValueError(
@@ -139,6 +139,19 @@ CPU_CACHE_JOBS = [
 
 def cache_suite(setup: Setup) -> Iterator[Case]:
     return _run_jobs("cache", GPU_CACHE_JOBS, CPU_CACHE_JOBS, setup)
+
+
+# As [batch, live, heads]. The first of these has 1 GB live in bfloat16.
+GPU_LATENT_JOBS = [
+    *((variant, (128, 7282)) for variant in ("plain", "paged", "fp8")),
+    ("paged", (1, 32768)),
+    ("paged", (64, 4096, 128)),
+    ("prefill", (1, 4096)),
+]
+
+
+def latent_suite(setup: Setup) -> Iterator[Case]:
+    return _run_jobs("latent", GPU_LATENT_JOBS, [("plain", ()), ("paged", ())], setup)
 
 
 # As [batch, length].
@@ -228,6 +241,12 @@ COMMANDS = {
         | {"heads": (32, 16), "kv_heads": (8, 4), "dim": (128, 64)},
         variants=("plain", "paged", "fp8", "roomy", "prefill"),
     ),
+    "latent": Command(
+        "a latent KVCache, one decode step's attention",
+        cache.latent_attention,
+        {"batch": (128, 4), "live": (7282, 1024), "heads": (16, 16), "dim": (512, 512)},
+        variants=("plain", "paged", "fp8", "prefill"),
+    ),
     "fsm": Command(
         "segment_fsm, or scan on its machine",
         fsm.segments,
@@ -282,6 +301,7 @@ COMMANDS = {
         "a GatedDeltaNet in training, and decoding at three batches", layer_suite
     ),
     "cache-suite": Command("KVCache at many shapes: pages, fp8 and prefill too", cache_suite),
+    "latent-suite": Command("a latent KVCache at many shapes", latent_suite),
     "fsm-suite": Command(
         "segment_fsm and TokenFSM at many shapes, and scan", fsm_suite, dtypes=INTEGERS
     ),

@@ -117,6 +117,13 @@ def test_the_cache_suite_checks_every_variant(monkeypatch, results_of):
         assert "sliced SDPA" in [peer["name"] for peer in rows_or_pages["peers"]]
 
 
+@pytest.mark.parametrize("variant", suites.COMMANDS["latent"].variants)
+def test_a_latent_cache_beside_its_peers(variant, results_of):
+    sizes = ["--batch", "2", "--live", "20", "--heads", "2", "--dim", "16"]
+    (result,) = results_of("latent", "--variant", variant, *sizes, *CPU)
+    assert all(peer["ratio"] > 0 for peer in result["peers"])
+
+
 SMALL_QUEUE = ["generate", "--requests", "3", "--batch", "4", "--prompt", "12", "--new", "5", *CPU]
 
 

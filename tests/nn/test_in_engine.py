@@ -9,11 +9,16 @@ from tests.helpers import DEVICE, assert_near
 
 
 class Model(torch.nn.Module):
+    vocab_size = 50
+
     def __init__(self):
         super().__init__()
         self.embedding, self.head = torch.nn.Embedding(50, 32), torch.nn.Linear(32, 50)
         layers = LinearAttention(32, 2, decay="channel"), GatedDeltaNet(32, 2, decay="channel")
         self.layers = torch.nn.ModuleList([*layers, Mamba2(32, 4, state_dim=16)])
+
+    def mixers(self):
+        return self.layers
 
     def hidden_states(self, tokens, caches, indices):
         x = self.embedding(tokens)
