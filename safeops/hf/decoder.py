@@ -171,10 +171,14 @@ class Decoder(CausalLMView):
         logits = logits.float() if autocast else logits  # as Accelerate returns them
         if states is None:
             return logits
-        bad, idle = refused[..., None], padding[..., None]
-        return logits, tuple(
-            x.masked_fill(idle, 0).masked_fill(bad, torch.nan) for x in (*states, last)
-        )
+        return logits, tuple(self._screened(x, padding, refused) for x in (*states, last))
+
+    def _screened(self, hidden: Tensor, padding: Tensor, refused: Tensor) -> Tensor:
+        """A model may keep several streams: before the batch under AltUp, else before `dim`."""
+        is_trailing = hidden.ndim == 4 and not hasattr(text_config(self._body), "altup_num_inputs")
+        shape = *padding.shape, *[1] * (1 + is_trailing)
+        hidden = hidden.masked_fill(padding.reshape(shape), 0)
+        return hidden.masked_fill(refused.reshape(shape), torch.nan)
 
     def _check_others(self, others: dict[str, Any], is_embedded: bool) -> None:
         """Without some arguments, a model would take an image for text, and give no error."""

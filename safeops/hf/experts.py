@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from safeops.cache.no_backward import detached, refuse_gradients
 from safeops.fused.groups import project_groups
-from safeops.hf.subclass import Mixin, stock_class
+from safeops.hf.subclass import Mixin, is_stock
 
 # Any other implementation was chosen by the user, and stays.
 DEFAULT_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm")
@@ -22,14 +22,10 @@ def _is_stack(module: Any) -> bool:
     return "is_transposed" in vars(module)
 
 
-def _is_stock(module: Any) -> bool:
-    return stock_class(module).__module__.startswith("transformers.models.")
-
-
 def can_be_grouped(module: Any) -> bool:
     return (
         _is_stack(module)
-        and _is_stock(module)
+        and is_stock(module)
         and type(module.down_proj) is nn.Parameter
         and module.config._experts_implementation in DEFAULT_IMPLEMENTATIONS
     )
@@ -39,7 +35,7 @@ def are_left_as_they_are(module: Any) -> bool:
     """Whether these are experts of another kind, such as quantized ones."""
     if _is_stack(module):
         return not can_be_grouped(module)
-    return "Expert" in type(module).__name__ and not _is_stock(module)
+    return "Expert" in type(module).__name__ and not is_stock(module)
 
 
 class ExpertsMixin(Mixin):

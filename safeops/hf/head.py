@@ -11,6 +11,7 @@ from safeops.hf import attention
 from safeops.hf.context import Plan, Port, Use
 from safeops.hf.models import spec_of
 from safeops.hf.parts import Path, along, children, find_body, find_layers, walk
+from safeops.hf.subclass import is_stock
 from safeops.hf.view import OUTPUTS_HOOK, Configs, connect, make_view, shallow_copy
 
 
@@ -59,6 +60,7 @@ class CausalLMView(nn.Module):
     """A view and the rest of its model, under the names that they have in its `state_dict`."""
 
     _head_model: Any
+    _has_stock_forward = True
 
     def __init__(self, model: Any, plan: Plan, adapter: str) -> None:
         super().__init__()
@@ -70,7 +72,7 @@ class CausalLMView(nn.Module):
                 "wouldn't run. Register them on its layers. If they are FSDP2's, call this inside "
                 "safeops.distributed.unsharded(model)."
             )
-        view = make_view(body)
+        view, self._has_stock_forward = make_view(body), is_stock(model)
         for name, child in children(_with_body(model, self._path, view)).items():
             self.add_module(name, child)
         vars(self)["_head_model"] = make_head(model, self._path, view)  # It is no child.
@@ -87,10 +89,10 @@ class CausalLMView(nn.Module):
         return logits
 
     def _keeps_zeros(self) -> bool:
-        """Whether the head is one linear layer with no bias. Scales and caps keep zeros too."""
+        """Whether the head is one linear layer with no bias. Stock scales and caps keep zeros."""
         head = self._head_model
         parts = [x for name, x in children(head).items() if name != self._path[0]]
-        is_bare = not (head._parameters or head._buffers)
+        is_bare = self._has_stock_forward and not (head._parameters or head._buffers)
         return is_bare and len(parts) == 1 and is_plain_linear(parts[0])
 
     def __setstate__(self, state: dict[str, Any]) -> None:

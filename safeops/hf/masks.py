@@ -41,7 +41,7 @@ def make_mask(
     mask = torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
     with _OneTokenForAll():
         seen = mask_function(first, first, q, k).expand(len(q), k.shape[1])
-    for reach in Reach(local_size, True), Reach(local_size), Reach():
+    for reach in Reach(size, True), Reach(size), Reach():
         if torch.equal(seen, reach.allows(q, k)):
             vars(mask)["safeops_reach"] = reach
     return mask

@@ -14,7 +14,7 @@ from safeops.hf.decoder import Decoder
 from safeops.hf.head import body_of
 from safeops.hf.models import REFUSED, REGISTERED, ModelSpec, find_spec, registry_key
 from safeops.hf.parts import text_config
-from safeops.hf.subclass import stock_class
+from safeops.hf.subclass import is_stock
 from safeops.hf.unwrap import unwrap
 
 TOLERANCE = 1e-4  # of a token's logits, relative to their norm
@@ -44,8 +44,7 @@ def register(model: Any, spec: ModelSpec | None = None) -> None:
             f"register needs the model in float32, since the rounding of {dtype} would hide a "
             "fault. Pass a small one of the same class; the real one is then served in any dtype."
         )
-    is_stock = stock_class(model).__module__.startswith("transformers.models.")
-    if is_stock and (reason := REFUSED.get(model.config.model_type)):
+    if is_stock(model) and (reason := REFUSED.get(model.config.model_type)):
         support.refuse(model, "register", reason)
 
     before, training = dict(REGISTERED), modules_in_training(model)

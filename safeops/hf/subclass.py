@@ -42,6 +42,11 @@ def stock_class(module: Any) -> type:
     return next(x for x in mro if not (issubclass(x, Mixin) or x.__name__.startswith("FSDP")))
 
 
+def is_stock(module: Any) -> bool:
+    """Whether transformers defines its class, for one of its models."""
+    return stock_class(module).__module__.startswith("transformers.models.")
+
+
 def by_name(module: Mixin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call of the module's forward, each under its name."""
     return dict(zip(module.safeops_parameters, args, strict=False)) | kwargs

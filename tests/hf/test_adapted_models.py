@@ -128,6 +128,6 @@ def test_the_models_own_mask_function_still_serves_other_caches():
 def test_a_wrapped_text_model_is_refused_and_left_alone():
     model = tiny_model("qwen3_5_text")
     model.model.forward, classes = model.model.forward, [type(x) for x in model.modules()]
-    with pytest.raises(NotImplementedError, match="Qwen3_5TextModel is a subclass or has its own"):
+    with pytest.raises(NotImplementedError, match=r"Qwen3_5TextModel .* has its own forward"):
         use_linear_attention(model)
     assert [type(x) for x in model.modules()] == classes

@@ -121,6 +121,31 @@ def test_embeddings_in_and_hidden_states_out(model_type):
         assert not ours[:, 3].any()
 
 
+@pytest.mark.parametrize("model_type", ["gemma3n_text", "hy_v4"])
+def test_hidden_states_of_several_streams(model_type):
+    model, ids = tiny(model_type), tensor([[5, 6, 7]])
+    _, states = Decoder(model, 1, 8)(ids, tensor([0, 1, -1]), output_hidden_states=True)
+    expected = model(ids, output_hidden_states=True).hidden_states[1]
+    time = 2 if model_type == "gemma3n_text" else 1
+    assert_near(states[1].narrow(time, 0, 2), expected.narrow(time, 0, 2))
+    assert not states[1].select(time, 2).any()
+
+
+def test_a_mask_that_no_layer_uses_may_be_of_any_kind():
+    model = tiny("qwen2_moe", use_sliding_window=False, layer_types=None)
+    assert model.config.sliding_window == 0
+    assert_decodes_like_stock(model, Decoder(model, 3, 16))
+
+
+def test_a_cache_has_the_dtype_of_its_layer_and_not_of_the_embedding():
+    pytest.importorskip("transformers.models.ergo")
+    model = tiny("ergo", dtype=torch.bfloat16)
+    assert model.get_input_embeddings().weight.dtype == torch.float32
+    decoder = Decoder(model, 1, 8)
+    assert decoder(tensor([[5]]), tensor([0])).isfinite().all()
+    assert decoder.caches[0].keys.dtype == torch.bfloat16
+
+
 def test_forks_go_their_own_ways():
     model = tiny_model()
     decoder = Decoder(model, 2, 16, num_pages=4, page_size=4)

@@ -107,6 +107,13 @@ def test_generate_with_images(model_type):
         assert_stock(model, inputs, cache)
 
 
+def test_generate_with_images_as_embeddings():
+    model = wrapper("llava")
+    inputs = with_images(model, ROWS)
+    given = text_inputs(model, inputs) | {"attention_mask": inputs["attention_mask"]}
+    assert_stock(model, given, make_cache(model, 2, 16))
+
+
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])
 def test_text_from_a_processor_reuses_its_prefix(model_type):
     model = wrapper(model_type)
