@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from safeops import CacheIndex, Engine
+from safeops import CacheIndex, Engine, KVCache
 from safeops.hf import Decoder, make_cache
 from safeops.hf.models import MODELS, REFUSED, WRAPPERS, find_spec, spec_of
 from safeops_bench.harness.tolerance import MODEL_TOLERANCE
@@ -180,6 +180,17 @@ def test_a_decode_step_compiles_whole(model_type):
         with torch.compiler.set_stance(stance):
             logits = step(sequences[:, [column]], positions[:, [column]])
         assert_same(logits, expected[:, [column]])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "missed"),
+    [("gemma2", "softcap"), ("gpt_oss", "sinks"), ("granite", "scale")],
+)
+def test_the_walk_notices_a_missed_feature(model_type, missed, monkeypatch):
+    attend = KVCache.forward
+    monkeypatch.setattr(KVCache, "forward", lambda *x, **kw: attend(*x, **kw | {missed: None}))
+    with pytest.raises(AssertionError, match="relative errors"):
+        check_padded(tiny(model_type))
 
 
 def rope(kind, **parameters):

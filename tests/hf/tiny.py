@@ -55,7 +55,6 @@ SIZES = {
     r"mamba_d_ssm": 2 * HIDDEN,
     r"(mamba_)?n_?groups": 2,
     r"(mamba_)?chunk_size": 8,
-    r"use_mamba_kernels": False,
 }
 FEATURES = {
     r"(sliding|attention)_window(_size)?|window_size|attention_chunk_size": WINDOW,
