@@ -75,7 +75,8 @@ class StockLM(CausalLMView):
 
     def route_head(self, run: Callable[[Any, Tensor], Tensor]) -> None:
         """Have `run(layer, x)` stand in for the head's linear layer, if that is a plain one."""
-        if is_plain_linear(layer := getattr(self._head_model, "lm_head", None)):
+        layer: Any = getattr(self._head_model, "lm_head", None)
+        if is_plain_linear(layer):
             self._head_model.lm_head = routed = alias_module(layer)
             routed.forward = partial(run, layer)
 

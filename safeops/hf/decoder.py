@@ -137,9 +137,8 @@ class Decoder(CausalLMView):
 
         padding = given.positions < 0
         if given.cu_seqlens is not None:
-            padding = padding | (
-                torch.arange(length, device=embedding.device) >= given.cu_seqlens[-1]
-            )
+            columns = torch.arange(length, device=embedding.device)
+            padding = padding | (columns >= given.cu_seqlens[-1])
         # Neither padding nor a bad position may reach an embedding, where it would assert.
         inputs = {"position_ids": given.positions.clamp(0, self._slots - 1)} | others
         marks = None if self._marks is None else others.get(self._marks)
@@ -192,8 +191,8 @@ class Decoder(CausalLMView):
             needed.append("position_ids")
         if self._marks is not None and may_hold_images:
             needed.append(self._marks)
-        has_own = getattr(text_config(self._body), "hidden_size_per_layer_input", 0)
-        if is_embedded and has_own:
+        has_per_layer = getattr(text_config(self._body), "hidden_size_per_layer_input", 0)
+        if is_embedded and has_per_layer:
             needed.append("per_layer_inputs")
         if missing := [name for name in needed if name not in others]:
             raise ValueError(

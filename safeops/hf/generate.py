@@ -91,15 +91,12 @@ class CausalLMMixin(Mixin):
             return super().generate(*args, **kwargs)  # type: ignore[misc]
         if not isinstance(body := body_of(self), BaseModelMixin):
             raise ValueError("This model has another base model now. Call make_cache again.")
-        if (
-            isinstance(marks := kwargs.get(name := marks_argument(body) or ""), Tensor)
-            and not marks.any()
-        ):
-            del kwargs[name]  # A processor returns them for text too.
+        marks = marks_argument(body) or ""
+        if kwargs.get(marks) is not None and not kwargs[marks].any():
+            del kwargs[marks]  # A processor returns them for text too.
         if "cache_params" in self.safeops_parameters:  # Mamba, before transformers 5.27
-            kwargs = {x: kwargs[x] for x in kwargs if x not in CACHE_ARGUMENTS} | {
-                "cache_params": cache
-            }
+            kwargs = {name: x for name, x in kwargs.items() if name not in CACHE_ARGUMENTS}
+            kwargs["cache_params"] = cache
         embeds = kwargs.get("inputs_embeds")
         given = embeds, *args[:1], kwargs.get("inputs"), kwargs.get("input_ids")
         count = next((x.shape[1] for x in given if isinstance(x, Tensor) and x.ndim > 1), 1)

@@ -283,7 +283,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
         caches, view = list(self.caches), self._view.view
         indices = [plan[POSITIONS]] * len(caches)
         context = ForwardContext(self._view.plan, caches, indices, plan.get(LENGTHS))
-        marks = inputs.get(self._view.marks) if plan[POSITIONS].shape[1] > 1 else None
+        marks = inputs.get(self._view.marks or "") if plan[POSITIONS].shape[1] > 1 else None
         if is_masked := needs_own_masks(marks, plan[POSITIONS], None):
             inputs["attention_mask"] = plan[POSITIONS] >= 0
         with own_masks(view) if is_masked else nullcontext():

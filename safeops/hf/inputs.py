@@ -19,7 +19,8 @@ MARKS = ("token_type_ids", "mm_token_type_ids")  # Each is 0 for text.
 # Keys and values depend on nothing in these but ids and positions.
 PLAIN = {"input_ids", "position_ids", "attention_mask", "mm_token_type_ids", "cache_position"}
 PLAIN |= {"labels", "logits_to_keep"}
-OURS = ("input_ids", "inputs_embeds", "attention_mask", "use_cache", *CACHE_ARGUMENTS)
+OURS = {"input_ids", "inputs_embeds", "attention_mask", "use_cache", *CACHE_ARGUMENTS}
+OURS |= {"labels", "logits_to_keep", "return_dict", "output_attentions", "output_hidden_states"}
 NOT_FROM_THE_START = (
     "This model's image tokens see each other in both directions, which safeops serves only in an "
     "uncompiled call that isn't packed, and holds its sequences from their first tokens. Feed the "

@@ -113,7 +113,7 @@ class _Probe(Port):
         return self._reading
 
     def call_layer(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._uses = uses = []
+        self._uses = uses = list[Use]()
         output = layer.safeops_stock_forward(*args, **kwargs)
         self._reading.plan, self._uses = (*self._reading.plan, tuple(uses)), None
         for path, module in walk(layer):

@@ -33,7 +33,7 @@ def register(model: Any, spec: ModelSpec | None = None) -> None:
     Args:
         model: In float32. A small one with random weights will do, if its config uses every
             feature that the real one's does.
-        spec: By default that of its `model_type` if we know it, and otherwise `ModelSpec()`.
+        spec: By default that of its text model if we know it, and otherwise `ModelSpec()`.
     """
     if not isinstance(spec, ModelSpec | None):
         raise TypeError(f"spec must be a ModelSpec or None, got {type(spec).__name__}.")
@@ -44,13 +44,15 @@ def register(model: Any, spec: ModelSpec | None = None) -> None:
             f"register needs the model in float32, since the rounding of {dtype} would hide a "
             "fault. Pass a small one of the same class; the real one is then served in any dtype."
         )
-    if is_stock(model) and (reason := REFUSED.get(model.config.model_type)):
+    config = text_config(model)
+    reason = REFUSED.get(model.config.model_type) or REFUSED.get(config.model_type)
+    if is_stock(model) and reason:
         support.refuse(model, "register", reason)
 
     before, training = dict(REGISTERED), modules_in_training(model)
     try:
         set_training(training, False)
-        spec = REGISTERED[registry_key(model)] = spec or find_spec(model.config) or ModelSpec()
+        spec = REGISTERED[registry_key(model)] = spec or find_spec(config) or ModelSpec()
         support.check_model(model, "register")
         REGISTERED[registry_key(body_of(model))] = spec
         with torch.no_grad():

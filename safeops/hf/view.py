@@ -56,13 +56,15 @@ def _has_config(module: Any) -> bool:
     return hasattr(vars(module).get("config"), "_attn_implementation")
 
 
-def make_view(body: Any, port: Port | None = None, implementation: str | None = None) -> Any:
+def make_view(
+    body: Any, port: Port | None = None, implementation: str = attention.IMPLEMENTATION
+) -> Any:
     """A view of a model's body, whose mixers come to the port for their caches."""
     spec, embedding = spec_of(body), body.get_input_embeddings()
-    configs = Configs(implementation or attention.IMPLEMENTATION)
+    configs = Configs(implementation)
     layers, port = find_layers(body, spec.layers), port or Port()
 
-    def visit(given: nn.Module, path: Path) -> nn.Module:
+    def visit(given: nn.Module, path: Path) -> Any:
         module, depth = bare_module(given), len(path)
         if module is embedding:
             return without_hook(given, CHECKPOINTING_HOOK)

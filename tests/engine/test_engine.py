@@ -10,11 +10,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 
 from safeops import Engine
 from safeops.engine import pools, scheduler
 from safeops.engine.scheduler import Scheduler
+from safeops.hf.models import WRAPPERS
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention
 from tests.cache.mirror import FP8
 from tests.engine.stock import (
@@ -27,6 +29,8 @@ from tests.engine.stock import (
     stock_tokens,
 )
 from tests.helpers import DEVICE, MODEL_TYPES, needs_triton, spy, tiny_model, tiny_variant
+from tests.hf.test_multimodal import wrapper
+from tests.hf.tiny import tiny
 
 transformers = pytest.importorskip("transformers")
 
@@ -47,6 +51,29 @@ def test_each_model_type_from_recordings(model_type, recordings):
     engine = small_engine(model, num_pages=8, compile=True)
     assert_logprobs(model, prompts, assert_stock(engine, model, prompts, n=2)[1::2])
     assert len(recordings) == 3 + 2  # shapes of steps, and a sampler for each batch size
+
+
+@pytest.mark.parametrize("model_type", sorted(WRAPPERS))
+@pytest.mark.quick_cases("gemma4")
+def test_each_wrapper_from_recordings(model_type, recordings):
+    model, prompts = wrapper(model_type), [[5, 6, 7, 8, 9, 10, 11], [12]]
+    engine = small_engine(model, max_batch_size=1, compile=True)
+    assert_logprobs(model, prompts, engine.generate(prompts, max_new_tokens=2, eos_token_id=[]))
+
+
+@pytest.mark.thorough
+def test_layers_that_share_keys_compile_once_for_all_shapes(monkeypatch):
+    counter, compile = CompileCounter(), torch.compile
+    monkeypatch.setattr(
+        torch,
+        "compile",
+        lambda f, **given: compile(f, **given | {"backend": counter, "options": None}),
+    )
+    layers = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
+    model, prompts = tiny("gemma4_text", **layers, num_kv_shared_layers=1), [[5, 6, 7], [8]]
+    engine = small_engine(model, max_batch_size=16, max_batch_tokens=256, compile=True)
+    assert_logprobs(model, prompts, engine.generate(prompts, max_new_tokens=2, eos_token_id=[]))
+    assert counter.frame_count == 2 * 3  # for one token, a batch, and packed tokens
 
 
 @pytest.mark.thorough

@@ -288,3 +288,14 @@ def test_make_cache_takes_them_too(wrapper, model_type):
         assert_near(result.logits[0], expected.logits[0], dtype, times=3)
         assert cache.get_seq_length() == result.sequences.shape[1] - 1
         options["input_ids"] = result.sequences
+
+
+def test_an_adapter_on_the_weights_of_experts_is_applied():
+    peft = pytest.importorskip("peft")
+    targets = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+    config = peft.LoraConfig(**targets, init_lora_weights=False)
+    model, prompts = peft.get_peft_model(tiny_variant("mixtral"), config).eval(), [[5, 6, 7], [8]]
+    engine = small_engine(model)
+    assert_logprobs(model, prompts, engine.generate(prompts, max_new_tokens=3))
+    with model.disable_adapter():
+        assert_logprobs(model, prompts, engine.generate(prompts, max_new_tokens=3))

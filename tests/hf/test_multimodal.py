@@ -98,6 +98,18 @@ def test_text(model_type):
     assert_stock(model, padded(rows[:1]), make_cache(model, 2, 16))
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl_moe"])
+def test_generate_compiles_its_steps_whole(model_type):
+    model = wrapper(model_type)
+    inputs = with_images(model, ROWS) if model_type in WITH_IMAGES else prompts()
+    config = transformers.CompileConfig(backend="eager", mode=None, fullgraph=True)
+    config._compile_all_devices = True
+    options = {"compile_config": config, "disable_compile": False, "max_new_tokens": 3}
+    result = generate(model, inputs, past_key_values=make_cache(model, 2, 16), **options)
+    assert torch.equal(result, generate(model, inputs, max_new_tokens=3))
+
+
 @pytest.mark.parametrize("model_type", WITH_IMAGES)
 def test_generate_with_images(model_type):
     """The same ids with other pixels must reuse nothing, and neither must the text after them."""

@@ -9,6 +9,7 @@ from tests.engine import stock
 from tests.helpers import DEVICE, tiny_model, tiny_variant
 from tests.hf import test_make_cache
 from tests.hf.test_decoder import assert_decodes_like_stock
+from tests.hf.tiny import tiny
 
 transformers = pytest.importorskip("transformers")
 mistral = pytest.importorskip("transformers.models.mistral.modeling_mistral")
@@ -99,6 +100,12 @@ def test_a_model_that_would_be_wrong_is_refused_and_stays_unknown(parts, reason)
     with pytest.raises(NotImplementedError, match=reason):
         register(own_model(**parts))
     assert not REGISTERED
+
+
+def test_an_unknown_wrapper_gets_the_spec_of_its_text_model():
+    model = tiny("lfm2_vl", auto_class="AutoModelForImageTextToText")
+    register(model)
+    assert_decodes_like_stock(model, Decoder(model, 3, 16))
 
 
 def test_a_spec_names_the_layers_and_the_limits():
