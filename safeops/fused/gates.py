@@ -27,7 +27,10 @@ def compute_gates(gates: Gates, backend: str) -> tuple[Tensor, Tensor | None]:
         return log_decay, None if logit is None else beta
     wide = state_dtype(step)
     step, rate = step.to(wide) + step_bias.to(wide), log_rate.to(wide).exp()
-    rate = rate[:, None] if step.ndim == 4 else rate
+    if step.ndim == 4:
+        # Its gradient is then summed in two steps. On a CPU, inductor would compile one long sum
+        # again from a few hundred tokens on.
+        rate = rate[:, None].expand(step.shape[2:])
     log_decay = -rate * softplus(step) if floor is None else floor * (rate * step).sigmoid()
     return log_decay, None if logit is None else limit * logit.to(wide).sigmoid()
 

@@ -65,7 +65,8 @@ def ssd(attend: Callable[..., Tensor], C: Tensor, B: Tensor, x: Tensor, ssm: SSM
     q, k, x = rule_inputs([C, B, x], ssm.state_dim, ssm.dt.shape[2])
     _check(x, ssm)
     out = attend(q, k, (ssm.dt[..., None] * x).to(x.dtype), log_decay=ssm.log_decay, scale=1.0)
-    return (out + ssm.skip.to(state_dtype(x))[:, None] * x).to(out.dtype)
+    skip = ssm.skip.to(state_dtype(x))[:, None].expand(x.shape[2:])  # as in `compute_gates`
+    return (out + skip * x).to(out.dtype)
 
 
 def ssd_on_cache(
