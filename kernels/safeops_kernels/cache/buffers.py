@@ -105,10 +105,11 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def widen_once(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """For a tile that two matrix products use.
+    """For a tile that two small matrix products use.
 
     Triton would convert it for each, reading it byte by byte, and not prefetch it. It moves
-    nothing across this impure copy, which ptxas then drops.
+    nothing across this impure copy, which ptxas then drops. Blackwell's large products
+    can't be pipelined around it.
     """
     x = widen(x, dtype)
     if not INTERPRETED and dtype == tl.float16:

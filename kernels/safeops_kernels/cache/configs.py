@@ -72,7 +72,7 @@ SMALL_TILES = LARGE_TILES | {
     (2, 576): (Config(16, 32, 4, 2), Config(32, 16, 8, 2)),
     (4, 256): (Config(16, 16, 4, 1), Config(16, 16, 4, 1)),
 }
-# Large tiles for a latent cache, whose stages hold no values. A decode step has a row for each of
+# On Hopper, for a latent cache, whose stages hold no values. A decode step has a row for each of
 # 16 to 128 heads, so it takes the first tile that holds them all, or else the last.
 LATENT_TILES = {(2, 576): (Config(16, 32, 4, 3), Config(32, 32, 4, 3), Config(64, 64, 8, 2))}
 # Decoding from fp8 is bound by instructions. Programs of one warp have no barriers to wait at.
@@ -113,7 +113,7 @@ def choose_attention(gpu: Hardware, work: Workload) -> Config:
     decode, prefill = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[size]
     if work.fp8:
         decode = FP8_DECODE_TILES.get(size, decode)
-    elif gpu.fits_large_tiles and not work.widths.value and size in LATENT_TILES:
+    elif gpu.generation == 9 and not work.widths.value and size in LATENT_TILES:
         *smaller, prefill = LATENT_TILES[size]
         decode = next((x for x in smaller if work.rows <= x.block_m), prefill)
     elif gpu.uses_tma and is_full and size in FULL_GPU_TILES:

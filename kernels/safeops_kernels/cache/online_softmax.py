@@ -126,7 +126,7 @@ def accumulate(
             page, slot = slot_of(index, tile.sizes, tile.seq, n, n < end)
             slots = page, slot, first, n < end
             k = _load(tile.k_cache, tile, index, slots, d, D)
-            if LATENT and tile.k_cache.scales is not None:
+            if LATENT and tile.k_cache.scales is not None and q.shape[0] < LARGE_TILE:
                 k = widen_once(k, q.dtype)
             v = k if LATENT else _load(tile.v_cache, tile, index, slots, e, V)
             if tile.q_rest is not None:
