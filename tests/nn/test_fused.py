@@ -74,7 +74,7 @@ def test_gated_norm_of_groups(dtype, size, option):
     assert_matches(norm, [x, randn(2, size), gate])
 
 
-@pytest.mark.quick_cases("24-True-float32")
+@pytest.mark.thorough
 @every_dtype
 @pytest.mark.parametrize(("head_dim", "packed"), [(24, True), (64, False)])
 def test_convolved_ssd(dtype, head_dim, packed):
@@ -129,7 +129,7 @@ KINDS = {
 }
 
 
-@pytest.mark.quick_cases("True-delta")
+@pytest.mark.quick_cases("True-delta", "True-mamba2")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("packed", [False, True])
 def test_the_layers_gradients(kind, packed):

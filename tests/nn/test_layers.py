@@ -72,6 +72,7 @@ def assert_all_near(results, expected, dtype=None, times=1):
         assert_near(result, wanted, dtype, times=times)
 
 
+@pytest.mark.quick_cases("*[!n]", "*ion", "attention *", "linear *", "delta *")
 @each_variation
 @torch.no_grad()
 def test_prefill_then_decode_equals_the_full_pass(make):

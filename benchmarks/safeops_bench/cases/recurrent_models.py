@@ -52,8 +52,8 @@ def _scan_on_fla(x: Tensor, step: Tensor, A: Tensor, B: Tensor, C: Tensor, **giv
     dt = softplus(step.float() + given["dt_bias"]).clamp(*given["dt_limit"])
     q, k = (each.repeat_interleave(x.shape[2] // B.shape[2], 2) for each in (C, B))
     v = (x * dt[..., None]).to(x.dtype)
-    out: Tensor = given["fla"](q, k, v, A * dt, scale=1.0)[0]
-    return out + given["D"][:, None] * x
+    y: Tensor = given["fla"](q, k, v, A * dt, scale=1.0)[0] + given["D"][:, None] * x
+    return y
 
 
 def _twin(model: Any) -> Any:
