@@ -3,8 +3,8 @@
 import pytest
 
 from safeops.engine.models import can_be_recorded
-from tests.engine.stock import assert_logprobs, small_engine, some_prompts
-from tests.hf.test_every_model import refusal_of
+from tests.engine.stock import small_engine, some_prompts
+from tests.hf.test_every_model import assert_greedy, refusal_of
 from tests.hf.tiny import causal_types, tiny
 
 
@@ -14,6 +14,5 @@ def test_each_causal_type_replays_rightly(model_type, recordings):
     model, prompts = tiny(model_type), some_prompts()[:2]
     if refusal_of(model) or not can_be_recorded(model):
         pytest.skip("it is refused, or not recorded")
-    completions = small_engine(model, compile=True).generate(prompts, max_new_tokens=4)
+    assert_greedy(small_engine(model, compile=True), model, prompts)
     assert recordings
-    assert_logprobs(model, prompts, completions, tolerance=1e-3)

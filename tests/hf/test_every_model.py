@@ -41,6 +41,7 @@ def tensor(values):
     return torch.tensor(values, device=DEVICE)
 
 
+@torch.no_grad()
 def own_logits(model, tokens):
     """The model's logits for one sequence by itself, with no cache."""
     ids = torch.as_tensor(tokens, device=DEVICE)[None]
@@ -89,6 +90,10 @@ def check_engine(model):
     engine = Engine(
         model, max_batch_size=2, max_length=32, page_size=4, max_batch_tokens=12, compile=False
     )
+    assert_greedy(engine, model, prompts)
+
+
+def assert_greedy(engine, model, prompts):
     completions = engine.generate(prompts, max_new_tokens=4, do_sample=False)
     for prompt, completion in zip(prompts, completions, strict=True):
         logits = own_logits(model, prompt + completion.tokens[:-1])[len(prompt) - 1 :]
@@ -100,11 +105,11 @@ def check_engine(model):
 def check_generate(model):
     """`generate` on our cache, with one prompt padded on its left."""
     prompts, padding = torch.randint(3, VOCAB, (2, 9)).to(DEVICE), [0, 6]
-    served = copy.deepcopy(model)
+    cache = make_cache(served := copy.deepcopy(model), 2, LENGTH)
     outputs = served.generate(
         input_ids=prompts,
         attention_mask=(torch.arange(9, device=DEVICE) >= tensor(padding)[:, None]).long(),
-        past_key_values=make_cache(served, 2, LENGTH),
+        past_key_values=cache,
         generation_config=transformers.GenerationConfig(
             min_new_tokens=4,
             max_new_tokens=4,
@@ -130,11 +135,9 @@ def assert_refused(model, reason):
 
 def refusal_of(model):
     """The reason that our tables give, or "" if they say that it is served."""
-    if (spec := find_spec(model.config)) is None:
+    if find_spec(model.config) is None:
         return REFUSED[model.config.model_type]
-    if not calls_the_interface(model):
-        return "doesn't call transformers' attention interface"
-    return spec.refusal(model.config.get_text_config()) if spec.refusal else ""
+    return "" if calls_the_interface(model) else "doesn't call transformers' attention interface"
 
 
 def calls_the_interface(model):
@@ -215,6 +218,7 @@ SERVED_OPTIONS = [
     ("granite_swa", rope("dynamic", factor=2.0)),
     ("hunyuan_v1_dense", rope("dynamic", factor=1.0, alpha=1000.0)),
     ("laguna", {"num_attention_heads_per_layer": [4, 8, 4, 8], "gating": "per-element"}),
+    ("minimax_m3_vl_text", {"index_topk_blocks": 8}),
     ("ministral3", {"sliding_window": None}),
     ("mllama", {"cross_attention_layers": [1]}),
     ("moshi", rope("dynamic", factor=2.0)),
@@ -227,6 +231,7 @@ REFUSED_OPTIONS = [
     ("bert", {"add_cross_attention": True}, "cross-attention"),
     ("dory", {"recurrent_kv_cache_mode": "last_loop"}, "the last one"),
     ("falcon", {"alibi": True}, "attention"),
+    ("minimax_m3_vl_text", {"index_topk_blocks": 3}, "leaves some keys out past 12 tokens"),
     ("moshi", {"sliding_window": WINDOW}, "that its masks ignore"),
     ("olmoe", {"sliding_window": WINDOW}, "that its masks ignore"),
     ("opt", {"max_position_embeddings": 8}, "no position embeddings past 8"),

@@ -9,8 +9,9 @@ import pytest
 from safeops.hf import recurrent
 from safeops.hf.latent import LatentKind
 from safeops.hf.models import MODELS, REFUSED, WRAPPERS
+from safeops.hf.recurrent import rg_lru
 from tests.hf.test_every_model import IMAGE_TEXT, image_text_types, refusal_of
-from tests.hf.tiny import causal_types, tiny, tiny_config
+from tests.hf.tiny import causal_types, tiny
 
 transformers = pytest.importorskip("transformers")
 
@@ -28,6 +29,7 @@ MIXERS = {  # A subclass comes before its base.
     recurrent.Mamba: "Mamba-1",
     recurrent.ShortConv: "Short convolution",
     recurrent.Lightning: "Lightning attention",
+    rg_lru.Convolution: "RG-LRU",
 }
 SOFTMAX = "Softmax attention alone"
 
@@ -48,18 +50,12 @@ def mixer_of(spec):
     return next(kinds) if spec.mixers else SOFTMAX
 
 
-def refusals():
-    """With those whose spec refuses a default config."""
-    by_spec = {name: x.refusal(tiny_config(name)) for name, x in MODELS.items() if x.refusal}
-    return REFUSED | {name: reason for name, reason in by_spec.items() if reason}
-
-
 def lists():
     served, refused = {name: [] for name in (SOFTMAX, *MIXERS.values())}, defaultdict(list)
-    for name, reason in (reasons := refusals()).items():
+    for name, reason in REFUSED.items():
         refused[reason].append(name)
-    for name in MODELS.keys() - reasons.keys():
-        served[mixer_of(MODELS[name])].append(name)
+    for name, spec in MODELS.items():
+        served[mixer_of(spec)].append(name)
     return {
         "served": table("Token mixer", served),
         "wrappers": listed(WRAPPERS),
@@ -97,7 +93,7 @@ def test_the_page_agrees_with_the_tables():
 def test_the_walk_serves_all_that_is_listed_and_at_least_100_types():
     served = served_families(causal_types())
     wrapped = served_families(image_text_types(), auto_class=IMAGE_TEXT)
-    assert {*served, *wrapped} == MODELS.keys() - refusals().keys()
+    assert {*served, *wrapped} == MODELS.keys()
     assert WRAPPERS.issubset([*causal_types(), *image_text_types()])
     assert len(served) >= 100
     assert PAGE.read_text() == page_with(count(served))

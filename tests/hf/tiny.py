@@ -112,7 +112,6 @@ EXCEPTIONS = {
     "gemma4_unified_text": _GEMMA4,
     "glm5_next_text": {"qk_rope_head_dim": 0},
     "gpt2": {"reorder_and_upcast_attn": True},
-    "glm5_next_text": {"qk_rope_head_dim": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": [LINEAR, FULL] * 2, "position_embedding_type": "rope"},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -121,7 +120,7 @@ EXCEPTIONS = {
     "llama4_text": {"interleave_moe_layer_step": 2, "floor_scale": 4, "attn_scale": 0.5},
     "longcat_flash": {"num_layers": 2, "head_dim": 8, "qk_head_dim": None},
     "mamba2": {"num_heads": 2 * HIDDEN // HEAD_DIM},
-    "minimax_m3_vl_text": {"layer_types": [FULL, "minimax_m3_sparse"] * 2, "index_block_size": 2},
+    "minimax_m3_vl_text": {"layer_types": [FULL, "minimax_m3_sparse"] * 2, "index_block_size": 4},
     "ministral3": {"rope_parameters": _SCALED_QUERIES},
     "minimax": {"block_size": 8},
     "moshi": {"sliding_window": MAX_POSITIONS},  # Only its own cache follows it.

@@ -34,6 +34,18 @@ def _dory_refusal(config: Any) -> str:
     return ""
 
 
+def _minimax_m3_limit(config: Any) -> tuple[int, str]:
+    length = config.index_topk_blocks * config.index_block_size
+    return length, "its indexer, which we don't run, leaves some keys out"
+
+
+def _drop_indexers(view: Any) -> None:
+    """Within that limit, they choose every key."""
+    view.config.layer_types = ["full_attention"] * len(view.layers)
+    for layer in view.layers:
+        vars(layer.self_attn)["indexer"] = None
+
+
 def _phimoe_limit(config: Any) -> tuple[int, str]:
     length = config.rope_parameters.get("original_max_position_embeddings", sys.maxsize)
     return length, "it rescales every row's rotary embeddings once one row is"
@@ -47,6 +59,7 @@ MODELS = {
     "dbrx": ModelSpec(needs_host=True),  # It loops over the experts that were chosen.
     "dory": ModelSpec(refusal=_dory_refusal),
     "jetmoe": ModelSpec(needs_host=True),  # It counts each expert's tokens.
+    "minimax_m3_vl_text": ModelSpec(limit=_minimax_m3_limit, adapt=_drop_indexers),
     "phi4_multimodal": ModelSpec(recomputes=True),
     # It makes its rotary frequencies on the host, in every call.
     "phimoe": ModelSpec(needs_host=True, limit=_phimoe_limit),

@@ -17,9 +17,7 @@ _BY_REASON = {
     "it counts positions from its padding token's id, and skips that token": """
         camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod
     """,
-    "an indexer with a cache of its own chooses the keys that each query sees": """
-        kolibri1_1 minimax_m3_vl_text
-    """,
+    "an indexer with a cache of its own chooses the keys that each query sees": "kolibri1_1",
     "it attends to keys that are compressed from several tokens": "deepseek_v4",
     "its attention mixes each token with earlier ones by a convolution of its own": "zaya",
     "it cycles through two stacks of layers": "hrm_text",
