@@ -35,7 +35,8 @@ def _dory_refusal(config: Any) -> str:
 
 
 def _minimax_m3_limit(config: Any) -> tuple[int, str]:
-    length = config.index_topk_blocks * config.index_block_size
+    is_dense = set(config.layer_types) == {"full_attention"}
+    length = sys.maxsize if is_dense else config.index_topk_blocks * config.index_block_size
     return length, "its indexer, which we don't run, leaves some keys out"
 
 
