@@ -148,7 +148,7 @@ def attention(setup: Setup) -> Iterator[Case]:
 def _latent_by_matmuls(q: Tensor, *_: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """For one token. Each product reads the latents once, for all heads."""
     scores = (q * q.shape[3] ** -0.5) @ k.mT
-    return scores.softmax(3) @ v
+    return torch.matmul(scores.softmax(3), v)
 
 
 def _latent_by_sdpa(q: Tensor, *_: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -45,6 +45,7 @@ class Widths(NamedTuple):
 
 
 def choose_widths(head_dim: int, value_dim: int, *, latent: bool) -> Widths:
+    """A key is taken in two parts if that pads it less, and the first is as wide as a value."""
     key, value = max(next_power_of_2(head_dim), 64), max(next_power_of_2(value_dim), 64)
     rest = next_power_of_2(max(head_dim - key // 2, 16))
     if key <= value or rest == key // 2:
@@ -105,10 +106,7 @@ class Workload(NamedTuple):
 
 
 def choose_attention(gpu: Hardware, work: Workload) -> Config:
-    size = (
-        work.element_size,
-        work.widths.head_size,
-    )
+    size = work.element_size, work.widths.head_size
     is_full = work.all_rows >= FULL_GPU_ROWS * gpu.multiprocessors
     decode, prefill = (LARGE_TILES if gpu.fits_large_tiles else SMALL_TILES)[size]
     if work.fp8:
