@@ -70,6 +70,25 @@ def load_chunk(
 
 
 @triton.jit
+def prefetch(at: tl.tensor) -> None:
+    """Ask L2 for these addresses' lines."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_chunk(
+    xs: Tokens, chunk: Chunk, h: tl.tensor, D: tl.constexpr, C: tl.constexpr, WHOLE: tl.constexpr
+) -> None:
+    """For a kernel that will load it in blocks of columns, and wait for each."""
+    LINE: tl.constexpr = 512 // xs.data.dtype.element_ty.primitive_bitwidth
+    start, stride, _ = head_of(xs, chunk.b, h, D)
+    line = tl.arange(0, C * WHOLE // LINE) * LINE
+    t, d = chunk.first + tl.minimum(line // WHOLE, chunk.count - 1), tl.minimum(line % WHOLE, D - 1)
+    prefetch(start + t * stride + d)
+
+
+@triton.jit
 def gate_of(chunk: Chunk, GATE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     return tl.load(layout.gate_at(chunk.gates, chunk.slot, GATE, C) + tl.arange(0, C))
 

@@ -2,7 +2,8 @@
 
 It goes back through each product of `wy`: the lead, the tail, and every level. A token's factor
 scales all of its *terms*, which are its q and k times their gradients from that product. The
-log decay's gradient is the sum of the terms whose spans hold it, so nothing cancels.
+log decay's gradient is the sum of the terms whose spans hold it. Only where levels are merged
+do any cancel, and there both sides of a pair are made from the same rounded numbers.
 
 A write's terms are first found without its beta, and so add up to beta's gradient. As in
 `delta.gates_bwd`, that is taken from e · dv instead, unless beta is small.
@@ -26,6 +27,8 @@ from safeops_kernels.delta.chunk_io import (
     gate_of,
     load_chunk,
     load_values,
+    prefetch,
+    prefetch_chunk,
     state_block,
     through_norm,
     tile_at,
@@ -56,24 +59,22 @@ def _score_gradients(
     held: tl.tuple, sources: tl.tuple, chunk: Chunk, ERASES: tl.constexpr, TILES: tl.constexpr
 ) -> tl.tuple:
     # fmt: on
-    """The gradient of `wy`'s scores, and its transpose, each without its writing rows' beta.
+    """The gradient of `wy`'s scores without the writers' beta, and its transpose, to the bit.
 
     Also the gradient of each token's score with itself, and e · dv.
     """
     C: tl.constexpr = TILES.C
     dtype: tl.constexpr = sources[DO].data.dtype.element_ty
-    c = tl.arange(0, C)
-    read, write = _gate(chunk, layout.READ, C), _gate(chunk, layout.WRITE, C)
-    k_norm, earlier = _gate(chunk, layout.K_NORM, C), c[None, :] < c[:, None]
-    P = value_scores(held, sources, chunk, DO, E, TILES) * read[:, None]
-    own, P = diagonal(P) * k_norm, narrow(P * write[None, :], dtype)
+    c, read, k_norm = tl.arange(0, C), _gate(chunk, layout.READ, C), _gate(chunk, layout.K_NORM, C)
+    P = value_scores(held, sources, chunk, DO, E, TILES) * (read[:, None] * k_norm[None, :])
+    own, P, earlier = diagonal(P), narrow(P, dtype), c[None, :] < c[:, None]
     PT = value_scores(held, sources, chunk, E, DO, TILES)
-    PT = narrow(PT * k_norm[:, None] * read[None, :], dtype)
+    PT = narrow(PT * (k_norm[:, None] * read[None, :]), dtype)
     if ERASES:
         W = value_scores(held, sources, chunk, DV, E, TILES)
-        along, W = diagonal(W), narrow(W * -k_norm[:, None] * write[None, :], dtype)
+        along, W = diagonal(W), narrow(W * (-k_norm[:, None] * k_norm[None, :]), dtype)
         WT = value_scores(held, sources, chunk, E, DV, TILES)
-        WT = narrow(WT * -k_norm[:, None] * k_norm[None, :], dtype)
+        WT = narrow(WT * (-k_norm[:, None] * k_norm[None, :]), dtype)
         dX, dXT = tl.where(earlier, P, WT), tl.where(earlier, W, PT)
     else:  # Both operands were the same, so one matrix holds both triangles.
         dX = tl.where(earlier, P, PT)
@@ -85,8 +86,8 @@ def _score_gradients(
 @triton.jit
 def _across_edges(
     held: tl.tuple, sources: tl.tuple, states: tl.tensor, d_states: tl.tensor, chunk: Chunk,
-    key: tl.tensor, q: tl.tensor, k: tl.tensor, pieces: tl.tuple, total: tl.tensor,
-    dX: tl.tensor, ERASES: tl.constexpr, TILES: tl.constexpr,
+    key: tl.tensor, q: tl.tensor, k: tl.tensor, g: levels.Gates, total: tl.tensor,
+    ERASES: tl.constexpr, TILES: tl.constexpr,
 ) -> Gradients:
     # fmt: on
     """From what is read of the state before the chunk, and written to the one after it."""
@@ -103,45 +104,90 @@ def _across_edges(
         if ERASES:
             dk = dot(dv, S, dk)
 
-    spans, holders = levels.find_lead(C)
-    lead = levels.decay_over(spans, pieces, dX)
+    spans = levels.find_lead(C)
+    lead = tl.exp2(levels.sum_over(spans, g))
     dq *= lead * _gate(chunk, layout.READ, C)[:, None]
     terms = dq * q.to(tl.float32)
     if ERASES:
         dk *= lead * _gate(chunk, layout.ERASE, C)[:, None]
         terms += dk * k.to(tl.float32)
     dg = tl.broadcast_to((passing * total)[None, :], dq.shape)
-    dg = levels.spread(terms, holders, dg, dX)
+    dg = levels.spread(terms, spans, g, dg)
 
-    spans, holders = levels.find_tail(C)
-    written *= levels.decay_over(spans, pieces, dX)
+    spans = levels.find_tail(C)
+    written *= tl.exp2(levels.sum_over(spans, g))
     terms, write = written * k.to(tl.float32), _gate(chunk, layout.WRITE, C)[:, None]
-    dg = levels.spread(terms * write, holders, dg, dX)
+    dg = levels.spread(terms * write, spans, g, dg)
     d_beta = tl.sum(terms, 1) * _gate(chunk, layout.K_NORM, C)
     return Gradients(dq, dk + written * write, dg, d_beta)
 
 
+class Operands(NamedTuple):
+    """What the levels of a block of channels share."""
+
+    q: Any
+    k: Any
+    g: levels.Gates
+    betas: Any
+    dX: Any
+    dXT: Any
+
+
+@triton.jit
+def _add_level(found: Gradients, level: levels.Level, x: Operands, ERASES: tl.constexpr) -> Gradients:
+    by_q, decay = level.reads.to(tl.float32)[:, None], tl.exp2(levels.sum_over(level.spans, x.g))
+    beta = tl.where(level.reads, 1.0, x.betas)[:, None] if ERASES else 1.0
+    mixed = masks.choose_rows(level.reads, x.q, x.k, decay)
+    left = times(mixed, decay * beta)
+    d_left = dot(masks.keep(x.dX, level.others), times(x.k, decay * beta) if ERASES else left)
+    d_left *= decay
+    terms, d_beta = d_left * mixed.to(tl.float32), found.beta
+    dq, dk = found.q + d_left * by_q, found.k + d_left * (beta - beta * by_q)
+    if ERASES:
+        d_right = dot(masks.keep(x.dXT, level.others), left) * decay
+        terms, dk = terms + d_right * x.k.to(tl.float32), dk + d_right * beta
+        d_beta += tl.where(level.reads, 0.0, tl.sum(terms, 1))
+    return Gradients(dq, dk, levels.spread(terms * beta, level.spans, x.g, found.g), d_beta)
+
+
+@triton.jit
+def _add_merged(found: Gradients, top: levels.Level, x: Operands, ERASES: tl.constexpr) -> Gradients:
+    reading, writing = levels.merged_factors(top, x.g)
+    beta = x.betas[:, None] if ERASES else 1.0
+    queries, writers = times(x.q, reading), times(x.k, writing * beta)
+    d_queries = dot(masks.keep(x.dX, top.earlier), writers)
+    dq, terms = found.q + d_queries * reading, d_queries * queries.to(tl.float32)
+    dk, d_beta = found.k, found.beta
+    if ERASES:
+        erasers, d_erasers = times(x.k, reading), dot(masks.keep(x.dXT, top.earlier), writers)
+        dk, terms = dk + d_erasers * reading, terms + d_erasers * erasers.to(tl.float32)
+    d_writers = dot(masks.keep(x.dXT, top.later), queries)
+    if ERASES:
+        d_writers = dot(masks.keep(x.dX, top.later), erasers, d_writers)
+        d_beta += tl.sum(d_writers * writing * x.k.to(tl.float32), 1)
+    dk, terms = dk + d_writers * writing * beta, terms - d_writers * writers.to(tl.float32)
+    terms *= tl.where(top.reads, 1.0, -1.0)[:, None]
+    return Gradients(dq, dk, levels.spread(terms, top.spans, x.g, found.g, CANCEL=True), d_beta)
+
+
 # fmt: off
 @triton.jit
-def _add_level(
-    found: Gradients, level: levels.Level, dX: tl.tensor, dXT: tl.tensor, q: tl.tensor,
-    k: tl.tensor, pieces: tl.tuple, betas: tl.tensor, ERASES: tl.constexpr,
+def _add_within(
+    found: Gradients, own: tl.tensor, x: Operands, ERASES: tl.constexpr, LEVELS: tl.constexpr
 ) -> Gradients:
     # fmt: on
-    reads, decay = level.reads[:, None], levels.decay_over(level.spans, pieces, dX)
-    left, d_beta = levels.decayed_left(level, q, k, decay), found.beta
-    right = times(k, decay) if ERASES else left
-    d_left = dot(masks.keep(dX, level.others), right)
-    terms, by_q = d_left * left.to(tl.float32), reads.to(tl.float32)
-    dq, d_keys = found.q + d_left * decay * by_q, d_left * decay * (1 - by_q)
-    if ERASES:
-        d_right = dot(masks.keep(dXT, level.others), left)
-        terms += d_right * right.to(tl.float32)
-        d_beta += tl.where(level.reads, 0.0, tl.sum(terms, 1))
-        factor = tl.where(reads, 1.0, betas[:, None])
-        terms, d_keys = terms * factor, (d_keys + d_right * decay) * factor
-    dg = levels.spread(terms, level.holders, found.g, dX)
-    return Gradients(dq, found.k + d_keys, dg, d_beta)
+    """From the scores within the chunk."""
+    C: tl.constexpr = own.shape[0]
+    q, k, weight = x.q.to(tl.float32), x.k.to(tl.float32), (own * x.betas)[:, None]
+    d_beta = found.beta + own * tl.sum(q * k, 1)
+    found, merged = Gradients(found.q + weight * k, found.k + weight * q, found.g, d_beta), 0
+    if x.q.dtype != tl.float32:
+        merged = levels.count_merged(x.g, LEVELS)
+        if merged > 0:
+            found = _add_merged(found, levels.find_level(merged - 1, C), x, ERASES)
+    for n in tl.range(merged, LEVELS, num_stages=1):
+        found = _add_level(found, levels.find_level(n, C), x, ERASES)
+    return found
 
 
 # fmt: off
@@ -155,7 +201,7 @@ def channel_chunk_bwd(
     dqs: Tokens, dks: Tokens,  # one head for each program's members
     dgs: Tokens,  # or None, like d_beta
     d_beta: tl.tensor, d_beta_b: tl.int64, d_beta_t: tl.int64, d_beta_h: tl.int64,
-    LEVELS: tl.constexpr, UNROLL: tl.constexpr, TILES: tl.constexpr,
+    LEVELS: tl.constexpr, PREFETCH: tl.constexpr, TILES: tl.constexpr,
 ) -> None:
     # fmt: on
     C: tl.constexpr = TILES.C
@@ -172,6 +218,13 @@ def channel_chunk_bwd(
         h = team * members + tl.cast(member, tl.int32)
         # The compiler doesn't know that h // H is 0. So it can't hoist what would then spill.
         chunk = Chunk(b, h, first, count + h // H, h.to(tl.int64) * chunks + number, gates)
+        if PREFETCH:
+            SIZE: tl.constexpr = TILES.state_rows * TILES.state_columns
+            prefetch_chunk(qs, chunk, h // group, K, C, TILES.state_columns)
+            prefetch_chunk(ks, chunk, h // group, K, C, TILES.state_columns)
+            prefetch_chunk(gs, chunk, h, K, C, TILES.state_columns)
+            prefetch(states + chunk.slot * SIZE + tl.minimum(tl.arange(0, 512) * 32, SIZE - 1))
+            prefetch(d_states + chunk.slot * SIZE + tl.minimum(tl.arange(0, 512) * 32, SIZE - 1))
         held = None
         if TILES.V <= TILES.BLOCK_V:
             held = load_values(None, sources, chunk, 0, TILES)
@@ -181,18 +234,12 @@ def channel_chunk_bwd(
             q = load_chunk(qs, chunk, h // group, key, K, C, BLOCK_K)
             k = load_chunk(ks, chunk, h // group, key, K, C, BLOCK_K)
             g = to_log2(load_chunk(gs, chunk, h, key, K, C, BLOCK_K).to(tl.float32))
-            pieces, total = levels.in_pieces(g, q.dtype), tl.exp2(tl.sum(g, 0))
-            dq, dk, dg, d_writes = _across_edges(
-                held, sources, states, d_states, chunk, key, q, k, pieces, total, dX, ERASES, TILES
+            split, total = levels.split_gates(g, dX, q.dtype), tl.exp2(tl.sum(g, 0))
+            found = _across_edges(
+                held, sources, states, d_states, chunk, key, q, k, split, total, ERASES, TILES
             )
-            dq += (own * betas)[:, None] * k.to(tl.float32)
-            dk += (own * betas)[:, None] * q.to(tl.float32)
-            d_writes += own * tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)
-            for n in tl.range(LEVELS, num_stages=1, loop_unroll_factor=UNROLL):
-                found, level = Gradients(dq, dk, dg, d_writes), levels.find_level(1 << n, C)
-                dq, dk, dg, d_writes = _add_level(
-                    found, level, dX, dXT, q, k, pieces, betas, ERASES
-                )
+            operands = Operands(q, k, split, betas, dX, dXT)
+            dq, dk, dg, d_writes = _add_within(found, own, operands, ERASES, LEVELS)
             by_terms += d_writes
             add_to(tile_at(dqs, chunk, team, key, K, C, BLOCK_K), narrow(dq, q.dtype), member == 0)
             add_to(tile_at(dks, chunk, team, key, K, C, BLOCK_K), narrow(dk, q.dtype), member == 0)

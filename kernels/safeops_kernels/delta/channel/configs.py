@@ -11,13 +11,13 @@ class Config(NamedTuple):
     wy_block_k: int
     wy_registers: int | None  # a cap, so that more programs share a multiprocessor
     gradients: Blocks
-    unroll: int = 1
+    prefetch: int = 1
 
 
 # By (dtype, whether there is a beta).
 TILES = {
-    (torch.bfloat16, False): Config(64, 168, Blocks(32, 128)),
-    (torch.bfloat16, True): Config(64, 168, Blocks(32, 128)),
+    (torch.bfloat16, False): Config(64, None, Blocks(32, 128)),
+    (torch.bfloat16, True): Config(64, None, Blocks(32, 128)),
     (torch.float32, False): Config(32, None, Blocks(32, 32)),
     (torch.float32, True): Config(32, None, Blocks(32, 32)),
 }

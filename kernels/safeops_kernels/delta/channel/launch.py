@@ -71,7 +71,7 @@ def _transform(inputs: LinearInputs) -> tuple[Chunked, Tokens]:
         LEVELS=chunk.bit_length() - 1,
         BLOCK_K=min(tiles.wy_block_k, whole_k),
         WHOLE_K=whole_k,
-        UNROLL=tiles.unroll,
+        PREFETCH=tiles.prefetch,
         maxnreg=tiles.wy_registers,
     )
     return chunked, gs
@@ -114,7 +114,7 @@ def _chunk_backward(
         **with_known_strides(chunked.arguments | tensors),
         **tile_io.strided("bth", d_beta=gradients.beta),
         members=members,
-        UNROLL=TILES[inputs.v.dtype, scan.erases].unroll,
+        PREFETCH=TILES[inputs.v.dtype, scan.erases].prefetch,
         LEVELS=scan.C.bit_length() - 1,
         TILES=chunk_scan.gradient_tiles(scan, blocks, inputs.qk_l2norm),
     )

@@ -16,7 +16,7 @@ from safeops_kernels.common.tile_io import Tokens, stride_names
 from safeops_kernels.common.varlen import find_chunk
 from safeops_kernels.delta import layout
 from safeops_kernels.delta.channel import levels, masks
-from safeops_kernels.delta.chunk_io import Chunk, load_chunk, tile_at
+from safeops_kernels.delta.chunk_io import Chunk, load_chunk, prefetch_chunk, tile_at
 from safeops_kernels.delta.inverse import invert, refine
 from safeops_kernels.delta.layout import gate_at, matrix_at
 from safeops_kernels.delta.wy import UNDAMPED
@@ -38,6 +38,34 @@ def _store_total(
         tl.store(at + WHOLE_K, lost)
     else:
         tl.store(at, tl.exp2(log_total))
+
+
+# fmt: off
+@triton.jit
+def _add_scores(
+    X: tl.tensor, q: tl.tensor, k: tl.tensor, g: levels.Gates, ERASES: tl.constexpr,
+    LEVELS: tl.constexpr,
+) -> tl.tensor:
+    # fmt: on
+    """Those of a block of channels, but for each token's with itself."""
+    C: tl.constexpr = X.shape[0]
+    merged = 0
+    if q.dtype != tl.float32:
+        merged = levels.count_merged(g, LEVELS)
+        if merged > 0:
+            top = levels.find_level(merged - 1, C)
+            reading, writing = levels.merged_factors(top, g)
+            writers = times(k, writing)
+            X = masks.add_kept(X, dot(times(q, reading), tl.trans(writers)), top.earlier)
+            if ERASES:
+                X = masks.add_kept(X, dot(writers, tl.trans(times(k, reading))), top.later)
+    for n in tl.range(merged, LEVELS, num_stages=1):
+        level = levels.find_level(n, C)
+        decay = tl.exp2(levels.sum_over(level.spans, g))
+        left = times(masks.choose_rows(level.reads, q, k, decay), decay)
+        right = times(k, decay) if ERASES else left
+        X = masks.add_kept(X, dot(left, tl.trans(right)), level.others)
+    return X
 
 
 @triton.jit
@@ -63,7 +91,7 @@ def channel_wy_fwd(
     gates: tl.tensor, matrices: tl.tensor,  # to fill, like the fields of `Decayed` below
     readers: Tokens, writers: Tokens, erasers: Tokens, totals: tl.tensor,
     scale: tl.float32, L2NORM: tl.constexpr, K: tl.constexpr, C: tl.constexpr,
-    LEVELS: tl.constexpr, BLOCK_K: tl.constexpr, WHOLE_K: tl.constexpr, UNROLL: tl.constexpr,
+    LEVELS: tl.constexpr, BLOCK_K: tl.constexpr, WHOLE_K: tl.constexpr, PREFETCH: tl.constexpr,
 ) -> None:
     # fmt: on
     dtype: tl.constexpr = matrices.dtype.element_ty
@@ -73,6 +101,10 @@ def channel_wy_fwd(
         return
     slot = h.to(tl.int64) * chunks + number
     chunk = Chunk(sequence.b, h, sequence.start + t, sequence.length - t, slot, gates)
+    if PREFETCH:
+        prefetch_chunk(qs, chunk, h // group, K, C, WHOLE_K)
+        prefetch_chunk(ks, chunk, h // group, K, C, WHOLE_K)
+        prefetch_chunk(gs, chunk, h, K, C, WHOLE_K)
     betas = tl.full([C], 1, tl.float32)
     if beta is not None:
         at = beta + chunk.b * beta_b + (chunk.first + c) * beta_t + h * beta_h
@@ -89,25 +121,20 @@ def channel_wy_fwd(
         k = load_chunk(ks, chunk, h // group, key, K, C, BLOCK_K)
         g = to_log2(load_chunk(gs, chunk, h, key, K, C, BLOCK_K).to(tl.float32))
         d, log_total = key + tl.arange(0, BLOCK_K), tl.sum(g, 0)
-        pieces = levels.in_pieces(g, dtype)
         _store_total(totals + d, log_total, WHOLE_K, dtype)
         log_gain = tl.maximum(log_gain, tl.max(tl.where(d < K, log_total, float("-inf"))))
         own += tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)
         q_squares += tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
         k_squares += tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)
 
-        lead = levels.decay_over(levels.find_lead(C)[0], pieces, X)
+        split = levels.split_gates(g, X, dtype)
+        lead = tl.exp2(levels.sum_over(levels.find_lead(C), split))
         _store(tile_at(readers, chunk, h, key, K, C, BLOCK_K), times(q, lead))
         if beta is not None:
             _store(tile_at(erasers, chunk, h, key, K, C, BLOCK_K), times(k, lead))
-        tail = levels.decay_over(levels.find_tail(C)[0], pieces, X)
+        tail = tl.exp2(levels.sum_over(levels.find_tail(C), split))
         _store(tile_at(writers, chunk, h, key, K, C, BLOCK_K), times(k, tail))
-        for n in tl.range(LEVELS, num_stages=1, loop_unroll_factor=UNROLL):
-            level = levels.find_level(1 << n, C)
-            decay = levels.decay_over(level.spans, pieces, X)
-            left = levels.decayed_left(level, q, k, decay)
-            right = left if beta is None else times(k, decay)
-            X = masks.add_kept(X, dot(left, tl.trans(right)), level.others)
+        X = _add_scores(X, q, k, split, beta is not None, LEVELS)
 
     q_norm, k_norm = tl.full([C], 1, tl.float32), tl.full([C], 1, tl.float32)
     if L2NORM:
