@@ -71,6 +71,15 @@ def times(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def settled(x: tl.tensor) -> tl.tensor:
+    """x, computed by now. The compiler would put that off, and spill what x is computed from."""
+    if not INTERPRETED:
+        PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+        x = tl.inline_asm_elementwise("", "=r,0", [x], x.dtype, is_pure=False, pack=PACK)
+    return x
+
+
+@triton.jit
 def masked_by_status(result: tl.tensor, status: tl.tensor) -> tl.tensor:
     """Zeros for padding, and NaN for a token whose cache index was refused."""
     return tl.where(status == VALID, result, tl.where(status == REFUSED, float("nan"), 0.0))

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from safeops_kernels.common.primitives import INTERPRETED, dot, narrow
 from safeops_kernels.common.tile_io import Tokens, head_of
+from safeops_kernels.common.varlen import find_chunk
 from safeops_kernels.delta import layout
 
 
@@ -33,6 +34,20 @@ class Chunk(NamedTuple):
     count: Any  # of its tokens, or more
     slot: Any
     gates: Any
+
+
+# fmt: off
+@triton.jit
+def find_own_chunk(
+    plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, gates: tl.tensor,
+    C: tl.constexpr,
+) -> Chunk:
+    # fmt: on
+    """For a kernel with a program for each slot. The chunk may have no tokens."""
+    number, h = tl.program_id(0) // H, tl.program_id(0) % H
+    sequence, t = find_chunk(plan, T, N, number, C)
+    slot = h.to(tl.int64) * chunks + number
+    return Chunk(sequence.b, h, sequence.start + t, sequence.length - t, slot, gates)
 
 
 @triton.jit
@@ -67,6 +82,17 @@ def load_chunk(
 ) -> tl.tensor:
     pointers, inside = tile_at(xs, chunk, h, column, D, C, N)
     return tl.load(pointers, inside, 0.0)
+
+
+# fmt: off
+@triton.jit
+def store_chunk(
+    xs: Tokens, chunk: Chunk, column: tl.tensor, x: tl.tensor,
+    D: tl.constexpr, C: tl.constexpr, N: tl.constexpr,
+) -> None:
+    # fmt: on
+    pointers, inside = tile_at(xs, chunk, chunk.h, column, D, C, N)
+    tl.store(pointers, narrow(x, xs.data.dtype.element_ty) if x.dtype == tl.float32 else x, inside)
 
 
 @triton.jit

@@ -26,6 +26,7 @@ WRITE = tl.constexpr(7)  # β · tail
 K_SQUARES = WRITE  # ‖k‖², until that is derived
 # This entry of UNIT's row ends up as log₂ of a bound on the norm of the chunk's transition matrix.
 LOG_GAIN = tl.constexpr(1)
+MERGED = tl.constexpr(2)  # And this one has `channel.levels.count_merged`, for all of its channels.
 
 CHUNK_SIZES = ["T", "N", "H", "chunks", "group"]  # for do_not_specialize
 

@@ -16,27 +16,29 @@ import triton.language as tl
 
 from safeops_kernels.common.gate import to_log2
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.common.primitives import diagonal, dot, narrow, times
+from safeops_kernels.common.primitives import diagonal, dot, narrow, settled, times
 from safeops_kernels.common.tile_io import Tokens, stride_names
-from safeops_kernels.common.varlen import find_chunk
 from safeops_kernels.delta import layout
 from safeops_kernels.delta.channel import levels, masks
 from safeops_kernels.delta.chunk_io import (
     Chunk,
-    add_to,
+    find_own_chunk,
     gate_of,
     load_chunk,
     load_values,
     prefetch,
     prefetch_chunk,
     state_block,
+    store_chunk,
     through_norm,
-    tile_at,
     value_scores,
 )
 from safeops_kernels.delta.gates_bwd import SMALL_BETA
 
 DO, DV, E = map(tl.constexpr, range(3))  # among the tiles of `load_values`
+# Rows of a chunk's gates that are free by now, for each token's gradient of its score with itself,
+# and for e · dv.
+OWN, ALONG_ERROR = layout.LOG_LEAD, layout.UNIT
 
 
 class Gradients(NamedTuple):
@@ -61,25 +63,26 @@ def _score_gradients(
     # fmt: on
     """The gradient of `wy`'s scores without the writers' beta, and its transpose, to the bit.
 
-    Also the gradient of each token's score with itself, and e · dv.
+    Their diagonals go in the gates' rows OWN and ALONG_ERROR, to be loaded in any layout.
     """
     C: tl.constexpr = TILES.C
     dtype: tl.constexpr = sources[DO].data.dtype.element_ty
     c, read, k_norm = tl.arange(0, C), _gate(chunk, layout.READ, C), _gate(chunk, layout.K_NORM, C)
+    earlier, erasing = c[None, :] < c[:, None], -k_norm[:, None] * k_norm[None, :]
     P = value_scores(held, sources, chunk, DO, E, TILES) * (read[:, None] * k_norm[None, :])
-    own, P, earlier = diagonal(P), narrow(P, dtype), c[None, :] < c[:, None]
-    PT = value_scores(held, sources, chunk, E, DO, TILES)
-    PT = narrow(PT * (k_norm[:, None] * read[None, :]), dtype)
+    at = layout.gate_at(chunk.gates, chunk.slot, 0, C) + c
+    tl.store(at + OWN * C, diagonal(P))
     if ERASES:
-        W = value_scores(held, sources, chunk, DV, E, TILES)
-        along, W = diagonal(W), narrow(W * (-k_norm[:, None] * k_norm[None, :]), dtype)
         WT = value_scores(held, sources, chunk, E, DV, TILES)
-        WT = narrow(WT * (-k_norm[:, None] * k_norm[None, :]), dtype)
-        dX, dXT = tl.where(earlier, P, WT), tl.where(earlier, W, PT)
-    else:  # Both operands were the same, so one matrix holds both triangles.
-        dX = tl.where(earlier, P, PT)
-        dXT, along = dX, own
-    return dX, dXT, own, along
+        tl.store(at + ALONG_ERROR * C, diagonal(WT))
+        dX = settled(narrow(tl.where(earlier, P, WT * erasing), dtype))
+        P = value_scores(held, sources, chunk, DV, E, TILES) * erasing
+    PT = value_scores(held, sources, chunk, E, DO, TILES) * (k_norm[:, None] * read[None, :])
+    dXT = settled(narrow(tl.where(earlier, P, PT), dtype))
+    if not ERASES:  # Both operands were the same, so one matrix holds both triangles.
+        dX = dXT
+    tl.debug_barrier()
+    return dX, dXT
 
 
 # fmt: off
@@ -192,13 +195,12 @@ def _add_within(
 
 # fmt: off
 @entry_point
-@triton.jit(do_not_specialize=[*layout.CHUNK_SIZES, "members", *stride_names(d_beta="bth")])
+@triton.jit(do_not_specialize=layout.CHUNK_SIZES + stride_names(d_beta="bth"))
 def channel_chunk_bwd(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, group: tl.tensor,
-    members: tl.tensor,  # the value heads that one program takes, which share q and k
     qs: Tokens, ks: Tokens, gs: Tokens, dos: Tokens, es: Tokens, dvs: Tokens, gates: tl.tensor,
     states: tl.tensor, d_states: tl.tensor,
-    dqs: Tokens, dks: Tokens,  # one head for each program's members
+    dqs: Tokens, dks: Tokens,  # with a head for each value head
     dgs: Tokens,  # or None, like d_beta
     d_beta: tl.tensor, d_beta_b: tl.int64, d_beta_t: tl.int64, d_beta_h: tl.int64,
     LEVELS: tl.constexpr, PREFETCH: tl.constexpr, TILES: tl.constexpr,
@@ -208,53 +210,48 @@ def channel_chunk_bwd(
     K: tl.constexpr = TILES.K
     BLOCK_K: tl.constexpr = TILES.BLOCK_K
     ERASES: tl.constexpr = d_beta is not None
-    number, team = tl.program_id(0) // (H // members), tl.program_id(0) % (H // members)
-    sequence, t = find_chunk(plan, T, N, number, C)
-    if t >= sequence.length:
+    chunk = find_own_chunk(plan, T, N, H, chunks, gates, C)
+    if chunk.count <= 0:
         return
-    b, first, count = sequence.b, sequence.start + t, sequence.length - t
-    sources, c = (dos, dvs, es), tl.arange(0, C)
-    for member in tl.range(members, disable_licm=True):
-        h = team * members + tl.cast(member, tl.int32)
-        # The compiler doesn't know that h // H is 0. So it can't hoist what would then spill.
-        chunk = Chunk(b, h, first, count + h // H, h.to(tl.int64) * chunks + number, gates)
-        if PREFETCH:
-            SIZE: tl.constexpr = TILES.state_rows * TILES.state_columns
-            prefetch_chunk(qs, chunk, h // group, K, C, TILES.state_columns)
-            prefetch_chunk(ks, chunk, h // group, K, C, TILES.state_columns)
-            prefetch_chunk(gs, chunk, h, K, C, TILES.state_columns)
-            prefetch(states + chunk.slot * SIZE + tl.minimum(tl.arange(0, 512) * 32, SIZE - 1))
-            prefetch(d_states + chunk.slot * SIZE + tl.minimum(tl.arange(0, 512) * 32, SIZE - 1))
-        held = None
-        if TILES.V <= TILES.BLOCK_V:
-            held = load_values(None, sources, chunk, 0, TILES)
-        dX, dXT, own, along = _score_gradients(held, sources, chunk, ERASES, TILES)
-        betas, by_terms = _gate(chunk, layout.BETA, C), tl.zeros([C], tl.float32)
-        for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
-            q = load_chunk(qs, chunk, h // group, key, K, C, BLOCK_K)
-            k = load_chunk(ks, chunk, h // group, key, K, C, BLOCK_K)
-            g = to_log2(load_chunk(gs, chunk, h, key, K, C, BLOCK_K).to(tl.float32))
-            split, total = levels.split_gates(g, dX, q.dtype), tl.exp2(tl.sum(g, 0))
-            found = _across_edges(
-                held, sources, states, d_states, chunk, key, q, k, split, total, ERASES, TILES
-            )
-            operands = Operands(q, k, split, betas, dX, dXT)
-            dq, dk, dg, d_writes = _add_within(found, own, operands, ERASES, LEVELS)
-            by_terms += d_writes
-            add_to(tile_at(dqs, chunk, team, key, K, C, BLOCK_K), narrow(dq, q.dtype), member == 0)
-            add_to(tile_at(dks, chunk, team, key, K, C, BLOCK_K), narrow(dk, q.dtype), member == 0)
-            if dgs is not None:
-                at, inside = tile_at(dgs, chunk, h, key, K, C, BLOCK_K)
-                tl.store(at, narrow(dg, dgs.data.dtype.element_ty), inside)
-        if ERASES:
-            is_small = tl.abs(betas) < SMALL_BETA
-            result = tl.where(is_small, by_terms, along / tl.where(is_small, 1.0, betas))
-            target = d_beta + b * d_beta_b + (first + c) * d_beta_t + h * d_beta_h
-            tl.store(target, narrow(result, d_beta.dtype.element_ty), c < count)
-        tl.debug_barrier()  # all of this member's gradients are written
+    sources, h, held, c = (dos, dvs, es), chunk.h, None, tl.arange(0, C)
+    if TILES.V <= TILES.BLOCK_V:
+        held = load_values(None, sources, chunk, 0, TILES)
+    if PREFETCH:
+        SIZE: tl.constexpr = TILES.state_rows * TILES.state_columns
+        prefetch_chunk(qs, chunk, h // group, K, C, TILES.state_columns)
+        prefetch_chunk(ks, chunk, h // group, K, C, TILES.state_columns)
+        prefetch_chunk(gs, chunk, h, K, C, TILES.state_columns)
+        prefetch(states + chunk.slot * SIZE + tl.minimum(tl.arange(0, 512) * 32, SIZE - 1))
+        prefetch(d_states + chunk.slot * SIZE + tl.minimum(tl.arange(0, 512) * 32, SIZE - 1))
+    dX, dXT = _score_gradients(held, sources, chunk, ERASES, TILES)
+    by_terms = tl.zeros([C], tl.float32)
+    for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
+        # The compiler doesn't know that this is 0. So it can't hoist what would then spill.
+        zero = key // (H * K)
+        part = Chunk(chunk.b, h, chunk.first + zero, chunk.count + zero, chunk.slot + zero, gates)
+        q = load_chunk(qs, part, h // group, key, K, C, BLOCK_K)
+        k = load_chunk(ks, part, h // group, key, K, C, BLOCK_K)
+        g = to_log2(load_chunk(gs, part, h, key, K, C, BLOCK_K).to(tl.float32))
+        split, total = levels.split_gates(g, dX, q.dtype), tl.exp2(tl.sum(g, 0))
+        found = _across_edges(
+            held, sources, states, d_states, part, key, q, k, split, total, ERASES, TILES
+        )
+        operands = Operands(q, k, split, _gate(part, layout.BETA, C), dX, dXT)
+        found = _add_within(found, _gate(part, OWN, C), operands, ERASES, LEVELS)
+        by_terms += found.beta
+        store_chunk(dqs, part, key, found.q, K, C, BLOCK_K)
+        store_chunk(dks, part, key, found.k, K, C, BLOCK_K)
+        if dgs is not None:
+            store_chunk(dgs, part, key, found.g, K, C, BLOCK_K)
 
+    if ERASES:
+        betas = _gate(chunk, layout.BETA, C)
+        is_small = tl.abs(betas) < SMALL_BETA
+        direct = _gate(chunk, ALONG_ERROR, C) / tl.where(is_small, 1.0, betas)
+        d_beta += chunk.b * d_beta_b + (chunk.first + c) * d_beta_t + h * d_beta_h
+        result = narrow(tl.where(is_small, by_terms, direct), d_beta.dtype.element_ty)
+        tl.store(d_beta, result, c < chunk.count)
     if TILES.l2norm:
-        h = team * members
-        chunk = Chunk(b, h, first, count, h.to(tl.int64) * chunks + number, gates)
-        through_norm(qs, dqs, chunk, (h // group, team), layout.Q_NORM, TILES)
-        through_norm(ks, dks, chunk, (h // group, team), layout.K_NORM, TILES)
+        tl.debug_barrier()  # all of dq and dk is written
+        through_norm(qs, dqs, chunk, (h // group, h), layout.Q_NORM, TILES)
+        through_norm(ks, dks, chunk, (h // group, h), layout.K_NORM, TILES)

@@ -12,6 +12,7 @@ class Config(NamedTuple):
     wy_registers: int | None  # a cap, so that more programs share a multiprocessor
     gradients: Blocks
     prefetch: int = 1
+    gluon: int = 1
 
 
 # By (dtype, whether there is a beta).

@@ -7,7 +7,7 @@
     delta_chunk_bwd_states   each chunk's state and its gradient, and dv
     channel_chunk_bwd        the other gradients, for all chunks at once
     varlen_fill              for packed sequences
-    l2norm_gqa_bwd           only to finish the sum over a GQA group of more than four heads
+    l2norm_gqa_bwd           for the sum over a GQA group
 
 A forward pass over a few tokens is fused_recurrent_fwd.
 """
@@ -21,7 +21,7 @@ from safeops_kernels.common.gate import cumsum_dtype
 from safeops_kernels.common.launch import launcher
 from safeops_kernels.common.padding import honouring_status
 from safeops_kernels.common.tile_io import Tokens, as_input, as_output, with_known_strides
-from safeops_kernels.delta import chunk_scan, configs
+from safeops_kernels.delta import chunk_scan, configs, hopper
 from safeops_kernels.delta.channel import widened
 from safeops_kernels.delta.channel.chunk_bwd import channel_chunk_bwd
 from safeops_kernels.delta.channel.configs import TILES
@@ -104,20 +104,21 @@ def backward(
 def _chunk_backward(
     inputs: LinearInputs, d_out: Tensor, d_final: Tensor | None, gradients: LinearGradients
 ) -> None:
-    (chunked, gs), members = _transform(inputs), configs.members_of(inputs.group)
-    found = l2norm.new_gradients(gradients, inputs.group // members)
+    (chunked, gs), found = _transform(inputs), l2norm.new_gradients(gradients, inputs.group)
     scan, stored = chunk_scan.backward(chunked, d_out, d_final, gradients, found.v)
     dgs = None if gradients.log_decay is None else as_output(gradients.log_decay)
     tensors = stored | {"gs": gs, "dqs": found.q, "dks": found.k, "dgs": dgs}
-    blocks = TILES[inputs.v.dtype, scan.erases].gradients
-    channel_chunk_bwd[(chunked.slots // members,)](
-        **with_known_strides(chunked.arguments | tensors),
-        **tile_io.strided("bth", d_beta=gradients.beta),
-        members=members,
-        PREFETCH=TILES[inputs.v.dtype, scan.erases].prefetch,
-        LEVELS=scan.C.bit_length() - 1,
-        TILES=chunk_scan.gradient_tiles(scan, blocks, inputs.qk_l2norm),
-    )
+    config, gpu = TILES[inputs.v.dtype, scan.erases], hardware.describe(d_out.device)
+    arguments = with_known_strides(chunked.arguments | tensors)
+    arguments |= tile_io.strided("bth", d_beta=gradients.beta)
+    arguments["TILES"] = chunk_scan.gradient_tiles(scan, config.gradients, inputs.qk_l2norm)
+    if config.gluon and scan.BLOCK_K == 128 and hopper.serves(gpu, d_out.dtype, scan.K, scan.V):
+        from safeops_kernels.delta.channel.hopper_bwd import WARPS, channel_chunk_bwd_hopper
+
+        programs, totals = min(chunked.slots, gpu.multiprocessors), chunked.scan_arguments["totals"]
+        channel_chunk_bwd_hopper[(programs,)](**arguments, totals=totals, num_warps=WARPS)
+    else:
+        channel_chunk_bwd[(chunked.slots,)](**arguments, PREFETCH=config.prefetch, LEVELS=scan.C.bit_length() - 1)
     if dgs is not None and gradients.log_decay is not None:
         tile_io.copy_back(dgs, gradients.log_decay)
     varlen.fill_gradients(chunked.row, found, gradients)

@@ -26,7 +26,7 @@ import triton.language as tl
 from safeops_kernels.common.primitives import dot, narrow
 from safeops_kernels.delta.channel.masks import Columns, ones_in
 
-_MOST_MERGED = tl.constexpr(64.0)  # log₂ of a factor. It leaves q and k half of the exponents.
+MOST_MERGED = tl.constexpr(64.0)  # log₂ of a factor. It leaves q and k half of the exponents.
 
 
 class Gates(NamedTuple):
@@ -117,7 +117,7 @@ def count_merged(gates: Gates, LEVELS: tl.constexpr) -> tl.tensor:
     n = LEVELS + 127 - (row.to(tl.float32).to(tl.int32, bitcast=True) >> 23)
     blocks = Columns((row << n) - (1 << LEVELS), (row + 1 << n) - (1 << LEVELS))
     sums = dot(ones_in(blocks, gates.like, tl.float16), gates.pieces[0])
-    count = tl.min(tl.where(tl.max(tl.abs(sums), 1) > _MOST_MERGED, n, LEVELS))
+    count = tl.min(tl.where(tl.max(tl.abs(sums), 1) > MOST_MERGED, n, LEVELS))
     return tl.where(count > 1, count, 0)  # Level 0 has no row.
 
 

@@ -13,18 +13,12 @@ from safeops_kernels.common.l2norm import inverse_norm_of
 from safeops_kernels.common.launch import entry_point
 from safeops_kernels.common.primitives import LOG2_E, dot, narrow, times
 from safeops_kernels.common.tile_io import Tokens, stride_names
-from safeops_kernels.common.varlen import find_chunk
 from safeops_kernels.delta import layout
 from safeops_kernels.delta.channel import levels, masks
-from safeops_kernels.delta.chunk_io import Chunk, load_chunk, prefetch_chunk, tile_at
+from safeops_kernels.delta.chunk_io import find_own_chunk, load_chunk, prefetch_chunk, store_chunk
 from safeops_kernels.delta.inverse import invert, refine
 from safeops_kernels.delta.layout import gate_at, matrix_at
 from safeops_kernels.delta.wy import UNDAMPED
-
-
-@triton.jit
-def _store(target: tl.tuple, x: tl.tensor) -> None:
-    tl.store(target[0], x, target[1])
 
 
 @triton.jit
@@ -45,9 +39,9 @@ def _store_total(
 def _add_scores(
     X: tl.tensor, q: tl.tensor, k: tl.tensor, g: levels.Gates, ERASES: tl.constexpr,
     LEVELS: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     # fmt: on
-    """Those of a block of channels, but for each token's with itself."""
+    """Those of a block of channels, but for each token's with itself; and the levels merged."""
     C: tl.constexpr = X.shape[0]
     merged = 0
     if q.dtype != tl.float32:
@@ -65,7 +59,7 @@ def _add_scores(
         left = times(masks.choose_rows(level.reads, q, k, decay), decay)
         right = times(k, decay) if ERASES else left
         X = masks.add_kept(X, dot(left, tl.trans(right)), level.others)
-    return X
+    return X, merged
 
 
 @triton.jit
@@ -95,12 +89,10 @@ def channel_wy_fwd(
 ) -> None:
     # fmt: on
     dtype: tl.constexpr = matrices.dtype.element_ty
-    number, h, c = tl.program_id(0) // H, tl.program_id(0) % H, tl.arange(0, C)
-    sequence, t = find_chunk(plan, T, N, number, C)
-    if t >= sequence.length:
+    chunk = find_own_chunk(plan, T, N, H, chunks, gates, C)
+    if chunk.count <= 0:
         return
-    slot = h.to(tl.int64) * chunks + number
-    chunk = Chunk(sequence.b, h, sequence.start + t, sequence.length - t, slot, gates)
+    h, slot, c = chunk.h, chunk.slot, tl.arange(0, C)
     if PREFETCH:
         prefetch_chunk(qs, chunk, h // group, K, C, WHOLE_K)
         prefetch_chunk(ks, chunk, h // group, K, C, WHOLE_K)
@@ -115,26 +107,28 @@ def channel_wy_fwd(
         tl.debug_barrier()
 
     X, own = tl.zeros([C, C], tl.float32), tl.zeros([C], tl.float32)
-    q_squares, k_squares, log_gain = own, own, float("-inf")
+    q_squares, k_squares, log_gain, least_merged = own, own, float("-inf"), LEVELS
     for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
         q = load_chunk(qs, chunk, h // group, key, K, C, BLOCK_K)
         k = load_chunk(ks, chunk, h // group, key, K, C, BLOCK_K)
         g = to_log2(load_chunk(gs, chunk, h, key, K, C, BLOCK_K).to(tl.float32))
         d, log_total = key + tl.arange(0, BLOCK_K), tl.sum(g, 0)
-        _store_total(totals + d, log_total, WHOLE_K, dtype)
         log_gain = tl.maximum(log_gain, tl.max(tl.where(d < K, log_total, float("-inf"))))
         own += tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)
         q_squares += tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
         k_squares += tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)
 
         split = levels.split_gates(g, X, dtype)
-        lead = tl.exp2(levels.sum_over(levels.find_lead(C), split))
-        _store(tile_at(readers, chunk, h, key, K, C, BLOCK_K), times(q, lead))
-        if beta is not None:
-            _store(tile_at(erasers, chunk, h, key, K, C, BLOCK_K), times(k, lead))
+        X, merged = _add_scores(X, q, k, split, beta is not None, LEVELS)
+        least_merged = tl.minimum(least_merged, merged)
+        lead = narrow(tl.exp2(levels.sum_over(levels.find_lead(C), split)), dtype)
         tail = tl.exp2(levels.sum_over(levels.find_tail(C), split))
-        _store(tile_at(writers, chunk, h, key, K, C, BLOCK_K), times(k, tail))
-        X = _add_scores(X, q, k, split, beta is not None, LEVELS)
+        # The stores come last, because each product's fence waits for all before it.
+        store_chunk(writers, chunk, key, times(k, tail), K, C, BLOCK_K)
+        store_chunk(readers, chunk, key, times(q, lead.to(tl.float32)), K, C, BLOCK_K)
+        if beta is not None:
+            store_chunk(erasers, chunk, key, times(k, lead.to(tl.float32)), K, C, BLOCK_K)
+        _store_total(totals + d, log_total, WHOLE_K, dtype)
 
     q_norm, k_norm = tl.full([C], 1, tl.float32), tl.full([C], 1, tl.float32)
     if L2NORM:
@@ -151,6 +145,7 @@ def channel_wy_fwd(
     tl.store(matrix_at(matrices, 2 * slot + 1, C, C), narrow(A * read[:, None], dtype))
     at = gate_at(gates, slot, 0, C)
     tl.store(at + layout.UNIT * C + layout.LOG_GAIN, log_gain)
+    tl.store(at + layout.UNIT * C + layout.MERGED, least_merged)
     tl.store(at + layout.BETA * C + c, betas)
     tl.store(at + layout.Q_NORM * C + c, q_norm)
     tl.store(at + layout.K_NORM * C + c, k_norm)

@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from safeops_kernels.common.launch import entry_point
+from safeops_kernels.common.primitives import settled
 from safeops_kernels.common.tile_io import Tokens
 from safeops_kernels.delta import gates_bwd, layout
 from safeops_kernels.delta.hopper import shared
@@ -168,7 +169,7 @@ def _add_member(
     write = _write(gates, P)
     stage.P.store((P * write).to(gl.bfloat16))
     stage.W.store((W * write).to(gl.bfloat16))
-    P, W = shared.settled(P.to(gl.bfloat16)), shared.settled(W.to(gl.bfloat16))
+    P, W = settled(P.to(gl.bfloat16)), settled(W.to(gl.bfloat16))
     written = _start_product(stage.e, stage.G)
     hopper.fence_async_shared()
     read, erased, written = hopper.warpgroup_mma_wait(0, (read, erased, written))
@@ -178,11 +179,11 @@ def _add_member(
     shared.receive(stage.keys, key_turn)
     k = stage.k.load(dk.type.layout).to(gl.float32)
     erased *= by_row(gates, layout.ERASE, dk)[:, None]
-    dk = shared.settled(dk + erased + written * by_row(gates, layout.WRITE, dk)[:, None])
+    dk = settled(dk + erased + written * by_row(gates, layout.WRITE, dk)[:, None])
     _store_parts(sums, gates_bwd.BEYOND, _row_sums(written * k))
-    along_k = shared.settled(_row_sums(erased * k))
+    along_k = settled(_row_sums(erased * k))
     read *= by_row(gates, layout.READ, dq)[:, None]
-    dq = shared.settled(dq + read)
+    dq = settled(dq + read)
     along_q = _row_sums(read * stage.q.load(dq.type.layout))
     _store_parts(sums, gates_bwd.READ_BEFORE, along_k + along_q)
     shared.barrier()

@@ -129,13 +129,6 @@ def release(channel: Channel) -> None:
 
 
 @gluon.jit
-def settled(x: gl.tensor) -> gl.tensor:
-    """x, computed by now. The compiler would put that off, and spill what x is computed from."""
-    PACK: gl.constexpr = 32 // x.dtype.primitive_bitwidth
-    return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, is_pure=False, pack=PACK)
-
-
-@gluon.jit
 def load_matrix(
     tile: gl.shared_memory_descriptor,
     start: gl.tensor,
@@ -146,9 +139,10 @@ def load_matrix(
     """Start to copy it, and zeros to the rest of the tile."""
     ROWS: gl.constexpr = tile.shape[0]
     COLUMNS: gl.constexpr = tile.shape[1]
-    BAND: gl.constexpr = 256 * LOADERS // COLUMNS  # the rows that the threads cover at once
-    i = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(COLUMNS, LOADERS)))[:, None]
-    j = gl.arange(0, COLUMNS, gl.SliceLayout(0, row_layout(COLUMNS, LOADERS)))[None, :]
+    WARPS: gl.constexpr = gl.num_warps()
+    BAND: gl.constexpr = 256 * WARPS // COLUMNS  # the rows that the threads cover at once
+    i = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(COLUMNS, WARPS)))[:, None]
+    j = gl.arange(0, COLUMNS, gl.SliceLayout(0, row_layout(COLUMNS, WARPS)))[None, :]
     # Written so, a thread has one address, and each band's offset is part of its instruction.
     pointers = start + (i % BAND * stride + j) + i // BAND * (BAND * stride)
     _copy(tile, pointers, (i < rows) & (j < columns))
@@ -157,7 +151,8 @@ def load_matrix(
 @gluon.jit
 def load_vector(vector: gl.shared_memory_descriptor, start: gl.tensor) -> None:
     SIZE: gl.constexpr = vector.shape[0]
-    layout: gl.constexpr = gl.BlockedLayout([SIZE // (32 * LOADERS)], [32], [LOADERS], [0])
+    WARPS: gl.constexpr = gl.num_warps()
+    layout: gl.constexpr = gl.BlockedLayout([SIZE // (32 * WARPS)], [32], [WARPS], [0])
     _copy(vector, start + gl.arange(0, SIZE, layout))
 
 
