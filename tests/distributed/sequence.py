@@ -44,7 +44,7 @@ def compare(function, lengths, inputs, **options):
 
 def check_options():
     for lengths in ([70, 1, 33], [0, 9, 0], [0, 0, 0]):
-        for decay in (None, "head", "token"):
+        for decay in (None, "head", "token", "channel"):
             for flag in (False, True):
                 options = {"normalize": flag, "head_first": flag != (decay is None)}
                 inputs = make_inputs(sum(lengths), decay=decay, state=decay != "head", **options)
@@ -53,7 +53,7 @@ def check_options():
 
 def check_the_delta_rule():
     for lengths in ([70, 1, 33], [0, 9, 0], [0, 0, 0]):
-        for decay, head_first in (None, False), ("head", True), ("token", False):
+        for decay, head_first in (None, False), ("head", True), ("token", False), ("channel", True):
             options = {"decay": decay, "head_first": head_first, "state": decay != "head"}
             inputs = make_inputs(sum(lengths), beta=True, **options)
             compare(across, lengths, inputs, qk_l2norm=True, head_first=head_first)
@@ -68,6 +68,8 @@ def check_packed_sequences():
             (True, "token", False),
             (False, "head", True),
             (False, None, False),
+            (False, "channel", True),
+            (True, "channel", False),
         ):
             options = {"head_first": flag, "normalize": flag}
             inputs = make_inputs(30, batch=1, beta=beta, decay=decay, state=False, **options)

@@ -139,6 +139,53 @@ def test_the_portable_twins_of_hoppers_kernels(size, monkeypatch):
     )
 
 
+both_rules = pytest.mark.parametrize("beta", [None, 0.5], ids=["gla", "kda"])
+
+
+def channel_call(shape, dtype, beta, **options):
+    """Its heads merge all levels, some and none."""
+    call = make_call(shape, dtype, decay="channel", beta=beta, qk_l2norm=bool(beta), **options)
+    call["log_decay"] *= torch.tensor([1 / 16, 150, 3000], device=DEVICE)[:, None]
+    return call
+
+
+@every_size
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short_id)
+@both_rules
+@pytest.mark.parametrize("width", [None, 64, 32, 16], ids=lambda width: f"width={width}")
+@pytest.mark.cuda
+def test_channel_decay(play_gpu, size, dtype, beta, width):
+    """float16 runs in float32."""
+    if width is not None and dtype == torch.float32:
+        pytest.skip("float32 has one width")
+    for directions in 1, 2:
+        play_gpu(1 if width is None else directions * 9 * size // width)
+        call = channel_call((1, 400, 3, size, size), dtype, beta, offsets=[0, 30, 30, 390])
+        assert_matches_when_long(on("triton"), call)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short_id)
+@pytest.mark.parametrize("size", [64, 128])
+@both_rules
+@pytest.mark.cuda
+def test_channel_decay_in_segments(play_gpu, size, dtype, beta, monkeypatch):
+    play_gpu(1)
+    split_delta_rule(monkeypatch, 8, parts=2)
+    call = channel_call((1, 1600, 3, size, size), dtype, beta, offsets=[0, 30, 30, 1590])
+    assert_matches_when_long(on("triton"), call)
+
+
+@pytest.mark.parametrize("sizes", [(128, 128), (80, 40), (72, 120), (128, 256)], ids=short_id)
+@pytest.mark.parametrize("hopper", [True, False])
+@both_rules
+@pytest.mark.cuda
+def test_channel_gradients_with_and_without_hoppers_kernel(sizes, hopper, beta, monkeypatch):
+    if not hopper:
+        monkeypatch.setattr("safeops_kernels.delta.hopper.serves", lambda *_: False)
+    call = channel_call((60, 150, 3, *sizes), torch.bfloat16, beta)  # several turns for a program
+    assert_matches_when_long(on("triton"), call)
+
+
 @pytest.mark.quick_cases("small-(80,72)-wide")
 @pytest.mark.parametrize("multiprocessors", [1, 99], ids=["wide", "narrow"])
 @pytest.mark.parametrize(

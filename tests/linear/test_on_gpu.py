@@ -19,6 +19,7 @@ from tests.linear.cases import (
 
 pytestmark = pytest.mark.cuda
 DELTA = {"decay": "token", "beta": 1, "qk_l2norm": True, "group": 3}
+KDA = {"decay": "channel", "beta": 1, "qk_l2norm": True}
 every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=short_id)
 
 
@@ -58,13 +59,17 @@ def test_it_equals_its_slices_run_apart(shape, packed):
 
 
 @pytest.mark.parametrize("shape", [(1, 2**19 + 70, 34, 128), (4400, 16, 16, 16)], ids=short_id)
-def test_the_delta_rule_equals_its_slices_run_apart(shape):
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_the_delta_rule_equals_its_slices_run_apart(shape, by_channel):
     require_memory(60)
+    if by_channel and shape[1] > 16:  # Its states pass 2³¹ elements, and more would not fit.
+        shape = 1, 2**18 + 70, 34, 128
     x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
     gates = torch.rand(shape[:3], device="cuda")
 
     def last_head(x, gates):
-        leaves = [y.detach().requires_grad_() for y in (x, x, x, gates / -64, gates)]
+        log_decay = x.abs() / -64 if by_channel else gates / -64
+        leaves = [y.detach().requires_grad_() for y in (x, x, x, log_decay, gates)]
         out, state = on("triton", qk_l2norm=True)(*leaves[:3], log_decay=leaves[3], beta=leaves[4])
         results = [out, *torch.autograd.grad(out, leaves, x)]
         return [state[-1, -1].clone(), *(y[-1, :, -1].clone() for y in results)]
@@ -132,7 +137,7 @@ def test_each_rate_of_decay_over_many_tokens(dtype, decay, monkeypatch):
             assert_near(ours, theirs, dtype, times=1 + (name == "log_decay"), name=name)
 
 
-@pytest.mark.parametrize("options", [{}, {"decay": "head"}, EVERYTHING, DELTA], ids=short_id)
+@pytest.mark.parametrize("options", [{}, {"decay": "head"}, EVERYTHING, DELTA, KDA], ids=short_id)
 @pytest.mark.parametrize("packed", [False, True])
 def test_every_run_gives_the_same_bits(options, packed):
     offsets = mixed_offsets(15, 400) if packed else None
@@ -152,6 +157,7 @@ def test_every_run_gives_the_same_bits(options, packed):
         (64, True, EVERYTHING),
         (64, False, {"decay": "head"}),
         (64, False, DELTA),
+        (128, False, KDA),
     ],
     ids=short_id,
 )

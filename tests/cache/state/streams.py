@@ -9,7 +9,7 @@ from safeops import CacheIndex, StateCache
 from safeops.linear import reference
 from tests.helpers import DEVICE, randn
 
-VARIANTS = ["plain", "decay", "normalize", "delta"]
+VARIANTS = ["plain", "decay", "normalize", "delta", "gla", "kda"]
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Model:
 
     def __post_init__(self):
         self.weight = randn(self.conv_dim, self.conv_size, dtype=self.dtype)
-        self.options = {"qk_l2norm": self.variant == "delta"}
+        self.options = {"qk_l2norm": self.variant in ("delta", "kda")}
 
     def make_cache(self, rows, backend):
         """Full of NaN, which a sequence that starts at 0 must never see."""
@@ -48,8 +48,9 @@ class Model:
         if self.variant == "normalize":
             q.abs_(), k.abs_()
         if self.variant != "plain":
-            found["log_decay"] = -randn(length, self.heads).abs() / 8
-        if self.variant == "delta":
+            channels = [self.key_dim] if self.variant in ("gla", "kda") else []
+            found["log_decay"] = -randn(length, self.heads, *channels).abs() / 8
+        if self.variant in ("delta", "kda"):
             found["beta"] = randn(length, self.heads).sigmoid()
         out, _ = reference.linear_attention(
             **{name: x[None] for name, x in found.items()},

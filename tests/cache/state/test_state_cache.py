@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from safeops import CacheIndex, KVCache, PageAllocator, StateCache
+from safeops.cache import screen_index
 from tests.cache.mirror import for_random_sessions
 from tests.cache.state.streams import VARIANTS, Model, integers, joined, piece, stacked
 from tests.helpers import DEVICE, assert_near, needs_triton, randn, short_id, spy
@@ -64,6 +65,8 @@ def test_random_calls_equal_whole_sequences(backend, variant, packed):
     [
         {"dtype": torch.bfloat16},
         {"dtype": torch.float16, "variant": "decay"},
+        {"variant": "kda", "dtype": torch.bfloat16},
+        {"variant": "gla", "dtype": torch.float16},
         {"variant": "normalize", "key_dim": 100, "value_dim": 70, "heads": 1},  # several blocks
         {"variant": "normalize", "key_dim": 128, "value_dim": 128, "heads": 4},
         {"key_dim": 3, "value_dim": 1, "conv_size": 1},
@@ -91,6 +94,18 @@ def test_a_prefill_whose_time_is_cut_across_the_gpu():
         for start, stop in (0, 5), (5, 2099), (2099, 2100):
             check(model, cache, stacked(piece(stream, start, stop)), [1])
     assert gathers.call_count == 1
+
+
+def test_a_cache_of_only_a_convolution(backend):
+    model, positions = Model(), torch.arange(6, device=DEVICE)[None]
+    cache = StateCache(1, 0, 0, 0, conv_dim=5, conv_size=4, device=DEVICE, backend=backend)
+    batch = stacked(model.stream(6))
+    for part in slice(0, 4), slice(4, 6):
+        index, refused = screen_index(positions[:, part], [cache])
+        assert not refused.any()
+        assert_near(cache.convolve(batch["x"][:, part], model.weight, index), batch["y"][:, part])
+    with pytest.raises(ValueError, match="only a convolution"):
+        cache(batch["q"], batch["k"], batch["v"], positions)
 
 
 def test_float64():
