@@ -45,6 +45,7 @@ def make_inputs(
     wide = torch.promote_types(dtype, torch.float32)
     if decay is not None:
         shape = (heads[1],) if decay == "head" else (batch, length, heads[1])
+        shape = (*shape, 5) if decay == "channel" else shape
         found["log_decay"] = -torch.rand(shape, dtype=wide) / 8
     if beta:
         found["beta"] = torch.rand(batch, length, heads[1], dtype=wide)

@@ -10,7 +10,7 @@ from tests.helpers import needs_triton, run_python
 @needs_triton
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "block", ["linear", "layer", "cache", "fsm", "sampling", "projection", "loops"]
+    "block", ["linear", "channel", "layer", "cache", "fsm", "sampling", "projection", "loops"]
 )
 @pytest.mark.parametrize("capability", [80, 89, 90, 100], ids="sm_{}".format)
 def test_tiles_compile_and_fit_in_shared_memory(capability, block):
@@ -21,6 +21,7 @@ def test_tiles_compile_and_fit_in_shared_memory(capability, block):
     assert report["missed"] == report["miscompiled"] == []
     assert [(name, used) for name, used in report["used"] if used > report["limit"]] == []
     assert all(report["prefetching"])
+    on_hopper = capability == 90 and hopper.triton_is_known()
     uses_gluon = any(name.endswith("_hopper") for name, _ in report["used"])
-    assert uses_gluon == (block == "linear" and capability == 90 and hopper.triton_is_known())
+    assert uses_gluon == (block in ("linear", "channel") and on_hopper)
     assert not report["fuses_scores"], "very large scores would overflow"

@@ -22,7 +22,7 @@ class Tiles(NamedTuple):
     state_rows: int  # V and K, padded as the scans stored the states
     state_columns: int
     l2norm: bool
-    normalizes: bool  # as in `scans.Tiles`
+    normalizes: bool  # as in `task.Tiles`
 
 
 class Chunk(NamedTuple):

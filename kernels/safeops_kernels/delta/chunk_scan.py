@@ -21,11 +21,12 @@ from safeops_kernels.common.state_io import (
     store_state,
 )
 from safeops_kernels.common.tile_io import Tokens, as_input, as_output, copy_back
-from safeops_kernels.delta import chunk_io, configs, scans
+from safeops_kernels.delta import chunk_io, configs
 from safeops_kernels.delta.layout import Chunked
-from safeops_kernels.delta.scans import SCAN_SIZES, make_task, scan_backward, scan_forward
+from safeops_kernels.delta.scans import scan_backward, scan_forward
 from safeops_kernels.delta.segments import count_segments, find_segment, segment_of
 from safeops_kernels.delta.state_passing import entering_state, pass_states
+from safeops_kernels.delta.task import SCAN_SIZES, Tiles, make_task, tiles_for
 
 
 # fmt: off
@@ -105,7 +106,7 @@ def _schedule(inputs: LinearInputs, directions: int) -> configs.Schedule:
 
 def _launch(chunked: Chunked, schedule: configs.Schedule) -> tuple[int, dict[str, object]]:
     """The programs for one direction, and the keywords that both kernels take."""
-    row, tiles = chunked.row, scans.tiles_for(chunked, schedule.scan)
+    row, tiles = chunked.row, tiles_for(chunked, schedule.scan)
     count = count_segments(row.batch, row.length, chunked.inputs.packed, schedule.segment_length)
     return count * row.heads * tiles.blocks, chunked.scan_arguments | {
         "L": schedule.segment_length,
@@ -138,14 +139,14 @@ def forward(chunked: Chunked, outputs: LinearOutputs) -> None:
 
 def backward(
     chunked: Chunked, d_out: Tensor, d_final: Tensor | None, gradients: LinearGradients, dvs: Tokens
-) -> tuple[scans.Tiles, dict[str, object]]:
+) -> tuple[Tiles, dict[str, object]]:
     """Fill in dV and the initial state's gradient. Returns all that was stored, as keywords."""
     inputs, schedule, do = chunked.inputs, _schedule(chunked.inputs, 2), as_input(d_out)
     initial, d_final, v = or_absent(inputs.initial_state), or_absent(d_final), chunked.tokens.v
     boundaries = pass_states(chunked, schedule, (v, initial), (do, d_final))
 
     # The scans store every chunk's state and its gradient, padded to their whole tiles.
-    tiles = scans.tiles_for(chunked, schedule.scan)
+    tiles = tiles_for(chunked, schedule.scan)
     padded = chunked.slots, tiles.blocks * tiles.BLOCK_V, tiles.BLOCK_K
     errors = v if inputs.owns_v or not tiles.erases else tile_io.allocate(d_out)  # v is read once
     stored: dict[str, object] = {"dos": do, "es": errors, "dvs": dvs}
@@ -162,7 +163,7 @@ def backward(
     return tiles, stored
 
 
-def gradient_tiles(scan: scans.Tiles, blocks: configs.Blocks, l2norm: bool) -> chunk_io.Tiles:
+def gradient_tiles(scan: Tiles, blocks: configs.Blocks, l2norm: bool) -> chunk_io.Tiles:
     """For a kernel that reads what these scans have stored."""
     return chunk_io.Tiles(
         K=scan.K,

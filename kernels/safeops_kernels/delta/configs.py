@@ -71,9 +71,9 @@ def choose(gpu: Hardware, dtype: torch.dtype, key_dim: int) -> Config:
 def fit_decayed_tiles(gpu: Hardware, scan: Scan, inputs: LinearInputs, chunk: int) -> Scan:
     """With a decay for each channel a scan loads more, so fewer stages fit in shared memory."""
     block_k, size = block_k_for(inputs.state_shape.K), inputs.v.dtype.itemsize
-    keys, matrices = (2, 1) if inputs.beta is None else (3, 2)
-    stage = chunk * (keys * block_k + scan.block_v + matrices * chunk) * size + 8 * block_k + 1024
-    stored = scan.block_v * (chunk + block_k) * size
+    keys = 2 if inputs.beta is None else 3
+    stage = chunk * (keys * block_k + scan.block_v + chunk) * size + 8 * block_k
+    stored = scan.block_v * (chunk + block_k) * size + 1024
     return scan._replace(stages=min(scan.stages, max((gpu.shared_memory - stored) // stage, 1)))
 
 

@@ -36,7 +36,7 @@ from safeops_kernels.delta import (
     gates_bwd,
     gates_fwd,
     hopper,
-    scans,
+    task,
     wy,
 )
 from safeops_kernels.delta.layout import Chunked
@@ -147,7 +147,7 @@ def _chunk_backward(
 
 
 def _differentiate(
-    chunked: Chunked, scan: scans.Tiles, tensors: dict[str, object], gradients: LinearGradients
+    chunked: Chunked, scan: task.Tiles, tensors: dict[str, object], gradients: LinearGradients
 ) -> None:
     """The gradients of q, k and the gates, from what the scans have stored."""
     inputs, slots, blocks = chunked.inputs, chunked.slots, chunked.config.gradients

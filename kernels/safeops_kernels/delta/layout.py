@@ -34,9 +34,9 @@ CHUNK_SIZES = ["T", "N", "H", "chunks", "group"]  # for do_not_specialize
 class Decayed(NamedTuple):
     """With a decay for each channel, what the scans read in place of q and k. See `channel`."""
 
-    readers: Tokens  # lead · Q, with a head for each value head
-    writers: Tokens  # tail · K
-    erasers: Tokens  # lead · K, which is read only with beta
+    readers: Tokens  # scale · lead · Q, normalised like the next two, with a head for each of v's
+    writers: Tokens  # Mᵀ (β · tail · K)
+    erasers: Tokens  # −lead · K, which is read only with beta
     totals: Tensor  # [slots, 2, BLOCK_K]: each chunk's whole decay, as from `split_decay`
 
 

@@ -28,14 +28,9 @@ from safeops_kernels.common.primitives import ABSENT, offsets, only_if
 from safeops_kernels.common.state_io import load_state, nth_state, store_state
 from safeops_kernels.common.tile_io import Tokens
 from safeops_kernels.delta import configs, layout, segments
-from safeops_kernels.delta.scans import (
-    SCAN_SIZES,
-    make_task,
-    scan_backward,
-    scan_forward,
-    tiles_for,
-)
+from safeops_kernels.delta.scans import scan_backward, scan_forward
 from safeops_kernels.delta.segments import Cut, find_boundary, segment_of, some_chunks
+from safeops_kernels.delta.task import SCAN_SIZES, make_task, tiles_for
 
 _UNDERFLOWS = tl.constexpr(-150.0)  # 2 to this power is 0 in float32
 _SEARCHED = tl.constexpr(128)  # chunks at a time

@@ -118,7 +118,9 @@ def _chunk_backward(
         programs, totals = min(chunked.slots, gpu.multiprocessors), chunked.scan_arguments["totals"]
         channel_chunk_bwd_hopper[(programs,)](**arguments, totals=totals, num_warps=WARPS)
     else:
-        channel_chunk_bwd[(chunked.slots,)](**arguments, PREFETCH=config.prefetch, LEVELS=scan.C.bit_length() - 1)
+        channel_chunk_bwd[(chunked.slots,)](
+            **arguments, PREFETCH=config.prefetch, LEVELS=scan.C.bit_length() - 1
+        )
     if dgs is not None and gradients.log_decay is not None:
         tile_io.copy_back(dgs, gradients.log_decay)
     varlen.fill_gradients(chunked.row, found, gradients)

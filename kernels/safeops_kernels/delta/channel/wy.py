@@ -3,6 +3,9 @@
 One product for each level finds both kinds of score. Its left operand has q for the tokens that
 read and k for the others, and its right operand k for all. So the scores with q come out below the
 diagonal, and those between keys above it, transposed.
+
+A second pass over the channels stores the decayed tiles, each rounded once. The writers get M first:
+where keys repeat, their writes cancel, but the roundings of their tails would not.
 """
 
 import triton
@@ -11,7 +14,7 @@ import triton.language as tl
 from safeops_kernels.common.gate import split_decay, to_log2
 from safeops_kernels.common.l2norm import inverse_norm_of
 from safeops_kernels.common.launch import entry_point
-from safeops_kernels.common.primitives import LOG2_E, dot, narrow, times
+from safeops_kernels.common.primitives import LOG2_E, dot, narrow, settled, times
 from safeops_kernels.common.tile_io import Tokens, stride_names
 from safeops_kernels.delta import layout
 from safeops_kernels.delta.channel import levels, masks
@@ -64,7 +67,7 @@ def _add_scores(
 
 @triton.jit
 def _solve(A: tl.tensor, LT: tl.tensor, rates: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
-    """Mᵀ and A M."""
+    """Mᵀ, the same as an operand, and A M."""
     fine: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
     largest = tl.maximum(tl.max(tl.abs(A), 1), 2.0**-100)
     A = (A * (1 / largest)[:, None]).to(fine)
@@ -72,7 +75,14 @@ def _solve(A: tl.tensor, LT: tl.tensor, rates: tl.tensor, dtype: tl.constexpr) -
     if dtype != tl.float32:  # noqa: SIM102 (known when compiling)
         if tl.max(((rates > UNDAMPED) | (rates < 0)).to(tl.int32)) != 0:
             MT = refine(LT, MT.to(fine))
-    return MT, dot(A, tl.trans(MT.to(fine))) * largest[:, None]
+    return MT, settled(MT.to(fine)), dot(A, tl.trans(MT.to(fine))) * largest[:, None]
+
+
+@triton.jit
+def _through_errors(MT: tl.tensor, writes: tl.tensor, betas: tl.tensor) -> tl.tensor:
+    """Mᵀ times some keys of about unit length and their betas, scaled to suit float16."""
+    unit = tl.maximum(tl.max(tl.abs(betas)), 2.0**-100) / 64
+    return dot(MT, (writes * (betas / unit)[:, None]).to(MT.dtype)) * unit
 
 
 # fmt: off
@@ -107,44 +117,31 @@ def channel_wy_fwd(
         tl.debug_barrier()
 
     X, own = tl.zeros([C, C], tl.float32), tl.zeros([C], tl.float32)
-    q_squares, k_squares, log_gain, least_merged = own, own, float("-inf"), LEVELS
+    q_squares, k_squares, least_merged = own, own, LEVELS
     for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
         q = load_chunk(qs, chunk, h // group, key, K, C, BLOCK_K)
         k = load_chunk(ks, chunk, h // group, key, K, C, BLOCK_K)
         g = to_log2(load_chunk(gs, chunk, h, key, K, C, BLOCK_K).to(tl.float32))
-        d, log_total = key + tl.arange(0, BLOCK_K), tl.sum(g, 0)
-        log_gain = tl.maximum(log_gain, tl.max(tl.where(d < K, log_total, float("-inf"))))
         own += tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)
         q_squares += tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
         k_squares += tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)
-
-        split = levels.split_gates(g, X, dtype)
-        X, merged = _add_scores(X, q, k, split, beta is not None, LEVELS)
+        X, merged = _add_scores(X, q, k, levels.split_gates(g, X, dtype), beta is not None, LEVELS)
         least_merged = tl.minimum(least_merged, merged)
-        lead = narrow(tl.exp2(levels.sum_over(levels.find_lead(C), split)), dtype)
-        tail = tl.exp2(levels.sum_over(levels.find_tail(C), split))
-        # The stores come last, because each product's fence waits for all before it.
-        store_chunk(writers, chunk, key, times(k, tail), K, C, BLOCK_K)
-        store_chunk(readers, chunk, key, times(q, lead.to(tl.float32)), K, C, BLOCK_K)
-        if beta is not None:
-            store_chunk(erasers, chunk, key, times(k, lead.to(tl.float32)), K, C, BLOCK_K)
-        _store_total(totals + d, log_total, WHOLE_K, dtype)
 
     q_norm, k_norm = tl.full([C], 1, tl.float32), tl.full([C], 1, tl.float32)
     if L2NORM:
         q_norm, k_norm = inverse_norm_of(q_squares), inverse_norm_of(k_squares)
-    read, write = scale * q_norm, betas * k_norm
+    read, write, log_gain = scale * q_norm, betas * k_norm, 0.0
     earlier = c[None, :] < c[:, None]
     A = tl.where(earlier, X, tl.where(c[None, :] == c[:, None], own[:, None], 0.0)) * write[None, :]
     if beta is not None:
         LT = tl.where(earlier, 0.0, X) * write[:, None] * k_norm[None, :]
         rates = write * k_norm * k_squares
-        MT, A = _solve(A, LT, rates, dtype)
+        MT, fine, A = _solve(A, LT, rates, dtype)
         tl.store(matrix_at(matrices, 2 * slot, C, C), tl.trans(narrow(MT, dtype)))
-        log_gain += tl.sum(tl.log2(tl.maximum(tl.abs(1 - rates), 1.0)))  # as in `gates_fwd.derive`
+        log_gain = tl.sum(tl.log2(tl.maximum(tl.abs(1 - rates), 1.0)))  # as in `gates_fwd.derive`
     tl.store(matrix_at(matrices, 2 * slot + 1, C, C), narrow(A * read[:, None], dtype))
     at = gate_at(gates, slot, 0, C)
-    tl.store(at + layout.UNIT * C + layout.LOG_GAIN, log_gain)
     tl.store(at + layout.UNIT * C + layout.MERGED, least_merged)
     tl.store(at + layout.BETA * C + c, betas)
     tl.store(at + layout.Q_NORM * C + c, q_norm)
@@ -152,3 +149,22 @@ def channel_wy_fwd(
     tl.store(at + layout.READ * C + c, read)
     tl.store(at + layout.ERASE * C + c, -k_norm)
     tl.store(at + layout.WRITE * C + c, write)
+
+    slowest = float("-inf")
+    for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
+        q = load_chunk(qs, chunk, h // group, key, K, C, BLOCK_K).to(tl.float32)
+        k = load_chunk(ks, chunk, h // group, key, K, C, BLOCK_K).to(tl.float32)
+        g = to_log2(load_chunk(gs, chunk, h, key, K, C, BLOCK_K).to(tl.float32))
+        d, log_total, split = key + tl.arange(0, BLOCK_K), tl.sum(g, 0), levels.split_gates(g, A, dtype)
+        slowest = tl.maximum(slowest, tl.max(tl.where(d < K, log_total, float("-inf"))))
+        writes = tl.exp2(levels.sum_over(levels.find_tail(C), split)) * k * k_norm[:, None]
+        if beta is not None:
+            writes = _through_errors(fine, writes, betas)
+        lead = tl.exp2(levels.sum_over(levels.find_lead(C), split))
+        # The stores come last, because each product's fence waits for all before it.
+        store_chunk(writers, chunk, key, writes, K, C, BLOCK_K)
+        store_chunk(readers, chunk, key, lead * q * read[:, None], K, C, BLOCK_K)
+        if beta is not None:
+            store_chunk(erasers, chunk, key, lead * k * -k_norm[:, None], K, C, BLOCK_K)
+        _store_total(totals + d, log_total, WHOLE_K, dtype)
+    tl.store(at + layout.UNIT * C + layout.LOG_GAIN, slowest + log_gain)
