@@ -292,8 +292,8 @@ class GenerationCache(Cache):  # type: ignore[misc]
         hidden = outputs.last_hidden_state
         if order is not None:
             hidden = hidden.take_along_dim(order.argsort(1)[..., None], 1)
-        name = next(x for x in CACHE_ARGUMENTS[::-1] if x in type(outputs).__dataclass_fields__)
-        outputs = type(outputs)(last_hidden_state=hidden, **{name: self})
+        names = [x for x in CACHE_ARGUMENTS if x in type(outputs).__dataclass_fields__]
+        outputs = type(outputs)(last_hidden_state=hidden, **dict.fromkeys(names[-1:], self))
         return outputs.to_tuple() if as_tuple else outputs
 
     def _plan_direct_call(self, body: Any, mask: Any, inputs: dict[str, Any]) -> dict[str, Tensor]:

@@ -57,7 +57,7 @@ def _owners(module: nn.Module, layers: dict[Any, RecurrentKind], above: list[Any
     """The transformers models that must see to each layer's packed samples, with their mixins."""
     if (kind := layers.get(module)) and above:
         yield above[-1], PackingMixin, kind
-        if kind.packing.route == "mask" and len(above) > 1:
+        if kind.packing.route != "masks" and len(above) > 1:
             yield above[-2], MarksMixin, kind
     above = [*above, module] if is_transformers_model(module) else above
     for child in module.children():

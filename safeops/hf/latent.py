@@ -126,7 +126,9 @@ def _attend(
     **_: object,
 ) -> tuple[Tensor, None]:
     """Its tensors are `[batch, heads, time, ·]`, and its result `[batch, time, heads, ·]`."""
-    taken = take_cache(module, attention_mask if indices is None else None)  # see `NoIndexer`
+    # See `NoIndexer`. In transformers 5.17, GLM-5 Next passes its choice only as a mask.
+    is_sparse = indices is not None or hasattr(module, "build_attention_mask_from_topk")
+    taken = take_cache(module, None if is_sparse else attention_mask)
     assert taken is not None
     (cache, index), q = taken, query.transpose(1, 2)
     if not cache.latent:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,13 +31,18 @@ ONE_OF_EACH = ["kimi_linear", "bamba", "mamba", "lfm2", "minimax"]
 QUICK = pytest.mark.quick_cases(*ONE_OF_EACH)
 NGRAMS = {"ple_layer_ids": [1, 3], "ngram_vocab_size_base": 50, "heads_per_ngram": 2}
 SETTINGS = {"qwen4_moe_text": NGRAMS, "qwen4_exp_text": NGRAMS | {"eos_token_id": 5}}
+SETTINGS["falcon_h1"] = {"mamba_norm_before_gate": False}  # or transformers 5.17 can't decode
 VARIANTS = [
     ("falcon_h1", {"mamba_rms_norm": False}),
-    ("falcon_h1", {"mamba_norm_before_gate": False, "mamba_conv_bias": False}),
+    ("falcon_h1", {"mamba_norm_before_gate": True, "mamba_conv_bias": False}),
     ("bamba", {"time_step_limit": (0.2, 0.5)}),
     ("bailing_hybrid", {"kda_safe_gate": False}),
     ("qwen4_text", {"output_gate_type": "sigmoid"}),
 ]
+
+
+def slow(*cases):
+    return [pytest.param(x, marks=pytest.mark.slow) for x in cases]
 
 
 def with_stock(model_type, dtype=torch.float32, backend="auto", **overrides):
@@ -47,6 +53,8 @@ def with_stock(model_type, dtype=torch.float32, backend="auto", **overrides):
     else:
         stock = tiny(model_type, **SETTINGS.get(model_type, {}) | overrides)
     stock.to(dtype).set_experts_implementation("eager")
+    if model_type == "qwen4_exp_text":  # In transformers 5.17, its eager masks overflow to NaN.
+        stock.set_attn_implementation("sdpa")
     for x in stock.modules():
         if hasattr(x, "decay_factors"):  # MiniMax's were rounded to float32.
             x.query_decay, x.key_decay, x.diagonal_decay = x.decay_factors(x.slope_rate)
@@ -80,7 +88,7 @@ def test_logits_and_gradients_are_stock(model_type, overrides):
     [(x, {}) for x in [*ONE_OF_EACH, "falcon_h1", "zamba", "bailing_hybrid"]] + VARIANTS,
     ids=short_id,
 )
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_kernels_train_as_the_stock_model_does(model_type, overrides):
     (ours, stock), ids = with_stock(model_type, backend="triton", **overrides), tokens(1, 9)
     for result, wanted in zip(train(ours, ids), train(stock, ids), strict=True):
@@ -139,7 +147,9 @@ def test_packed_samples_stay_apart(model_type):
         assert_apart(ours(**batch).logits, stock, batch, rows, times=10)
 
 
-@pytest.mark.parametrize("model_type", [*ONE_OF_EACH, "mamba2", "jamba", "lfm3"])
+@pytest.mark.parametrize(
+    "model_type", ["bamba", *slow("kimi_linear", "mamba", "mamba2", "jamba", "lfm3", "minimax")]
+)
 @pytest.mark.thorough
 def test_one_graph_trains_on_every_packed_layout(model_type):
     (ours, _), counter = with_stock(model_type), CompileCounterWithBackend("aot_eager")
@@ -225,7 +235,7 @@ def test_marks_reach_our_cache_through_a_head_that_drops_them():
     assert_near(ours(ids, position_ids=positions, **cache).logits, stock(ids).logits)
 
 
-@pytest.mark.parametrize("model_type", ["mamba", "lfm2", "minimax", "qwen4_text"])
+@pytest.mark.parametrize("model_type", ["lfm2", *slow("mamba", "minimax", "qwen4_text")])
 @pytest.mark.thorough
 @torch.no_grad()
 def test_a_compiled_call_that_cant_refuse_leaves_nan_in_packed_rows(model_type):
@@ -236,3 +246,44 @@ def test_a_compiled_call_that_cant_refuse_leaves_nan_in_packed_rows(model_type):
     assert logits[0].isfinite().all()
     assert logits[1].isnan().all()
     assert outputs.logits[1].isnan().all() == (model_type in INDEXED)
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "mamba2"])
+@torch.no_grad()
+def test_a_mask_of_pairs_marks_samples_in_a_model_without_attention(model_type):
+    (ours, stock), batch = with_stock(model_type), pack([[4, 3]], ["seq_idx"])
+    mask = (batch["seq_idx"].T == batch["seq_idx"]).tril()[None, None]
+    assert_apart(ours(batch["input_ids"], attention_mask=mask).logits, stock, batch, [[4, 3]])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "part"),
+    [("kimi_linear", "forget_gate"), ("bamba", "norm"), ("mamba", "dt_proj")],
+)
+@torch.no_grad()
+def test_a_hooked_part_is_called(model_type, part):
+    (ours, stock), ids, calls = with_stock(model_type), tokens(1, 5), []
+    module = next(x for name, x in ours.named_modules() if name.endswith(f".{part}"))
+    module.register_forward_hook(lambda *_: calls.append(part))
+    assert_near(ours(ids).logits, stock(ids).logits, times=10)
+    assert calls == [part]
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "jamba", "zamba2"])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.quick_cases("False-jamba")
+def test_packed_samples_reach_a_checkpointed_layer(model_type, reentrant):
+    (ours, _), batch = with_stock(model_type), pack([[30, 40]], ["position_ids"])
+    checkpointed, gradients = copy.deepcopy(ours), []
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for model in checkpointed, ours:
+        model.train()(**batch, labels=batch["input_ids"]).loss.backward()
+        gradients.append(
+            torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])
+        )
+    assert_near(*gradients)
+
+
+def test_the_manual_lists_every_family():
+    page = (Path(__file__).parents[2] / "docs" / "hybrids.md").read_text()
+    assert [x for x in hybrids.MODELS if f"`{x}`" not in page] == []

@@ -58,7 +58,7 @@ def with_marks(inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 class MarksMixin(Mixin):
-    """For a model with a head, if it drops the arguments that it doesn't know."""
+    """For the head of a model without attention, which drops arguments that it doesn't know."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = by_name(self, args, kwargs)

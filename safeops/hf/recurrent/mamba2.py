@@ -51,15 +51,13 @@ class Mamba2(RecurrentKind):
         return layer.out_proj(self.normalize(layer, y, gate))
 
     def normalize(self, layer: Any, y: Tensor, gate: Tensor) -> Any:
-        norm, backend = layer.norm, layer.safeops_backend
-        if can_fuse(layer, norm):
-            groups, gate_first = self.norm_layout(norm)
-            grouped = y.reshape(*y.shape[:2], groups, -1)
-            if fused.can_normalize(grouped, backend):
-                weight, gate = norm.weight.view(groups, -1), gate.reshape(grouped.shape)
-                record = GatedNorm(weight, norm.variance_epsilon, gate, gate_first=gate_first)
-                return fused.gated_rms_norm(grouped, record, backend).flatten(2)
-        return norm(y, gate).reshape(y.shape).to(y.dtype)
+        if not can_fuse(layer, norm := layer.norm):
+            return norm(y, gate).reshape(y.shape).to(y.dtype)
+        groups, gate_first = self.norm_layout(norm)
+        y, gate = (x.reshape(*x.shape[:2], groups, -1) for x in (y, gate))
+        weight, eps = norm.weight.view(groups, -1), norm.variance_epsilon
+        record = GatedNorm(weight, eps, gate, gate_first=gate_first)
+        return fused.gated_rms_norm(y, record, layer.safeops_backend).flatten(2)
 
 
 def _scan(layer: Any, xbc: list[Tensor], step: Tensor, past: Past) -> Tensor:
