@@ -252,7 +252,7 @@ def test_a_compiled_call_that_cant_refuse_leaves_nan_in_packed_rows(model_type):
 @torch.no_grad()
 def test_a_mask_of_pairs_marks_samples_in_a_model_without_attention(model_type):
     (ours, stock), batch = with_stock(model_type), pack([[4, 3]], ["seq_idx"])
-    mask = (batch["seq_idx"].T == batch["seq_idx"]).tril()[None, None]
+    mask = (batch["seq_idx"] == batch["seq_idx"].T).tril()[None, None]
     assert_apart(ours(batch["input_ids"], attention_mask=mask).logits, stock, batch, [[4, 3]])
 
 
