@@ -78,6 +78,14 @@ def test_a_view_of_a_latent_cache_is_read_before_it_is_written(path):
     assert torch.equal(cache.keys, before.flip(0))
 
 
+def test_a_launch_plan_is_not_shared_between_value_dims():
+    """On a GPU, the third call with the same shapes repeats a plan."""
+    for value_dim in 64, 48:
+        mirror = Mirror(2, 8, 1, 80, value_dim=value_dim, latent=True, device=DEVICE)
+        for position in range(4):
+            mirror.step([[position]] * 2)
+
+
 @every_shape
 def test_a_call_without_tokens(path, shape):
     mirror = Mirror(2, 4, **SHAPES[shape], **path)
