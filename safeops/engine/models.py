@@ -124,10 +124,12 @@ def rotary_change(model: CausalLM) -> RotaryChange | None:
 
 def can_be_recorded(model: Any) -> bool:
     """Whether replaying its kernels is known to do all that calling it does."""
-    if _is_stock(model) and (
-        spec_of(model).needs_host or any(map(experts.are_left_as_they_are, model.modules()))
-    ):
-        return False
+    if _is_stock(model):
+        needs_host = spec_of(model).needs_host
+        if needs_host(model) if callable(needs_host) else needs_host:
+            return False
+        if any(map(experts.are_left_as_they_are, model.modules())):
+            return False
     return not any(map(_needs_the_host, model.modules()))
 
 

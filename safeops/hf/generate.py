@@ -89,19 +89,25 @@ class CausalLMMixin(Mixin):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         if (cache := _our_cache(kwargs)) is None:
             return super().generate(*args, **kwargs)  # type: ignore[misc]
-        if not isinstance(body := body_of(self), BaseModelMixin):
+        if not isinstance(body_of(self), BaseModelMixin):
             raise ValueError("This model has another base model now. Call make_cache again.")
-        marks = marks_argument(body) or ""
-        if kwargs.get(marks) is not None and not kwargs[marks].any():
-            del kwargs[marks]  # A processor returns them for text too.
-        if "cache_params" in self.safeops_parameters:  # Mamba, before transformers 5.27
-            kwargs = {name: x for name, x in kwargs.items() if name not in CACHE_ARGUMENTS}
-            kwargs["cache_params"] = cache
         embeds = kwargs.get("inputs_embeds")
         given = embeds, *args[:1], kwargs.get("inputs"), kwargs.get("input_ids")
         count = next((x.shape[1] for x in given if isinstance(x, Tensor) and x.ndim > 1), 1)
         with cache.generating(count, kwargs.get("attention_mask"), embeds is not None):
             return super().generate(*args, **kwargs)  # type: ignore[misc]
+
+    def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
+        """Even a `generate` that was looked up before `make_cache` was called comes here."""
+        config, inputs = super()._prepare_generation_config(*args, **kwargs)  # type: ignore[misc]
+        if (cache := _our_cache(inputs)) is not None:
+            marks = marks_argument(body_of(self)) or ""
+            if inputs.get(marks) is not None and not inputs[marks].any():
+                del inputs[marks]  # A processor returns them for text too.
+            if "cache_params" in self.safeops_parameters:  # Mamba, before transformers 5.27
+                inputs = {name: x for name, x in inputs.items() if name not in CACHE_ARGUMENTS}
+                inputs["cache_params"] = cache
+        return config, inputs
 
     def _prefill(
         self, input_ids: Tensor, config: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any

@@ -84,7 +84,7 @@ def make_view(
     view = visit(body, ())
     connect(view)
     if spec.adapt is not None:
-        spec.adapt(view)
+        spec.adapt(along(view, layers)[-2])
     return view
 
 

@@ -15,6 +15,7 @@ from torch._dynamo.utils import counters
 
 from safeops import Engine
 from safeops.engine import pools, scheduler
+from safeops.engine.models import can_be_recorded
 from safeops.engine.scheduler import Scheduler
 from safeops.hf.models import WRAPPERS
 from safeops.nn import Attention, GatedDeltaNet, LinearAttention
@@ -57,7 +58,7 @@ def test_each_model_type_from_recordings(model_type, recordings):
 @pytest.mark.quick_cases("gemma4")
 def test_each_wrapper_from_recordings(model_type, recordings):
     model, prompts = wrapper(model_type), [[5, 6, 7, 8, 9, 10, 11], [12]]
-    engine = small_engine(model, max_batch_size=1, compile=True)
+    engine = small_engine(model, max_batch_size=1, compile=can_be_recorded(model))
     assert_logprobs(model, prompts, engine.generate(prompts, max_new_tokens=2, eos_token_id=[]))
 
 

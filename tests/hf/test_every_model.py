@@ -173,7 +173,7 @@ def test_each_wrapper_is_served_rightly_for_text(model_type):
 @pytest.mark.parametrize("model_type", slow_but(["qwen2_moe"], causal_types()))
 def test_a_decode_step_compiles_whole(model_type):
     model = tiny(model_type)
-    if refusal_of(model) or spec_of(model).needs_host:
+    if refusal_of(model) or spec_of(model).needs_host is True:
         pytest.skip("it is refused, or reads tensors on the host")
     (sequences, expected), decoder = some_sequences(model), Decoder(model, 3, LENGTH)
     positions = torch.arange(LENGTH, device=DEVICE).repeat(3, 1)

@@ -20,6 +20,7 @@ from tests.helpers import (
     tiny_model,
     tiny_variant,
 )
+from tests.hf.tiny import tiny
 
 transformers = pytest.importorskip("transformers")
 
@@ -164,6 +165,15 @@ def test_the_base_model_keeps_its_signature():
     outputs = model.model(*inputs, past_key_values=make_cache(model, 2, 8))
     assert_near(outputs[0][:, 4:], model.model(*inputs)[0][:, 4:])
     assert inspect.signature(model.model.forward) == before
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mamba2"])
+def test_the_cache_can_be_made_inside_the_call(model_type):
+    """Python then finds the model's `generate` before the model is adapted."""
+    model, options = tiny(model_type), {"max_new_tokens": 3, "disable_compile": True}
+    expected = model.generate(**one_prompt(), **options)
+    result = model.generate(**one_prompt(), **options, past_key_values=make_cache(model, 2, 16))
+    assert torch.equal(result, expected)
 
 
 def test_a_padded_conversation_goes_on():

@@ -59,7 +59,7 @@ def lists():
     return {
         "served": table("Token mixer", served),
         "wrappers": listed(WRAPPERS),
-        "eager": listed(name for name, spec in MODELS.items() if spec.needs_host),
+        "eager": listed(name for name, spec in MODELS.items() if spec.needs_host is True),
         "refused": table("Reason", refused),
     }
 

@@ -17,18 +17,19 @@ class ModelSpec:
         layers: The name of its list of decoder layers, if that isn't `layers`, `h`, `blocks`,
             `layer` or `block`.
         learned_positions: It has no positions past `config.max_position_embeddings`.
-        needs_host: Its forward reads tensors on the host, so that no CUDA graph can hold it.
+        needs_host: Its forward reads tensors on the host, so that no CUDA graph can hold it. A
+            function tells that from the model.
         recomputes: Its `generate` feeds a sequence anew once its rotary frequencies change.
         mixers: The kinds of its mixers that don't use transformers' attention interface.
         refusal: Given the text model's config, why it can't be served, or "".
         limit: Given that config, a length past which we would differ, and what happens there.
-        adapt: Changes a view of its body. There, only the mixers, the modules that have a `config`
-            and the modules that hold those are copies, and may be changed.
+        adapt: Changes a view of the module that holds its layers. There only the mixers, the
+            modules that have a `config` and their parents are copies, and may be changed.
     """
 
     layers: str | None = None
     learned_positions: bool = False
-    needs_host: bool = False
+    needs_host: bool | Callable[[Any], bool] = False
     recomputes: bool = False
     mixers: tuple[MixerKind, ...] = ()
     refusal: Callable[[Any], str] | None = None

@@ -20,9 +20,14 @@ def _adapt_llama4(view: Any) -> None:
             attention.safeops_query_scale = _llama4_temperature
 
 
+def _gemma3n_needs_host(model: Any) -> bool:
+    """Before transformers 5.27 it makes its constants, such as this, on the host each time."""
+    return not any(hasattr(module, "std_multiplier") for module in model.modules())
+
+
 MODELS = {
     "gemma3_text": ModelSpec(),
-    "gemma3n_text": ModelSpec(),
+    "gemma3n_text": ModelSpec(needs_host=_gemma3n_needs_host),
     "gemma4_text": ModelSpec(),
     "gemma4_unified_text": ModelSpec(),
     "llama4_text": ModelSpec(adapt=_adapt_llama4),
@@ -39,7 +44,14 @@ MODELS |= dict.fromkeys(
 WRAPPERS = {
     *("aya_vision", "cohere2_vision", "fuyu", "got_ocr2", "idefics3", "internvl", "smolvlm"),
     *("gemma3", "gemma3n", "gemma4", "gemma4_unified", "llama4", "mistral3"),
-    *("llava", "llava_next", "llava_onevision", "vipllava", "moss_transcribe_diarize"),
+    *(
+        "llava",
+        "llava_next",
+        "llava_onevision",
+        "vipllava",
+        "minimax_m3_vl",
+        "moss_transcribe_diarize",
+    ),
     *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
     *("qwen4", "qwen4_exp", "qwen4_moe", "glm5_next"),
 }
