@@ -9,6 +9,7 @@ from safeops.fused.decode import can_step, may_step, step_layer
 from safeops.fused.gates import compute_gates
 from safeops.fused.norm import can_normalize, gated_rms_norm
 from safeops.fused.projections import project_sequences, project_token
+from safeops.fused.selective import selective_scan, selective_scan_on_cache
 from safeops.fused.state_space import SSM, convolved_ssd, discretize, ssd, ssd_on_cache
 
 __all__ = [
@@ -26,6 +27,8 @@ __all__ = [
     "project_sequences",
     "project_token",
     "rule_inputs",
+    "selective_scan",
+    "selective_scan_on_cache",
     "ssd",
     "ssd_on_cache",
     "step_layer",

@@ -24,6 +24,10 @@ class Projections(NamedTuple):
     gates: Gates | list[Tensor]  # or log_decay and beta, if they are computed already
 
 
+def _computed(gates: Gates | list[Tensor], backend: str) -> Any:
+    return fused.compute_gates(gates, backend) if isinstance(gates, Gates) else gates
+
+
 class GatedDelta(RecurrentKind):
     rules: ClassVar[tuple[str, ...]] = ("torch_chunk_gated_delta_rule",)
     parts: ClassVar[tuple[str, ...]] = (
@@ -72,8 +76,7 @@ class GatedDelta(RecurrentKind):
 
     def _rule(self, layer: Any, projected: Projections, past: Past) -> Tensor:
         (qkv, _, gates), (heads, key_dim, _) = projected, self.state_sizes(layer)
-        is_raw = isinstance(gates, Gates)
-        log_decay, beta = fused.compute_gates(gates, layer.safeops_backend) if is_raw else gates
+        log_decay, beta = _computed(gates, layer.safeops_backend)
         if isinstance(past, NoCache) and layer.conv1d.bias is None:
             tokens = self._unconvolved(layer, [past.join_rows(x) for x in qkv])
             log_decay, beta = past.join_rows(past.restart(log_decay)), past.join_rows(beta)

@@ -4,7 +4,7 @@ log_decay = −exp(A_log) · softplus(dt + dt_bias)
     or, with a floor,  floor · sigmoid(exp(A_log) · (dt + dt_bias))
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -12,10 +12,12 @@ from safeops.hf.recurrent.gated_delta import GatedDelta, Projections
 from safeops.hf.recurrent.kind import can_fuse
 from safeops_kernels.args import Gates
 
+_PARTS = "q_proj", "k_proj", "v_proj", "b_proj", "forget_gate"
+
 
 class KDA(GatedDelta):
     rules = ("chunk_kimi_delta_attention",)
-    parts = ("q_proj", "k_proj", "v_proj", "b_proj", "forget_gate", "g_a_proj", "g_b_proj")
+    parts: ClassVar[tuple[str, ...]] = (*_PARTS, "g_a_proj", "g_b_proj")
     norm, out_proj = "o_norm", "o_proj"
 
     def state_sizes(self, layer: Any) -> tuple[int, int, int]:
@@ -49,7 +51,7 @@ class GlmKDA(KDA):
 class BailingKDA(KDA):
     """Its two gates have full rank."""
 
-    parts = ("q_proj", "k_proj", "v_proj", "b_proj", "forget_gate", "g_proj")
+    parts = (*_PARTS, "g_proj")
 
     def output_gate(self, layer: Any, x: Tensor) -> Any:
         return layer.g_proj(x)

@@ -4,7 +4,7 @@ import inspect
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from torch import Tensor, nn
 
@@ -57,7 +57,7 @@ class RecurrentKind(ABC):
 
     def refusal(self, layer: Any) -> str:
         """Why our forward can't stand in for this layer's, or "" if it can."""
-        name, stock = self.layer_class, stock_class(layer)
+        name, stock = self.layer_class, cast(Any, stock_class(layer))
         if not stock.__module__.startswith("transformers.models.") or "forward" in vars(layer):
             return own_forward(layer)
         forward = inspect.unwrap(stock.forward, stop=_is_patch)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu, softplus
 
+from safeops import fused
 from safeops._compat import is_plain
-from safeops.fused.selective import selective_scan, selective_scan_on_cache
 from safeops.hf.recurrent.kind import RecurrentKind
 from safeops.hf.recurrent.past import OwnCache, Past, StockCache
 from safeops_kernels.args import SelectiveInputs, state_dtype
@@ -54,22 +54,22 @@ class Mamba(RecurrentKind):
         x, gate = self.project(layer, past.mask(hidden))
         x = past.mask(past.convolve(x, layer.conv1d))
         step, b, c = self.select(layer, x)
-        y = _scan(layer, past, (x, softplus(step), b, c))
+        rate = -layer.A_log.to(step.dtype).exp().flatten(0, -2)
+        y = _scan(layer, past, SelectiveInputs(x, softplus(step), b, c, rate))
         return layer.out_proj(((y + layer.D.flatten() * x) * silu(gate)).to(x.dtype))
 
 
-def _scan(layer: Any, past: Past, tokens: tuple[Tensor, ...]) -> Tensor:
-    rate = -layer.A_log.to(tokens[1].dtype).exp().flatten(0, -2)
+def _scan(layer: Any, past: Past, inputs: SelectiveInputs) -> Tensor:
     if isinstance(past, OwnCache):
-        return selective_scan_on_cache(past.cache, past.index, SelectiveInputs(*tokens, rate))
+        return fused.selective_scan_on_cache(past.cache, past.index, inputs)
 
-    def run(state: Any, *tokens: Any) -> tuple[Tensor, Tensor]:
-        inputs = SelectiveInputs(*tokens[:4], rate)
-        y, state = selective_scan(inputs, state, tokens[4], layer.safeops_backend)
+    def run(state: Any, x: Any, dt: Any, B: Any, C: Any, starts: Any) -> tuple[Tensor, Tensor]:
+        piece = SelectiveInputs(x, dt, B, C, inputs.rate)
+        y, state = fused.selective_scan(piece, state, starts, layer.safeops_backend)
         return y, state.reshape(-1, *layer.A_log.shape)
 
     positions = (past.fresh if isinstance(past, StockCache) else past).positions
-    return past.recur(run, *tokens, None if positions is None else positions == 0)
+    return past.recur(run, *inputs[:4], None if positions is None else positions == 0)
 
 
 class NormedMamba(Mamba):

@@ -68,7 +68,8 @@ def _scan(layer: Any, xbc: list[Tensor], step: Tensor, past: Past) -> Tensor:
         weight = conv.weight.squeeze(1)
         return fused.ssd_on_cache(past.cache, past.index, xbc[0], weight, conv.bias, ssm)
     if isinstance(past, StockCache):
-        return fused.ssd(past.attend, *_as_qkv(layer, past.convolve(xbc[0], conv), 2), ssm)
+        C, B, x = _as_qkv(layer, past.convolve(xbc[0], conv), 2)
+        return fused.ssd(past.attend, C, B, x, ssm)
     weights = _as_qkv(layer, conv.weight.squeeze(1), 0)
     tokens = Unconvolved(*[past.join_rows(x) for x in xbc[::-1]], *weights)
     biases = fused.ConvBiases(*([None] * 3 if conv.bias is None else _as_qkv(layer, conv.bias, 0)))

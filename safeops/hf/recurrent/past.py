@@ -102,14 +102,15 @@ class StockCache:
             return self.fresh.convolve(x, conv, with_silu)
         return self.fresh.convolve(joined, conv, with_silu)[:, -x.shape[1] :]
 
-    def _convolve_one_token(self, x: Tensor, conv: Any, activation: str | None) -> Any:
+    def _convolve_one_token(self, x: Tensor, conv: Any, activation: str | None) -> Tensor:
         """transformers' fused decode step, which updates the cache's last inputs in place."""
         cache, number = self.cache, self.layer.layer_idx
         if hasattr(cache, "increase_count"):  # transformers 5.17 keeps no count of tokens here.
             cache.increase_count(number, 0)
         history, weight = cache.layers[number].conv_states[0], conv.weight.squeeze(1)
         update = self.layer.safeops_modeling.causal_conv1d_update
-        return update(x.mT, history, weight, conv.bias, activation=activation).mT
+        y: Tensor = update(x.mT, history, weight, conv.bias, activation=activation)
+        return y.mT
 
     def attend(
         self, *qkv: Tensor, log_decay: Tensor, beta: Tensor | None = None, **options: Any

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from safeops.cache import StateCache
-from safeops.fused.selective import selective_scan_on_cache
+from safeops.fused import selective_scan_on_cache
 from safeops.hf.mixers import CacheRequest
 from safeops.hf.recurrent.parts import PartKind, cache_of
 from safeops.hf.recurrent.past import OwnCache
