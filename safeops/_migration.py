@@ -20,6 +20,7 @@ from safeops.hf.subclass import adapt
 # An old module must be gone, or be one that `import safeops` loads.
 MOVED_NAMES = {
     "safeops.cache.state.module:StateCache": "safeops.cache.state:StateCache",
+    "safeops.hf.attention:LayerMixin": "safeops.hf.context:LayerMixin",
     "safeops.hf.attention:Route": "safeops._migration:OldMethod",
     "safeops.hf.delta:use_linear_attention": "safeops.hf:use_linear_attention",
     "safeops.hf.gated_delta:GatedDeltaMixin": "safeops._migration:OldGatedDeltaLayer",
