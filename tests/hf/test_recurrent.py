@@ -57,7 +57,8 @@ def with_stock(model_type, dtype=torch.float32, backend="auto", **overrides):
         stock.set_attn_implementation("sdpa")
     for x in stock.modules():
         if hasattr(x, "decay_factors"):  # MiniMax's were rounded to float32.
-            x.query_decay, x.key_decay, x.diagonal_decay = x.decay_factors(x.slope_rate)
+            factors = [each.to(DEVICE) for each in x.decay_factors(x.slope_rate.cpu())]
+            x.query_decay, x.key_decay, x.diagonal_decay = factors
     return use_linear_attention(copy.deepcopy(stock), backend=backend), stock
 
 
