@@ -151,11 +151,14 @@ def tiny_config(model_type, *, features=True, **overrides):
     For a multimodal wrapper, `overrides` are for its text model.
     """
     import transformers
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+    # Not by AutoConfig, where fla's models replace bitnet, mamba and mamba2.
+    config_class = getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
     if model_type.endswith("_assistant"):  # Its default text config fails its own checks.
         text = tiny_config(model_type.replace("_assistant", "_text"), **_ASSISTANT)
-        return transformers.AutoConfig.for_model(model_type, text_config=text)
-    config = _shrink(transformers.AutoConfig.for_model(model_type), overrides, features)
+        return config_class(text_config=text)
+    config = _shrink(config_class(), overrides, features)
     if model_type == "gemma3n":  # Its own vision tower needs timm.
         ids = {name: getattr(config.vision_config, name) for name in ("vocab_size", "vocab_offset")}
         tower = _shrink(transformers.SiglipVisionConfig(), ids | {"rms_norm_eps": 1e-6})
