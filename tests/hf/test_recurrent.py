@@ -31,10 +31,10 @@ ONE_OF_EACH = ["kimi_linear", "bamba", "mamba", "lfm2", "minimax"]
 QUICK = pytest.mark.quick_cases(*ONE_OF_EACH)
 NGRAMS = {"ple_layer_ids": [1, 3], "ngram_vocab_size_base": 50, "heads_per_ngram": 2}
 SETTINGS = {"qwen4_moe_text": NGRAMS, "qwen4_exp_text": NGRAMS | {"eos_token_id": 5}}
-SETTINGS["falcon_h1"] = {"mamba_norm_before_gate": False}  # or transformers 5.17 can't decode
+SETTINGS["falcon_h1"] = {"mamba_rms_norm": False}  # With it, transformers 5.17 can't decode.
 VARIANTS = [
-    ("falcon_h1", {"mamba_rms_norm": False}),
-    ("falcon_h1", {"mamba_norm_before_gate": True, "mamba_conv_bias": False}),
+    ("falcon_h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": False}),
+    ("falcon_h1", {"mamba_rms_norm": True, "mamba_conv_bias": False}),
     ("bamba", {"time_step_limit": (0.2, 0.5)}),
     ("bailing_hybrid", {"kda_safe_gate": False}),
     ("qwen4_text", {"output_gate_type": "sigmoid"}),
