@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-from safeops import linear_attention
 from safeops.linear import reference
 from tests.helpers import BACKENDS, DEVICE, KERNEL_DTYPES, assert_near, randn, short_id
 from tests.linear.cases import (
@@ -205,13 +204,3 @@ def test_time_split_with_one_channel_that_never_forgets(backend, beta, dtype, mo
     call["log_decay"] -= 4
     call["log_decay"][..., 3] = 0
     assert_matches_when_long(on(backend), call)
-
-
-def test_a_small_decay_adds_up_without_bias(backend):
-    length = 2**15 if DEVICE == "cuda" else 256
-    x = torch.zeros(1, length, 1, 16, device=DEVICE)
-    state, log_decay = torch.ones(1, 1, 16, 16, device=DEVICE), torch.full_like(x, -1e-9)
-    log_decay[..., 1] = -1e-5
-    options = {"log_decay": log_decay, "initial_state": state, "output_final_state": True}
-    _, final = linear_attention(x, x, x, **options, backend=backend)
-    assert_near(final[0, 0, :, 0], log_decay.double().sum(1).exp()[0, 0])

@@ -80,11 +80,13 @@ def test_the_delta_rule_equals_its_slices_run_apart(shape, by_channel):
 
 
 @every_dtype
-def test_each_rate_of_decay_in_a_long_delta_rule(dtype):
+@pytest.mark.parametrize("decay", ["token", "channel"])
+def test_each_rate_of_decay_in_a_long_delta_rule(dtype, decay):
     """Rate by rate, with time split as the schedule has it. The slowest heads never forget."""
     rates = torch.tensor([20, 3, 0.05, 0.01, 1e-3, 0], device="cuda")
     call = make_call((1, 12_000, len(rates), 128, 128), dtype, beta=1, qk_l2norm=True)
-    call["log_decay"] = -rates * (0.5 + torch.rand_like(call["beta"]))
+    like, rates = (call["beta"], rates) if decay == "token" else (call["k"], rates[:, None])
+    call["log_decay"] = -rates * (0.5 + torch.rand_like(like, dtype=torch.float32))
     results, seeds = differentiate(on("triton"), call)
     expected, _ = differentiate(on("torch"), call, seeds, wide=True)
     for name, result in results.items():

@@ -40,11 +40,12 @@ class Chunk(NamedTuple):
 @triton.jit
 def find_own_chunk(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, gates: tl.tensor,
-    C: tl.constexpr,
+    C: tl.constexpr, AHEAD: tl.constexpr = 0,
 ) -> Chunk:
     # fmt: on
     """For a kernel with a program for each slot. The chunk may have no tokens."""
-    number, h = tl.program_id(0) // H, tl.program_id(0) % H
+    program = tl.minimum(tl.program_id(0) + AHEAD, tl.num_programs(0) - 1)
+    number, h = program // H, program % H
     sequence, t = find_chunk(plan, T, N, number, C)
     slot = h.to(tl.int64) * chunks + number
     return Chunk(sequence.b, h, sequence.start + t, sequence.length - t, slot, gates)

@@ -26,8 +26,6 @@ from safeops_kernels.delta.chunk_io import (
     gate_of,
     load_chunk,
     load_values,
-    prefetch,
-    prefetch_chunk,
     state_block,
     store_chunk,
     through_norm,
@@ -203,7 +201,7 @@ def channel_chunk_bwd(
     dqs: Tokens, dks: Tokens,  # with a head for each value head
     dgs: Tokens,  # or None, like d_beta
     d_beta: tl.tensor, d_beta_b: tl.int64, d_beta_t: tl.int64, d_beta_h: tl.int64,
-    LEVELS: tl.constexpr, PREFETCH: tl.constexpr, TILES: tl.constexpr,
+    LEVELS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:
     # fmt: on
     C: tl.constexpr = TILES.C
@@ -216,13 +214,6 @@ def channel_chunk_bwd(
     sources, h, held, c = (dos, dvs, es), chunk.h, None, tl.arange(0, C)
     if TILES.V <= TILES.BLOCK_V:
         held = load_values(None, sources, chunk, 0, TILES)
-    if PREFETCH:
-        SIZE: tl.constexpr = TILES.state_rows * TILES.state_columns
-        prefetch_chunk(qs, chunk, h // group, K, C, TILES.state_columns)
-        prefetch_chunk(ks, chunk, h // group, K, C, TILES.state_columns)
-        prefetch_chunk(gs, chunk, h, K, C, TILES.state_columns)
-        prefetch(states + chunk.slot * SIZE + tl.minimum(tl.arange(0, 512) * 32, SIZE - 1))
-        prefetch(d_states + chunk.slot * SIZE + tl.minimum(tl.arange(0, 512) * 32, SIZE - 1))
     dX, dXT = _score_gradients(held, sources, chunk, ERASES, TILES)
     by_terms = tl.zeros([C], tl.float32)
     for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):

@@ -11,8 +11,9 @@ class Config(NamedTuple):
     wy_block_k: int
     wy_registers: int | None  # a cap, so that more programs share a multiprocessor
     gradients: Blocks
-    prefetch: int = 1
-    gluon: int = 1
+    ahead: int = 0
+    stages: int = 1
+    late: int = 0
 
 
 # By (dtype, whether there is a beta).

@@ -265,7 +265,7 @@ def channel_chunk_bwd_hopper(
     totals: gl.tensor, states: gl.tensor, d_states: gl.tensor,
     dqs: Tokens, dks: Tokens, dgs: Tokens,
     d_beta: gl.tensor, d_beta_b: gl.int64, d_beta_t: gl.int64, d_beta_h: gl.int64,
-    TILES: gl.constexpr,
+    TILES: gl.constexpr, LATE: gl.constexpr,
 ) -> None:
     # fmt: on
     ERASES: gl.constexpr = d_beta is not None
@@ -318,8 +318,9 @@ def channel_chunk_bwd_hopper(
             W, erased = hopper.warpgroup_mma_wait(0, (W, erased))
         read, P, written = hopper.warpgroup_mma_wait(0, (read, P, written))
         shared.barrier()
-        if task + programs < H * chunks:
-            _start_loading(stage, sizes, task + programs, sources, ERASES, TILES)
+        if LATE == 0:
+            if task + programs < H * chunks:
+                _start_loading(stage, sizes, task + programs, sources, ERASES, TILES)
 
         c, betas = gl.arange(0, C, _VECTOR), _gate(its, layout.BETA)
         is_small, has_small = gl.abs(betas) < SMALL_BETA, False
@@ -330,10 +331,16 @@ def channel_chunk_bwd_hopper(
             has_small, along = gl.max((is_small & (c < at[2])).to(gl.int32), 0) != 0, _diagonal(W)
             W = settled((W * by_row(its, layout.ERASE, P)[:, None] * k_norm).to(dtype))
         sums, leaving = _across_edges(read, erased, written, stage, its, at[2], has_small, ERASES)
+        if LATE == 2:
+            if task + programs < H * chunks:
+                _start_loading(stage, sizes, task + programs, sources, ERASES, TILES)
         everywhere, lowest = settled(passing + leaving), gl.maximum(merged.to(gl.int32) - 1, 0)
         for n in tl.range(lowest, _LEVELS, disable_licm=True):
             sums = _add_level(sums, P, W, n, n == lowest, stage, its, has_small, ERASES)
 
+        if LATE == 1:
+            if task + programs < H * chunks:
+                _start_loading(stage, sizes, task + programs, sources, ERASES, TILES)
         if dgs is not None:
             high, low = _in_halves(sums.terms)
             dg = _times(high, stage.leads, _times(low, stage.leads))

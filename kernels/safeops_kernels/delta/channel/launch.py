@@ -36,7 +36,7 @@ def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
         honouring_status(_chunk_forward, inputs, outputs)
 
 
-def _transform(inputs: LinearInputs) -> tuple[Chunked, Tokens]:
+def _transform(inputs: LinearInputs, *, keeps: bool) -> tuple[Chunked, Tokens]:
     """All that the scans read, and the log decay as the kernels read it."""
     assert inputs.log_decay is not None
     v, (_, length, heads, _), K = inputs.v, inputs.v.shape, inputs.state_shape.K
@@ -71,7 +71,9 @@ def _transform(inputs: LinearInputs) -> tuple[Chunked, Tokens]:
         LEVELS=chunk.bit_length() - 1,
         BLOCK_K=min(tiles.wy_block_k, whole_k),
         WHOLE_K=whole_k,
-        PREFETCH=tiles.prefetch,
+        AHEAD=tiles.ahead,
+        STAGES=tiles.stages,
+        KEEPS=keeps,
         maxnreg=tiles.wy_registers,
     )
     return chunked, gs
@@ -82,7 +84,7 @@ def _chunk_forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
     if widened.is_needed(inputs):
         widened.forward(_chunk_forward, inputs, outputs)
     else:
-        chunk_scan.forward(_transform(inputs)[0], outputs)
+        chunk_scan.forward(_transform(inputs, keeps=False)[0], outputs)
 
 
 @launcher
@@ -104,7 +106,8 @@ def backward(
 def _chunk_backward(
     inputs: LinearInputs, d_out: Tensor, d_final: Tensor | None, gradients: LinearGradients
 ) -> None:
-    (chunked, gs), found = _transform(inputs), l2norm.new_gradients(gradients, inputs.group)
+    chunked, gs = _transform(inputs, keeps=True)
+    found = l2norm.new_gradients(gradients, inputs.group)
     scan, stored = chunk_scan.backward(chunked, d_out, d_final, gradients, found.v)
     dgs = None if gradients.log_decay is None else as_output(gradients.log_decay)
     tensors = stored | {"gs": gs, "dqs": found.q, "dks": found.k, "dgs": dgs}
@@ -112,14 +115,14 @@ def _chunk_backward(
     arguments = with_known_strides(chunked.arguments | tensors)
     arguments |= tile_io.strided("bth", d_beta=gradients.beta)
     arguments["TILES"] = chunk_scan.gradient_tiles(scan, config.gradients, inputs.qk_l2norm)
-    if config.gluon and scan.BLOCK_K == 128 and hopper.serves(gpu, d_out.dtype, scan.K, scan.V):
+    if scan.BLOCK_K == 128 and hopper.serves(gpu, d_out.dtype, scan.K, scan.V):
         from safeops_kernels.delta.channel.hopper_bwd import WARPS, channel_chunk_bwd_hopper
 
         programs, totals = min(chunked.slots, gpu.multiprocessors), chunked.scan_arguments["totals"]
-        channel_chunk_bwd_hopper[(programs,)](**arguments, totals=totals, num_warps=WARPS)
+        channel_chunk_bwd_hopper[(programs,)](**arguments, totals=totals, LATE=config.late, num_warps=WARPS)
     else:
         channel_chunk_bwd[(chunked.slots,)](
-            **arguments, PREFETCH=config.prefetch, LEVELS=scan.C.bit_length() - 1
+            **arguments, LEVELS=scan.C.bit_length() - 1
         )
     if dgs is not None and gradients.log_decay is not None:
         tile_io.copy_back(dgs, gradients.log_decay)

@@ -4,8 +4,8 @@ One product for each level finds both kinds of score. Its left operand has q for
 read and k for the others, and its right operand k for all. So the scores with q come out below the
 diagonal, and those between keys above it, transposed.
 
-A second pass over the channels stores the decayed tiles, each rounded once. The writers get M first:
-where keys repeat, their writes cancel, but the roundings of their tails would not.
+A second pass over the channels stores the decayed tiles, each rounded once. The writers are first
+multiplied by Mᵀ: where keys repeat, their writes cancel, but their roundings would not.
 """
 
 import triton
@@ -78,13 +78,6 @@ def _solve(A: tl.tensor, LT: tl.tensor, rates: tl.tensor, dtype: tl.constexpr) -
     return MT, settled(MT.to(fine)), dot(A, tl.trans(MT.to(fine))) * largest[:, None]
 
 
-@triton.jit
-def _through_errors(MT: tl.tensor, writes: tl.tensor, betas: tl.tensor) -> tl.tensor:
-    """Mᵀ times some keys of about unit length and their betas, scaled to suit float16."""
-    unit = tl.maximum(tl.max(tl.abs(betas)), 2.0**-100) / 64
-    return dot(MT, (writes * (betas / unit)[:, None]).to(MT.dtype)) * unit
-
-
 # fmt: off
 @entry_point
 @triton.jit(do_not_specialize=layout.CHUNK_SIZES + stride_names(beta="bth"))
@@ -95,7 +88,8 @@ def channel_wy_fwd(
     gates: tl.tensor, matrices: tl.tensor,  # to fill, like the fields of `Decayed` below
     readers: Tokens, writers: Tokens, erasers: Tokens, totals: tl.tensor,
     scale: tl.float32, L2NORM: tl.constexpr, K: tl.constexpr, C: tl.constexpr,
-    LEVELS: tl.constexpr, BLOCK_K: tl.constexpr, WHOLE_K: tl.constexpr, PREFETCH: tl.constexpr,
+    LEVELS: tl.constexpr, BLOCK_K: tl.constexpr, WHOLE_K: tl.constexpr, AHEAD: tl.constexpr,
+    STAGES: tl.constexpr, KEEPS: tl.constexpr,
 ) -> None:
     # fmt: on
     dtype: tl.constexpr = matrices.dtype.element_ty
@@ -103,10 +97,9 @@ def channel_wy_fwd(
     if chunk.count <= 0:
         return
     h, slot, c = chunk.h, chunk.slot, tl.arange(0, C)
-    if PREFETCH:
-        prefetch_chunk(qs, chunk, h // group, K, C, WHOLE_K)
-        prefetch_chunk(ks, chunk, h // group, K, C, WHOLE_K)
-        prefetch_chunk(gs, chunk, h, K, C, WHOLE_K)
+    prefetch_chunk(qs, chunk, h // group, K, C, WHOLE_K)
+    prefetch_chunk(ks, chunk, h // group, K, C, WHOLE_K)
+    prefetch_chunk(gs, chunk, h, K, C, WHOLE_K)
     betas = tl.full([C], 1, tl.float32)
     if beta is not None:
         at = beta + chunk.b * beta_b + (chunk.first + c) * beta_t + h * beta_h
@@ -128,38 +121,49 @@ def channel_wy_fwd(
         X, merged = _add_scores(X, q, k, levels.split_gates(g, X, dtype), beta is not None, LEVELS)
         least_merged = tl.minimum(least_merged, merged)
 
+    if AHEAD > 0:
+        later = find_own_chunk(plan, T, N, H, chunks, gates, C, AHEAD)
+        if later.count > 0:
+            prefetch_chunk(qs, later, later.h // group, K, C, WHOLE_K)
+            prefetch_chunk(ks, later, later.h // group, K, C, WHOLE_K)
+            prefetch_chunk(gs, later, later.h, K, C, WHOLE_K)
     q_norm, k_norm = tl.full([C], 1, tl.float32), tl.full([C], 1, tl.float32)
     if L2NORM:
         q_norm, k_norm = inverse_norm_of(q_squares), inverse_norm_of(k_squares)
-    read, write, log_gain = scale * q_norm, betas * k_norm, 0.0
+    read, write, log_gain, unit = scale * q_norm, betas * k_norm, 0.0, 1.0
     earlier = c[None, :] < c[:, None]
     A = tl.where(earlier, X, tl.where(c[None, :] == c[:, None], own[:, None], 0.0)) * write[None, :]
     if beta is not None:
         LT = tl.where(earlier, 0.0, X) * write[:, None] * k_norm[None, :]
         rates = write * k_norm * k_squares
         MT, fine, A = _solve(A, LT, rates, dtype)
-        tl.store(matrix_at(matrices, 2 * slot, C, C), tl.trans(narrow(MT, dtype)))
+        if KEEPS:
+            tl.store(matrix_at(matrices, 2 * slot, C, C), tl.trans(narrow(MT, dtype)))
         log_gain = tl.sum(tl.log2(tl.maximum(tl.abs(1 - rates), 1.0)))  # as in `gates_fwd.derive`
+        # In this unit, the largest write is near the top of float16's range.
+        unit = tl.maximum(tl.max(tl.abs(write) * tl.sqrt(k_squares)), 2.0**-100) * 2.0**-15
     tl.store(matrix_at(matrices, 2 * slot + 1, C, C), narrow(A * read[:, None], dtype))
     at = gate_at(gates, slot, 0, C)
-    tl.store(at + layout.UNIT * C + layout.MERGED, least_merged)
-    tl.store(at + layout.BETA * C + c, betas)
-    tl.store(at + layout.Q_NORM * C + c, q_norm)
-    tl.store(at + layout.K_NORM * C + c, k_norm)
-    tl.store(at + layout.READ * C + c, read)
-    tl.store(at + layout.ERASE * C + c, -k_norm)
-    tl.store(at + layout.WRITE * C + c, write)
+    if KEEPS:
+        tl.store(at + layout.UNIT * C + layout.MERGED, least_merged)
+        tl.store(at + layout.BETA * C + c, betas)
+        tl.store(at + layout.Q_NORM * C + c, q_norm)
+        tl.store(at + layout.K_NORM * C + c, k_norm)
+        tl.store(at + layout.READ * C + c, read)
+        tl.store(at + layout.ERASE * C + c, -k_norm)
+        tl.store(at + layout.WRITE * C + c, write)
 
-    slowest = float("-inf")
-    for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
+    write, slowest = (write / unit)[:, None], tl.full([BLOCK_K], float("-inf"), tl.float32)
+    for key in tl.range(0, K, BLOCK_K, num_stages=STAGES, disable_licm=True):
         q = load_chunk(qs, chunk, h // group, key, K, C, BLOCK_K).to(tl.float32)
         k = load_chunk(ks, chunk, h // group, key, K, C, BLOCK_K).to(tl.float32)
         g = to_log2(load_chunk(gs, chunk, h, key, K, C, BLOCK_K).to(tl.float32))
-        d, log_total, split = key + tl.arange(0, BLOCK_K), tl.sum(g, 0), levels.split_gates(g, A, dtype)
-        slowest = tl.maximum(slowest, tl.max(tl.where(d < K, log_total, float("-inf"))))
-        writes = tl.exp2(levels.sum_over(levels.find_tail(C), split)) * k * k_norm[:, None]
+        d, log_total = key + tl.arange(0, BLOCK_K), tl.sum(g, 0)
+        slowest = tl.where(d < K, tl.maximum(slowest, log_total), slowest)
+        split = levels.split_gates(g, A, dtype)
+        writes = tl.exp2(levels.sum_over(levels.find_tail(C), split)) * k * write
         if beta is not None:
-            writes = _through_errors(fine, writes, betas)
+            writes = dot(fine, writes.to(fine.dtype)) * unit
         lead = tl.exp2(levels.sum_over(levels.find_lead(C), split))
         # The stores come last, because each product's fence waits for all before it.
         store_chunk(writers, chunk, key, writes, K, C, BLOCK_K)
@@ -167,4 +171,4 @@ def channel_wy_fwd(
         if beta is not None:
             store_chunk(erasers, chunk, key, lead * k * -k_norm[:, None], K, C, BLOCK_K)
         _store_total(totals + d, log_total, WHOLE_K, dtype)
-    tl.store(at + layout.UNIT * C + layout.LOG_GAIN, slowest + log_gain)
+    tl.store(at + layout.UNIT * C + layout.LOG_GAIN, tl.max(slowest) + log_gain)
