@@ -25,12 +25,17 @@ from safeops import (
 )
 from safeops.cache.kv import full_ledger
 from safeops.hf import Decoder
-from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Scalar
+from safeops.nn import Attention, GatedDeltaNet, LinearAttention, Mamba2, Scalar
 from tests.helpers import DEVICE, needs_triton, randn, tiny_model, tiny_variant
 
 BATCH = 2
 ROWS = 3
 PAGES = 2**14
+GATED_DELTA = partial(GatedDeltaNet, 32, 1, num_value_heads=2, key_dim=16)
+KDA, MAMBA2 = (
+    partial(GATED_DELTA, decay="channel"),
+    partial(Mamba2, 32, 2, state_dim=16, head_dim=16),
+)
 
 
 @dataclass
@@ -97,6 +102,11 @@ def delta_rule_inputs(length):
     return q - 1, k - 1, v, state[..., :8].clone(), *others, randn(1, length, 2).sigmoid()
 
 
+def channel_inputs(length):
+    q, k, v, state, _, *others = delta_rule_inputs(length)
+    return q, k, v, state, -randn(1, length, 2, 16).abs() / 8, *others
+
+
 class Convolution(Linear):
     def forward(self, x, weight, bias, cu_seqlens):
         options = {"activation": "silu", "cu_seqlens": cu_seqlens, "backend": self.backend}
@@ -110,11 +120,9 @@ def convolution_inputs(length):
 class FusedLayer(nn.Module):
     """On its kernels, where its parts are ops of their own."""
 
-    def __init__(self, cached):
+    def __init__(self, make, cached):
         super().__init__()
-        self.layer = GatedDeltaNet(
-            32, 1, num_value_heads=2, key_dim=16, device=DEVICE, backend="triton"
-        )
+        self.layer = make(device=DEVICE, backend="triton")
         self.cache = self.layer.make_cache(2**12, 8) if cached else None
 
     def forward(self, x, where):
@@ -249,6 +257,16 @@ def cache_inputs(length):
     return *(randn(BATCH, length, heads, 16) for heads in (4, 1, 1)), random_index(length)
 
 
+def build_latent(backend):
+    options = {"value_dim": 8, "latent": True, "device": DEVICE, "backend": backend}
+    return filled(KVCache(ROWS, 2**15, 1, 16, **options))
+
+
+def latent_inputs(length):
+    q, k, _, index = cache_inputs(length)
+    return q, k, None, index
+
+
 class Paged(nn.Module):
     """Packed, windowed and in fp8, with a copy, a write and an attend that are separate calls."""
 
@@ -312,7 +330,8 @@ class Layers(nn.Module):
             [
                 Attention(32, 2, num_kv_heads=1, window=24, qk_norm=True, device=DEVICE),
                 LinearAttention(32, 2, decay="fixed", device=DEVICE),
-                GatedDeltaNet(32, 1, num_value_heads=2, key_dim=16, device=DEVICE),
+                GATED_DELTA(device=DEVICE),
+                MAMBA2(device=DEVICE),
             ]
         )
         self.gain = Scalar(torch.rand(()).item() + 1, device=DEVICE)
@@ -384,8 +403,18 @@ BLOCKS = {
     "ChatSegmenter": Block(Chat, chat_inputs),
     "layers": Block(partial(Layers, cached=False), training_inputs, differentiable=True),
     "layers-cached": Block(partial(Layers, cached=True), serving_inputs, has_cache=True),
-    "GatedDeltaNet-triton": Block(partial(FusedLayer, False), training_inputs, differentiable=True),
-    "GatedDeltaNet-step-triton": Block(partial(FusedLayer, True), serving_inputs, has_cache=True),
+    **{
+        f"{name}-triton": Block(
+            partial(FusedLayer, make, False), training_inputs, differentiable=True
+        )
+        for name, make in {"GatedDeltaNet": GATED_DELTA, "KDA": KDA, "Mamba2": MAMBA2}.items()
+    },
+    **{
+        f"{name}-step-triton": Block(
+            partial(FusedLayer, make, True), serving_inputs, has_cache=True
+        )
+        for name, make in {"GatedDeltaNet": GATED_DELTA, "KDA": KDA}.items()
+    },
     "Decoder": Block(build_decoder, decoder_inputs, has_cache=True),
     "Decoder-paged": Block(PagedDecoder, paged_decoder_inputs, has_cache=True),
 }
@@ -400,11 +429,15 @@ for name in ("torch", "triton"):
         f"linear_attention-delta-{name}": Block(
             partial(DeltaRule, name), delta_rule_inputs, differentiable=True
         ),
+        f"linear_attention-channel-{name}": Block(
+            partial(DeltaRule, name), channel_inputs, differentiable=True
+        ),
         f"causal_conv1d-{name}": Block(
             partial(Convolution, name), convolution_inputs, differentiable=True
         ),
         f"KVCache-{name}": Block(partial(build_cache, name), cache_inputs, has_cache=True),
         f"KVCache-paged-{name}": Block(partial(Paged, name), paged_inputs, has_cache=True),
+        f"KVCache-latent-{name}": Block(partial(build_latent, name), latent_inputs, has_cache=True),
         f"KVCache-ring-{name}": Block(partial(build_ring, name), ring_inputs, has_cache=True),
         f"StateCache-{name}": Block(partial(State, name), state_inputs, has_cache=True),
         f"sample-{name}": Block(partial(Sampler, name), sampler_inputs),

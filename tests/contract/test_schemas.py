@@ -104,8 +104,35 @@ SCHEMAS = [
     "Tensor v, Tensor q_weight, Tensor k_weight, Tensor v_weight, Tensor step, Tensor log_rate, "
     "Tensor step_bias, Tensor beta_logit, int beta_limit, Tensor norm_weight, float eps, "
     "Tensor gate) -> Tensor",
+    "latent_write(Tensor(a0!) keys, Tensor(a1!) fault, Tensor(a2!)? key_scales, "
+    "Tensor(a3!)? held, Tensor(a4!) ledger, SymInt latent_dim, SymInt? window, Tensor positions, "
+    "Tensor? rows, Tensor? page_table, Tensor? cu_seqlens, Tensor? stamps, str backend, "
+    "Tensor k) -> ()",
+    "latent_attend(Tensor keys, Tensor(a1!) fault, Tensor? key_scales, Tensor? held, "
+    "Tensor ledger, SymInt latent_dim, SymInt? window, Tensor positions, Tensor? rows, "
+    "Tensor? page_table, Tensor? cu_seqlens, Tensor? stamps, str backend, Tensor q, float? scale, "
+    "float? softcap, Tensor? sinks) -> Tensor",
+    "latent_write_attend(Tensor(a0!) keys, Tensor(a1!) fault, Tensor(a2!)? key_scales, "
+    "Tensor(a3!)? held, Tensor(a4!) ledger, SymInt latent_dim, SymInt? window, Tensor positions, "
+    "Tensor? rows, Tensor? page_table, Tensor? cu_seqlens, Tensor? stamps, str backend, Tensor q, "
+    "float? scale, float? softcap, Tensor? sinks, Tensor k) -> Tensor",
+    "latent_copy_rows(Tensor(a0!) keys, Tensor(a1!) fault, Tensor(a2!)? key_scales, "
+    "Tensor(a3!)? held, Tensor(a4!) ledger, Tensor source, Tensor target, SymInt? length) -> ()",
+    "convolved_ssd(Tensor q, Tensor k, Tensor v, Tensor q_weight, Tensor k_weight, "
+    "Tensor v_weight, Tensor? q_bias, Tensor? k_bias, Tensor? v_bias, Tensor dt, "
+    "Tensor log_decay, Tensor skip, SymInt state_dim, Tensor? cu_seqlens, Tensor? positions) -> "
+    "Tensor",
+    "convolved_ssd_backward(Tensor d_y, Tensor q, Tensor k, Tensor v, Tensor q_weight, "
+    "Tensor k_weight, Tensor v_weight, Tensor? q_bias, Tensor? k_bias, Tensor? v_bias, Tensor dt, "
+    "Tensor log_decay, Tensor skip, SymInt state_dim, Tensor? cu_seqlens, Tensor? positions) -> "
+    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, "
+    "Tensor)",
+    "state_selective_scan(Tensor(a0!) states, Tensor(a1!) next_positions, "
+    "Tensor(a2!) last_stamps, Tensor(a3!) fault, Tensor positions, Tensor? rows, "
+    "Tensor? cu_seqlens, Tensor? stamps, Tensor x, Tensor dt, Tensor B, Tensor C, Tensor rate, "
+    "str backend) -> Tensor",
 ]
-# The arguments that format 2 added.
+# The arguments that were added later.
 ADDED = {
     "kv_write": "Tensor(a14!)? ledger=None, Tensor? stamps=None",
     "kv_attend": "Tensor? ledger=None, Tensor? stamps=None",
@@ -114,6 +141,11 @@ ADDED = {
     "state_recur": "Tensor(a15!)? last_stamps=None, Tensor? stamps=None",
     "state_convolve": "Tensor(a9!)? last_stamps=None, Tensor? stamps=None",
     "state_copy_rows": "Tensor(a7!)? last_stamps=None, Tensor(a8!)? history_stamps=None",
+    "gates": "float? floor=None",
+    "gates_backward": "float? floor=None",
+    "gated_rms_norm": "bool sigmoid=False, bool gate_first=False",
+    "gated_rms_norm_backward": "bool sigmoid=False, bool gate_first=False",
+    "state_step_layer": "float? floor=None, bool sigmoid=False",
 }
 
 

@@ -119,11 +119,11 @@ def _chunk_backward(
         from safeops_kernels.delta.channel.hopper_bwd import WARPS, channel_chunk_bwd_hopper
 
         programs, totals = min(chunked.slots, gpu.multiprocessors), chunked.scan_arguments["totals"]
-        channel_chunk_bwd_hopper[(programs,)](**arguments, totals=totals, LATE=config.late, num_warps=WARPS)
-    else:
-        channel_chunk_bwd[(chunked.slots,)](
-            **arguments, LEVELS=scan.C.bit_length() - 1
+        channel_chunk_bwd_hopper[(programs,)](
+            **arguments, totals=totals, LATE=config.late, num_warps=WARPS
         )
+    else:
+        channel_chunk_bwd[(chunked.slots,)](**arguments, LEVELS=scan.C.bit_length() - 1)
     if dgs is not None and gradients.log_decay is not None:
         tile_io.copy_back(dgs, gradients.log_decay)
     varlen.fill_gradients(chunked.row, found, gradients)
