@@ -26,17 +26,17 @@ DEPTHS = {"kda": 1, "mamba2": 2}  # layers for each block: Mamba-2 has a second 
 
 
 def _config(variant: str, blocks: int, heads: int) -> Any:
-    from transformers import AutoConfig
+    # Not by AutoConfig, in which fla's package puts a Mamba-2 of its own.
+    from transformers import KimiLinearConfig, Mamba2Config
 
     layers, width = DEPTHS[variant] * blocks, heads * HEAD_DIM
     shared = {"vocab_size": VOCABULARY, "hidden_size": width, "num_hidden_layers": layers}
     shared |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     if variant == "mamba2":
         options = {"num_heads": 4 * heads, "n_groups": 1, "initializer_range": 0.02}
-        return AutoConfig.for_model("mamba2", **shared, **options)
+        return Mamba2Config(**shared, **options)
     kinds = ["linear_attention"] * 3 + ["full_attention"]
-    return AutoConfig.for_model(
-        "kimi_linear",
+    return KimiLinearConfig(
         **shared,
         layer_types=[kinds[n % len(kinds)] for n in range(layers)],
         mlp_layer_types=["dense"] * layers,
