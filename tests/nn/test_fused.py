@@ -39,7 +39,7 @@ def test_gates(dtype, shape, with_beta, floor):
         log_decay, beta = fused.compute_gates(Gates(*tensors, beta_limit=2, floor=floor), backend)
         return [log_decay, beta] if with_beta else [log_decay]
 
-    step, logit = (3 * randn(2, 35, *x, 2, dtype=dtype)[..., 0] for x in (shape, shape[:1]))
+    step, logit = (3 * randn(2, 67, *x, 2, dtype=dtype)[..., 0] for x in (shape, shape[:1]))
     inputs = [step, randn(shape[0]), randn(*shape, dtype=dtype), logit]
     assert_matches(gates, inputs[: 3 + with_beta])
 
@@ -69,7 +69,7 @@ def test_gated_norm_of_groups(dtype, size, option):
     def norm(backend, x, weight, gate):
         return [fused.gated_rms_norm(x, GatedNorm(weight, 1e-3, gate, **{option: True}), backend)]
 
-    x, gate = randn(2, 19, 2, 2 * size, dtype=dtype).chunk(2, 3)
+    x, gate = randn(2, 35, 2, 2 * size, dtype=dtype).chunk(2, 3)
     assert fused.can_normalize(x, "triton")
     assert_matches(norm, [x, randn(2, size), gate])
 
@@ -124,7 +124,7 @@ def make_layers(dtype=torch.float32, kind=GatedDeltaNet, **options):
 
 KINDS = {
     "delta": {"negative_eigenvalues": True},
-    "kda": {"decay": "channel"},
+    "kda": {"decay": "channel", "value_dim": 16},
     "mamba2": {"kind": Mamba2, "state_dim": 16, "head_dim": 32},
 }
 
@@ -142,6 +142,18 @@ def test_the_layers_gradients(kind, packed):
         found.append([y, *torch.autograd.grad(y, [leaf, *layer.parameters()], d_y.to(y.dtype))])
     for result, wanted in zip(*found, strict=True):
         assert_near(result, wanted, times=2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["kda", "mamba2"])
+def test_launch_plans_repeat_a_training_step(kind):
+    """Its third and later calls run plans."""
+    layer = make_layers(torch.bfloat16, **KINDS[kind])[0]
+    xs, found = randn(2, 2, 300, 24, dtype=torch.bfloat16), []
+    for n in 0, 1, 1, 0:
+        y = layer(x := xs[n].clone().requires_grad_())
+        found.append([y, *torch.autograd.grad(y, [x, *layer.parameters()], y)])
+    assert all(map(torch.equal, found[0], found[3]))
 
 
 @pytest.mark.parametrize(("kind", "count"), [("delta", 5), ("mamba2", 3)])

@@ -28,26 +28,26 @@ class Tile(NamedTuple):
 
 @triton.jit
 def _find_tile(
-    tokens: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    number: tl.tensor,
+    tokens: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> Tile:
-    t = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    t = tl.cast(number, tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = (t < tokens)[:, None] & (column < width)[None, :]
     return Tile(offsets(t, width, column, 1), inside, column)
 
 
-# fmt: off
 @triton.jit
-def _load_steps(
-    tile: Tile, steps: tl.tensor, log_rate: tl.tensor, step_bias: tl.tensor, H: tl.tensor,
-    K: tl.constexpr,
+def _load_parameters(
+    column: tl.tensor, log_rate: tl.tensor, step_bias: tl.tensor, H: tl.tensor, K: tl.constexpr
 ) -> tl.tuple:
-    # fmt: on
-    """The steps with their bias, and their rates."""
-    exists = tile.column < H * K
-    bias = tl.load(step_bias + tile.column, exists, 0.0).to(tl.float32)[None, :]
-    rate = tl.exp(tl.load(log_rate + tile.column // K, exists, 0.0).to(tl.float32))[None, :]
-    return tl.load(steps + tile.at, tile.inside, 0.0).to(tl.float32) + bias, rate
+    """Each column's bias and rate."""
+    bias = tl.load(step_bias + column, column < H * K, 0.0).to(tl.float32)
+    rate = tl.exp(tl.load(log_rate + column // K, column < H * K, 0.0).to(tl.float32))
+    return bias[None, :], rate[None, :]
 
 
 # fmt: off
@@ -60,12 +60,13 @@ def gates_fwd(
     K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:
     # fmt: on
-    tile = _find_tile(tokens, H * K, ROWS, COLUMNS)
-    step, rate = _load_steps(tile, steps, log_rate, step_bias, H, K)
+    tile = _find_tile(tl.program_id(0), tokens, H * K, ROWS, COLUMNS)
+    bias, rate = _load_parameters(tile.column, log_rate, step_bias, H, K)
+    step = tl.load(steps + tile.at, tile.inside, 0.0).to(tl.float32) + bias
     tl.store(log_decay + tile.at, log_decay_of(step, rate, floor), tile.inside)
     if logits is not None:  # noqa: SIM102 (one is decided when compiling)
         if tl.program_id(1) * COLUMNS < H:
-            heads = _find_tile(tokens, H, ROWS, COLUMNS)
+            heads = _find_tile(tl.program_id(0), tokens, H, ROWS, COLUMNS)
             logit = tl.load(logits + heads.at, heads.inside, 0.0).to(tl.float32)
             tl.store(beta + heads.at, limit * sigmoid(logit), heads.inside)
 
@@ -77,25 +78,32 @@ def gates_bwd(
     tokens: tl.int64, H: tl.tensor, steps: tl.tensor, log_rate: tl.tensor, step_bias: tl.tensor,
     floor: tl.tensor, logits: tl.tensor, limit: tl.float32, d_log_decay: tl.tensor,
     d_beta: tl.tensor, d_steps: tl.tensor, d_logits: tl.tensor,
-    rate_partials: tl.tensor, bias_partials: tl.tensor,  # [programs, K, H] and [programs, H, K]
-    K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    partials: tl.tensor,  # [programs, 2, H · K], for log_rate and step_bias
+    K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TURNS: tl.constexpr,
 ) -> None:
     # fmt: on
-    tile = _find_tile(tokens, H * K, ROWS, COLUMNS)
-    step, rate = _load_steps(tile, steps, log_rate, step_bias, H, K)
-    scaled = tl.load(d_log_decay + tile.at, tile.inside, 0.0) * rate
-    if floor is None:
-        d_step, d_log_rate = -scaled * sigmoid(step), -scaled * softplus(step)
-    else:
-        d_step = scaled * floor * sigmoid(rate * step) * sigmoid(-rate * step)
-        d_log_rate = d_step * step
-    tl.store(d_steps + tile.at, narrow(d_step, d_steps.dtype.element_ty), tile.inside)
-    first, c = tl.program_id(0).to(tl.int64) * H * K, tile.column
-    tl.store(rate_partials + first + c % K * H + c // K, tl.sum(d_log_rate, 0), c < H * K)
-    tl.store(bias_partials + first + c, tl.sum(d_step, 0), c < H * K)
-    if logits is not None:  # noqa: SIM102
-        if tl.program_id(1) * COLUMNS < H:
-            heads = _find_tile(tokens, H, ROWS, COLUMNS)
+    first, column = tl.program_id(0) * TURNS, _find_tile(0, tokens, H * K, ROWS, COLUMNS).column
+    bias, rate = _load_parameters(column, log_rate, step_bias, H, K)
+    d_log_rate = tl.zeros([ROWS, COLUMNS], tl.float32)
+    d_bias = tl.zeros_like(d_log_rate)
+    for turn in tl.range(TURNS, num_stages=3):
+        tile = _find_tile(first + turn, tokens, H * K, ROWS, COLUMNS)
+        step = tl.load(steps + tile.at, tile.inside, 0.0).to(tl.float32) + bias
+        scaled = tl.load(d_log_decay + tile.at, tile.inside, 0.0) * rate
+        if floor is None:
+            d_step = -scaled * sigmoid(step)
+            d_log_rate -= scaled * softplus(step)
+        else:
+            d_step = scaled * floor * sigmoid(rate * step) * sigmoid(-rate * step)
+            d_log_rate += d_step * step
+        d_bias += d_step
+        tl.store(d_steps + tile.at, narrow(d_step, d_steps.dtype.element_ty), tile.inside)
+    partials += tl.program_id(0).to(tl.int64) * 2 * H * K + column
+    tl.store(partials, tl.sum(d_log_rate, 0), column < H * K)
+    tl.store(partials + H * K, tl.sum(d_bias, 0), column < H * K)
+    if logits is not None:
+        for turn in range(tl.where(tl.program_id(1) * COLUMNS < H, TURNS, 0)):
+            heads = _find_tile(first + turn, tokens, H, ROWS, COLUMNS)
             logit = tl.load(logits + heads.at, heads.inside, 0.0).to(tl.float32)
             d_logit = tl.load(d_beta + heads.at, heads.inside, 0.0) * limit
             d_logit *= sigmoid(logit) * sigmoid(-logit)

@@ -17,10 +17,11 @@ from safeops_kernels.gating import ssd
 from safeops_kernels.gating.gates import gates_bwd, gates_fwd
 from safeops_kernels.gating.norm import Tiles, gated_rms_norm_bwd, gated_rms_norm_fwd
 
-_GATE_ROWS = 64
-_HEAD_TILE, _CHANNEL_TILE = {"COLUMNS": 16, "num_warps": 4}, {"COLUMNS": 64, "num_warps": 8}
+# For the gates: a step for each head, and for each channel. A backward program takes TURNS tiles.
+_GATES_FORWARD = {"ROWS": 64, "COLUMNS": 16}, {"ROWS": 16, "COLUMNS": 256}
+_GATES_BACKWARD = {"ROWS": 64, "COLUMNS": 16, "TURNS": 1}, {"ROWS": 8, "COLUMNS": 128, "TURNS": 16}
 _NORM_TILE = 4096  # elements, unless one row has more
-_NORM_ROWS = 16  # at least, in a backward program: each leaves a row of the weight's gradient
+_NORM_ROWS = 32  # at least, in a backward program: each leaves a row of the weight's gradient
 _NORM_COLUMNS = 512  # of a wide row, for each warp
 _NORM_BUFFER = 2**16  # bytes of shared memory, for x, the gate and dy of the turns ahead
 
@@ -29,10 +30,13 @@ def _contiguous(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
-def _gate_launch(gates: Gates) -> tuple[tuple[int, int], dict[str, object]]:
+def _gate_launch(
+    gates: Gates, tiles: tuple[dict[str, int], ...]
+) -> tuple[tuple[int, int], dict[str, object]]:
     batch, length, heads, *channels = gates.step.shape
-    K, tile = (channels[0], _CHANNEL_TILE) if channels else (1, _HEAD_TILE)
-    return (cdiv(batch * length, _GATE_ROWS), cdiv(heads * K, tile["COLUMNS"])), {
+    K, tile = (channels[0], tiles[1]) if channels else (1, tiles[0])
+    rows = tile["ROWS"] * tile.get("TURNS", 1)
+    return (cdiv(batch * length, rows), cdiv(heads * K, tile["COLUMNS"])), {
         "tokens": batch * length,
         "H": heads,
         "steps": gates.step.contiguous(),
@@ -42,32 +46,34 @@ def _gate_launch(gates: Gates) -> tuple[tuple[int, int], dict[str, object]]:
         "logits": _contiguous(gates.beta_logit),
         "limit": float(gates.beta_limit),
         "K": K,
-        "ROWS": _GATE_ROWS,
         **tile,
     }
 
 
 @launcher
 def gates_forward(gates: Gates, results: tuple[Tensor, Tensor]) -> None:
-    grid, arguments = _gate_launch(gates)
+    grid, arguments = _gate_launch(gates, _GATES_FORWARD)
     gates_fwd[grid](**arguments, log_decay=results[0], beta=results[1])
 
 
 @launcher
 def gates_backward(gates: Gates, d_log_decay: Tensor, d_beta: Tensor, gradients: Gates) -> None:
-    grid, arguments = _gate_launch(gates)
-    partials = d_log_decay.new_empty(2, grid[0], gates.step_bias.numel())
+    grid, arguments = _gate_launch(gates, _GATES_BACKWARD)
+    partials = d_log_decay.new_empty(grid[0], 2, *gates.step_bias.shape)
     gates_bwd[grid](
         **arguments,
         d_log_decay=d_log_decay.contiguous(),
         d_beta=d_beta.contiguous(),
         d_steps=gradients.step,
         d_logits=gradients.beta_logit,
-        rate_partials=partials[0],
-        bias_partials=partials[1],
+        partials=partials,
     )
-    add_up(partials[0].view(-1, len(gates.log_rate)), gradients.log_rate)
-    add_up(partials[1], gradients.step_bias)
+    add_up(partials[:, 1], gradients.step_bias)
+    rate_parts = partials[:, 0]
+    if rate_parts.ndim == 3:  # Each channel's total is then one part of its head's.
+        rate_parts = partials.new_empty(gates.step_bias.shape[::-1])
+        add_up(partials[:, 0], rate_parts.T)
+    add_up(rate_parts, gradients.log_rate)
 
 
 def _norm_launch(x: Tensor, norm: GatedNorm, least_rows: int) -> tuple[int, dict[str, object]]:
