@@ -13,6 +13,7 @@ from safeops._compat.modules import (
     is_plain,
     modules_in_training,
     set_training,
+    stand_in,
     without_hook,
 )
 from safeops._compat.numbers import constant, plain_tensors
@@ -37,6 +38,7 @@ __all__ = [
     "register_namedtuple",
     "set_training",
     "skipped",
+    "stand_in",
     "untraced",
     "without_hook",
 ]

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
-from safeops._compat.dispatch import is_exporting
+from safeops._compat.dispatch import is_dtensor, is_exporting
 from safeops._compat.intercept import (
     is_ddp_listing_buffers,
     is_export_taking_buffers,
     is_left_out_of_export,
 )
+from safeops._compat.wrappers import bare_module, read_forward
 
 
 def has_forward_hooks(module: nn.Module, but: Container[str] = ()) -> bool:
@@ -59,6 +60,37 @@ def without_hook(module: nn.Module, name: str) -> nn.Module:
     alias: nn.Module = alias_module(module)
     alias._forward_hooks = kept
     return alias
+
+
+def stand_in(module: nn.Module, device: torch.device, done: dict[int, Any]) -> Any:
+    """It computes the same shapes as the module, but runs no hook and needs no other rank.
+
+    Zeros on the device, which take no memory, replace weights that are sharded or on `meta`.
+    Whatever needs no change is the module's own. `done` keeps shared modules shared.
+    """
+
+    def zeros_for(tensors: dict[str, Any]) -> dict[str, Tensor]:
+        return {
+            name: torch.zeros((), dtype=x.dtype, device=device).expand(x.shape)
+            for name, x in tensors.items()
+            if x is not None and (x.is_meta or is_dtensor(x))
+        }
+
+    if id(module := bare_module(module)) not in done:
+        parts = {name: x for name, x in module._modules.items() if x is not None}
+        new = {name: y for name, x in parts.items() if (y := stand_in(x, device, done)) is not x}
+        weights, buffers = zeros_for(module._parameters), zeros_for(module._buffers)
+        done[id(module)] = module
+        if new or weights or buffers or has_forward_hooks(module):
+            alias = done[id(module)] = alias_module(module, **new)
+            alias._forward_hooks, alias._forward_pre_hooks = OrderedDict(), OrderedDict()
+            if not read_forward(module).is_replaced:
+                vars(alias).pop("forward", None)  # A wrapper there would call the original.
+            alias._parameters = module._parameters | {
+                name: nn.Parameter(x, requires_grad=False) for name, x in weights.items()
+            }
+            alias._buffers = module._buffers | buffers
+    return done[id(module)]
 
 
 def modules_in_training(root: nn.Module) -> list[nn.Module]:

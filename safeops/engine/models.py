@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from safeops._checks import check_size
-from safeops._compat import alias_module, has_forward_hooks
+from safeops._compat import alias_module, has_forward_hooks, is_dtensor
 from safeops.cache import CacheIndex
 from safeops.engine.requests import RotaryChange
 from safeops.fused.projections import is_plain_linear
@@ -93,15 +93,10 @@ def check_model(model: Any, max_length: int | None, autocast: torch.dtype | None
             )
         check_size("model.vocab_size", model.vocab_size)
         return int(max_length or DEFAULT_MAX_LENGTH)
-    support.check_model(model, "Engine")
+    reading = support.read_model(model, max_length or 1, autocast, "Engine")
     stated = getattr(text_config(model), "max_position_embeddings", None) or DEFAULT_MAX_LENGTH
-    if support.is_sharded(model):  # It can't run until a call.
-        return int(max_length or stated)
-    if max_length is None:
-        reading = support.read_model(model, 1, autocast, "Engine")
-        max_length = min([stated, *(limit for limit, _ in support.length_limits(model, reading))])
-    support.read_model(model, max_length, autocast, "Engine")
-    return int(max_length)
+    limits = [limit for limit, _ in support.length_limits(model, reading)]
+    return int(max_length or min([stated, *limits]))
 
 
 def _is_stock(model: Any) -> bool:
@@ -109,7 +104,7 @@ def _is_stock(model: Any) -> bool:
 
 
 def as_causal_lm(model: Any, max_length: int, autocast: torch.dtype | None) -> CausalLM:
-    if support.is_sharded(model):
+    if any(map(is_dtensor, model.parameters())):
         raise NotImplementedError(
             "Engine needs all of a model's weights on each rank, but these are sharded. With "
             "FSDP2, call it inside `with safeops.distributed.unsharded(model):`."

@@ -51,7 +51,7 @@ def _attend(
         q = (q * module.safeops_query_scale(module, slot.positions)[..., None, None]).to(q.dtype)
     scale = q.shape[3] ** -0.5 if scaling is None else scaling
     if attention_mask is not None:
-        if not module.safeops_port.has_own_masks or softcap or s_aux is not None or slot.is_chunked:
+        if softcap or s_aux is not None or slot.is_chunked:
             raise NotImplementedError(f"safeops can't serve the mask of {type(module).__name__}.")
         if slot.writes:
             slot.cache.write(k, v, slot.index)

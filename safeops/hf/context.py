@@ -7,10 +7,12 @@ say which layer it is for, so one compiled layer serves all of its kind.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from threading import RLock
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from safeops._backend import Backend
 from safeops.cache import CacheIndex
 from safeops.hf.subclass import Mixin
 
@@ -75,12 +77,17 @@ class ForwardContext:
 
 
 class Port:
-    """What the modules of one view share. It is empty between calls."""
+    """What the modules of one view share. It is empty between calls, and serves one at a time."""
 
     def __init__(self) -> None:
         self.context: ForwardContext | None = None
         self.slots: list[Slot] = []  # those that the running layer has yet to take
         self.has_own_masks = False
+        self.backend: Backend = "torch"  # The caches', for our other kernels to follow.
+        self.lock = RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Port, ()
 
     def call_layer(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = self.context
@@ -98,6 +105,8 @@ class Port:
     def take(self, mixer: Any, mask: Any) -> Slot:
         if not self.slots:
             raise NotImplementedError(CHANGED)
+        if mask is not None and not self.has_own_masks:
+            raise NotImplementedError(f"safeops can't serve the mask of {type(mixer).__name__}.")
         return self.slots.pop(0)
 
 
@@ -134,7 +143,7 @@ def run_view(
 ) -> Any:
     """Call a view, or a `forward` of it, and make sure that every layer came to us."""
     port = view.safeops_port
-    port.context = context
+    port.context, port.backend = context, context.caches[0].backend
     try:
         outputs = (view if forward is None else forward)(**inputs, use_cache=False)
     finally:

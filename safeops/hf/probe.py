@@ -2,6 +2,7 @@
 
 The attention interface shows each attention's sizes, and whether it shares another's keys and
 values. The masks that transformers builds show the windows. What we don't know is refused.
+Only shapes matter, so no hook sees that token, and the weights need not be at hand.
 """
 
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from safeops._backend import Backend
-from safeops._compat import modules_in_training, set_training
+from safeops._compat import modules_in_training, set_training, stand_in
 from safeops.hf.attention import Heads
 from safeops.hf.context import Plan, Port, Slot, Use
 from safeops.hf.masks import Reach, make_mask, reach_of
@@ -73,13 +74,18 @@ _READINGS: "WeakKeyDictionary[Any, tuple[object, Reading]]" = WeakKeyDictionary(
 
 
 def read(body: Any, autocast: torch.dtype | None) -> Reading:
-    """A body is run again only after its config, its modules or its dtypes have changed."""
-    modules = [(name, stock_class(x)) for name, x in body.named_modules()]
-    dtypes = autocast, [x.dtype for x in body.parameters()]
-    state = spec_of(body), repr(vars(body.config)), modules, dtypes
+    """A body is run again only after something other than its weights' values has changed."""
+    modules = [(name, stock_class(x), _settings(x)) for name, x in body.named_modules()]
+    weights = [(x.dtype, x.shape) for x in body.parameters()]
+    state = spec_of(body), repr(vars(body.config)), modules, weights, autocast
     if (known := _READINGS.get(body)) is None or known[0] != state:
         known = _READINGS[body] = state, _Probe(body, autocast).run()
     return known[1]
+
+
+def _settings(module: Any) -> dict[str, Any]:
+    plain = {name: x for name, x in vars(module).items() if isinstance(x, (int, float, str))}
+    return plain | {"training": False}
 
 
 class _Probe(Port):
@@ -90,6 +96,8 @@ class _Probe(Port):
         AttentionInterface.register(IMPLEMENTATION, _attend)
         AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
         self._spec, self._autocast = spec_of(body), autocast
+        weight = body.get_input_embeddings().weight
+        body = stand_in(body, torch.device("cpu") if weight.is_meta else weight.device, {})
         self._weight = body.get_input_embeddings().weight
         self._view = make_view(body, self, IMPLEMENTATION)
         self._paths = {module: path for path, module in walk(self._view)}

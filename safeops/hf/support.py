@@ -9,7 +9,6 @@ from typing import Any, Literal, NoReturn
 
 import torch
 
-from safeops._compat import is_dtensor
 from safeops._compat.wrappers import read_forward, wrapped_module
 from safeops.hf import probe
 from safeops.hf.head import body_of, body_path
@@ -23,10 +22,6 @@ Adapter = Literal["Decoder", "Engine", "make_cache", "register"]
 
 def is_transformers_model(model: Any) -> bool:
     return any(cls.__module__ == "transformers.modeling_utils" for cls in type(model).__mro__)
-
-
-def is_sharded(model: Any) -> bool:
-    return any(map(is_dtensor, model.parameters()))
 
 
 def refuse(model: Any, adapter: Adapter, reason: str) -> NoReturn:
@@ -60,9 +55,6 @@ def read_model(
 ) -> Reading:
     """Check the model, and find what caches it needs."""
     check_model(model, adapter)
-    if any("FSDP" in type(module).__name__ for module in model.modules()) and is_sharded(model):
-        advice = "call this inside `with safeops.distributed.unsharded(model):`"
-        refuse(model, adapter, f"its weights are sharded by FSDP2; {advice}")
     try:
         reading = probe.read(body_of(model), autocast)
     except probe.UnservableError as error:
@@ -129,8 +121,8 @@ def _altered_model(model: Any) -> str:
         owner = next(cls for cls in stock_class(module).__mro__ if "forward" in vars(cls))
         if not owner.__module__.startswith("transformers.models."):
             return (
-                f"{type(module).__name__} has its own forward, whose effect is unknown; "
-                "safeops.hf.register(model) checks it, and then serves it"
+                f"{owner.__module__}.{owner.__name__} has its own forward, whose effect is "
+                "unknown; safeops.hf.register(model) checks it, and then serves it"
             )
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "its weights are on several devices"

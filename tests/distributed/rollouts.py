@@ -9,6 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from safeops import Engine
 from safeops.distributed import unsharded
+from safeops.hf import make_cache
 from tests.distributed.ranks import assert_same_gradients, run_checks
 from tests.engine.stock import assert_logprobs
 from tests.helpers import tiny_model
@@ -69,6 +70,16 @@ def check_fsdp():
             with torch.no_grad():
                 model(IDS)  # which leaves the root's weights gathered
             step()
+
+
+def check_a_cache_for_a_sharded_model():
+    stock, options = tiny_model(sliding_window=64), {"max_new_tokens": 3, "do_sample": False}
+    model, expected = shard(copy.deepcopy(stock)), stock.generate(IDS, **options)
+    assert Engine(model).max_length == 64
+    cache = make_cache(model, 2, 16)
+    with unsharded(model):
+        assert torch.equal(model.generate(IDS, past_key_values=cache, **options), expected)
+    assert torch.equal(model.generate(IDS, past_key_values=cache, **options), expected)
 
 
 def check_fsdp_in_mixed_precision():
