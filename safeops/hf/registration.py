@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def register(model: Any, spec: ModelSpec | None = None) -> None:
     Args:
         model: In float32. A small one with random weights will do, if its config uses every
             feature that the real one's does.
-        spec: By default that of its text model if we know it, and otherwise `ModelSpec()`.
+        spec: What it leaves at the default comes from its text model's family, if we know that.
     """
     if not isinstance(spec, ModelSpec | None):
         raise TypeError(f"spec must be a ModelSpec or None, got {type(spec).__name__}.")
@@ -52,7 +53,7 @@ def register(model: Any, spec: ModelSpec | None = None) -> None:
     before, training = dict(REGISTERED), modules_in_training(model)
     try:
         set_training(training, False)
-        spec = REGISTERED[registry_key(model)] = spec or find_spec(config) or ModelSpec()
+        spec = REGISTERED[registry_key(model)] = _completed(spec, find_spec(config))
         support.check_model(model, "register")
         REGISTERED[registry_key(body_of(model))] = spec
         with torch.no_grad():
@@ -64,6 +65,13 @@ def register(model: Any, spec: ModelSpec | None = None) -> None:
         raise
     finally:
         set_training(training, True)
+
+
+def _completed(spec: ModelSpec | None, family: ModelSpec | None) -> ModelSpec:
+    """A family's spec covers lengths that the check never reaches, so none of it may be lost."""
+    default = ModelSpec()
+    given = {name: x for name, x in vars(spec or default).items() if x != getattr(default, name)}
+    return replace(family or default, **given)
 
 
 def _check(model: Any, case: str, ours: Tensor, own: Tensor) -> None:

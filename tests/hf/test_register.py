@@ -6,7 +6,7 @@ import torch
 from safeops.hf import Decoder, ModelSpec, make_cache, register
 from safeops.hf.models import REGISTERED
 from tests.engine import stock
-from tests.helpers import DEVICE, tiny_model, tiny_variant
+from tests.helpers import DEVICE, assert_near, tiny_model, tiny_variant
 from tests.hf import test_make_cache
 from tests.hf.test_decoder import assert_decodes_like_stock
 from tests.hf.tiny import tiny
@@ -126,3 +126,17 @@ def test_bad_input():
         register(own_model(), {})
     with pytest.raises(NotImplementedError, match="ALiBi"):
         register(tiny_model("bloom"))
+
+
+def test_a_spec_adds_to_that_of_a_known_family():
+    """The check ends before the position at which Llama 4 scales its queries."""
+
+    class Subclass(transformers.Llama4ForCausalLM):
+        pass
+
+    model = tiny("llama4_text", floor_scale=32)
+    register(Subclass(model.config).to(DEVICE), ModelSpec(needs_host=True))
+    ids, places = torch.randint(97, (1, 40), device=DEVICE), torch.arange(40, device=DEVICE)
+    decoder = Decoder(model, 1, 40)
+    decoder(ids[:, :35], places[:35])
+    assert_near(decoder(ids[:, 35:], places[35:]), model(ids).logits[:, 35:])
