@@ -11,7 +11,7 @@ from safeops._checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tens
 from safeops._compat import modules_in_training, set_training
 from safeops._varlen import sequence_ids
 from safeops.cache import CacheIndex, PageAllocator, screen_index
-from safeops.cache.index import pack_index, unpack_index
+from safeops.cache.index import Index, pack_index, unpack_index
 from safeops.cache.pages import pool_sizes
 from safeops.hf import support
 from safeops.hf.attention import own_masks
@@ -25,7 +25,9 @@ from safeops.hf.inputs import (
     optional_arguments,
 )
 from safeops.hf.mixers import check_caches_fit, first_kv_cache
+from safeops.hf.models import spec_of
 from safeops.hf.parts import text_config
+from safeops.hf.rotary import FEED_ANEW
 from safeops.hf.unwrap import unwrap
 from safeops_kernels.common.hardware import cdiv
 
@@ -44,7 +46,7 @@ class Decoder(CausalLMView):
         num_pages, page_size: Either makes the caches paged. By default a page has 16 slots, and
             there are enough for every sequence to reach `max_length`.
         cache_dtype: `torch.float8_e4m3fn` stores keys and values in 8 bits.
-        backend: Passed to each cache.
+        backend: For each cache, and for experts.
 
     Attributes:
         caches: Each mixer's `KVCache` or `StateCache`, in the order that they run. A layer that
@@ -53,7 +55,8 @@ class Decoder(CausalLMView):
 
     caches: Any  # It is a ModuleList, whose type can't say what it holds.
     _autocast: torch.dtype | None = None
-    _frequencies_change = False  # within `max_length`
+    _steady_length: int | None = None  # Past it, and within `max_length`, frequencies change.
+    _recomputes = False  # A sequence must then be fed anew.
     _arguments: tuple[str, ...] = ()  # that `others` may hold
     _marks: str | None = None  # the one that marks the tokens of images
     _has_own_positions = False  # A call has had `position_ids`, so the index no longer tells them.
@@ -76,7 +79,8 @@ class Decoder(CausalLMView):
         reading = support.read_model(model, slots, autocast, "Decoder")
         super().__init__(model, reading.plan, "Decoder")
         self._arguments, self._marks = optional_arguments(self._body), marks_argument(self._body)
-        self._frequencies_change = reading.change_within(slots) is not None
+        self._steady_length = reading.change_within(slots)
+        self._recomputes = self._steady_length is not None and spec_of(model).recomputes
         self.batch_size, self.max_length = int(batch_size), int(max_length)
         self._slots, self._autocast = int(slots), autocast  # The last page may fill up.
         self._page_sizes, pages = pool, {"num_pages": num_pages, "page_size": page_size}
@@ -133,12 +137,14 @@ class Decoder(CausalLMView):
             # The model was checked only up to `_slots`, so a later position must be a bad index.
             width = self._slots // first.keys.shape[1]
             given = given._replace(page_table=given.page_table[:, :width])
-        index, refused = screen_index(pack_index(given), caches)
-
         padding = given.positions < 0
         if given.cu_seqlens is not None:
             columns = torch.arange(length, device=embedding.device)
             padding = padding | (columns >= given.cu_seqlens[-1])
+        if self._recomputes:
+            given = given._replace(positions=self._refuse_stale_keys(given, padding))
+        index, refused = screen_index(pack_index(given), caches)
+
         # Neither padding nor a bad position may reach an embedding, where it would assert.
         inputs = {"position_ids": given.positions.clamp(0, self._slots - 1)} | others
         marks = None if self._marks is None else others.get(self._marks)
@@ -150,27 +156,40 @@ class Decoder(CausalLMView):
             inputs["inputs_embeds"] = inputs_embeds.masked_fill(padding[..., None], 0).to(embedding)
         states: list[Tensor] | None = [] if output_hidden_states else None
         context = ForwardContext(self._plan, caches, [index] * len(caches), layer_inputs=states)
-        if self._frequencies_change:
-            context.lengths = _sequence_lengths(given.positions, given.cu_seqlens)
+        if self._steady_length is not None:
+            context.lengths = _largest_in_sequence(given.positions, given.cu_seqlens) + 1
 
-        autocast, training = self._autocast, modules_in_training(self)
-        try:
-            set_training(training, False)
-            with torch.autocast(embedding.device.type, autocast) if autocast else nullcontext():
+        autocast = self._autocast
+        with (
+            nullcontext() if torch.compiler.is_compiling() else view.safeops_port.lock,
+            torch.autocast(embedding.device.type, autocast) if autocast else nullcontext(),
+        ):
+            training = modules_in_training(self)
+            try:
+                set_training(training, False)
                 with own_masks(view) if is_masked else nullcontext():
                     last = run_view(view, context, inputs).last_hidden_state
                 hidden, unused = last.masked_fill(refused.unsqueeze(2), torch.nan), padding
                 if last_only:
                     hidden, unused = _take_last(hidden, padding, given.cu_seqlens)
                 logits = self._logits(hidden, unused.unsqueeze(2))
-        finally:
-            set_training(training, True)
+            finally:
+                set_training(training, True)
         if "position_ids" in others and has_mrope(view):
             self._has_own_positions = True
         logits = logits.float() if autocast else logits  # as Accelerate returns them
         if states is None:
             return logits
         return logits, tuple(self._screened(x, padding, refused) for x in (*states, last))
+
+    def _refuse_stale_keys(self, index: Index, padding: Tensor) -> Tensor:
+        """The positions, made bad for a sequence that passes its steady length on cached keys."""
+        positions = index.positions
+        starts = _largest_in_sequence((positions == 0).to(positions.dtype), index.cu_seqlens)
+        is_stale = (positions == self._steady_length) & (starts == 0) & ~padding
+        if positions.is_cpu and not torch.compiler.is_compiling() and is_stale.any():
+            raise IndexError(FEED_ANEW.format(self._steady_length))
+        return positions.masked_fill(is_stale, torch.iinfo(torch.int32).max)
 
     def _screened(self, hidden: Tensor, padding: Tensor, refused: Tensor) -> Tensor:
         """A model may keep several streams: before the batch under AltUp, else before `dim`."""
@@ -215,6 +234,8 @@ class Decoder(CausalLMView):
             except IndexError as error:
                 errors.append(error)
         if errors:
+            if self._recomputes:
+                errors[0].add_note(FEED_ANEW.format(self._steady_length))
             raise errors[0]
 
 
@@ -237,13 +258,12 @@ def _check_tokens(tokens: Any, embeds: Any, embedding: Tensor) -> Tensor:
     return x
 
 
-def _sequence_lengths(positions: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    """For each token, the length that its sequence has after this call."""
+def _largest_in_sequence(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """For each token of `[batch, time]`, the largest value that its sequence has in this call."""
     if cu_seqlens is None:
-        return positions.amax(1, keepdim=True).expand_as(positions) + 1
-    ids = sequence_ids(cu_seqlens, positions.shape[1]).long()
-    lasts = positions.new_zeros(len(cu_seqlens)).scatter_reduce(0, ids, positions[0], "amax")
-    return lasts[ids][None] + 1
+        return x.amax(1, keepdim=True).expand_as(x)
+    ids = sequence_ids(cu_seqlens, x.shape[1]).long()
+    return x.new_zeros(len(cu_seqlens)).scatter_reduce(0, ids, x[0], "amax")[ids][None]
 
 
 def _take_last(hidden: Tensor, padding: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:

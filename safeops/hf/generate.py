@@ -42,7 +42,7 @@ def make_cache(
         batch_size: The prompts times `num_beams` or `num_return_sequences`, or more.
         max_length: The padded prompt's length plus the new tokens and any guessed ones, or more.
         cache_dtype: `torch.float8_e4m3fn` stores keys and values in 8 bits.
-        backend: Passed to each cache.
+        backend: For each cache, and for experts.
     """
     check_size("max_length", max_length)
     model, autocast, _ = unwrap(model)
@@ -165,8 +165,11 @@ def _prepare_to_recompute(
     """The model's own method would drop our cache, and go by the length of the padded batch."""
     from transformers import GenerationMixin
 
-    mask = inputs.get("attention_mask")
-    length = input_ids.shape[1] if mask is None else mask.shape[1]
+    mask, length = inputs.get("attention_mask"), input_ids.shape[1]
+    if mask is not None:
+        length = mask.shape[1]
+    elif cache.follows:  # transformers 5.27 drops a mask that has no padding.
+        length = cache.get_seq_length() + (inputs.get("next_sequence_length") or length)
     if cache.outgrows_frequencies(mask, length):
         if input_ids.shape[1] != length:
             raise NotImplementedError(

@@ -28,7 +28,9 @@ from safeops.hf.inputs import (
     reorder,
 )
 from safeops.hf.mixers import check_caches_fit, first_kv_cache
+from safeops.hf.models import spec_of
 from safeops.hf.packing import PACKING_ARGUMENTS, first_given
+from safeops.hf.rotary import FEED_ANEW
 from safeops.hf.subclass import CACHE_ARGUMENTS
 from safeops.hf.view import EXTRA_OUTPUTS, make_view
 
@@ -238,6 +240,9 @@ class GenerationCache(Cache):  # type: ignore[misc]
         if before.length == 0 or self._view is None or self._view.body is not body:
             self._view = self._make_view(body)  # The model may have changed.
         after = before.extended(mask, batch, count)
+        may_be_stale = spec_of(body).recomputes and not afresh
+        if may_be_stale and self.outgrows_frequencies(torch.from_numpy(after.real), after.length):
+            raise IndexError(f"{FEED_ANEW.format(self._steady_length)} First reset() the cache.")
         self._progress.begin(before, after)
 
         earlier, real = after.real[:, : before.length], after.real[:, before.length :]

@@ -13,6 +13,10 @@ from safeops._compat import detach_buffers
 from safeops.hf.context import Port
 
 CHANGING_TYPES = ("dynamic", "longrope")
+FEED_ANEW = (
+    "This model's rotary frequencies change past {0} tokens, and its earlier keys are then of no "
+    "use. Feed a sequence that reaches position {0} anew, in one call from position 0."
+)
 
 
 def _changing_parts(module: Any) -> dict[str | None, dict[str, Any]]:
