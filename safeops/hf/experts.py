@@ -42,7 +42,7 @@ class ExpertsMixin(Mixin):
     def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
         named = [kwargs[name] for name in self.safeops_parameters[len(args) :]]
         tokens, chosen, shares = *args, *named  # [tokens, dim], and [tokens, top_k] twice
-        count, top_k = len(self.down_proj), chosen.shape[1]
+        count, top_k, backend = len(self.down_proj), chosen.shape[1], self.safeops_port.backend
         experts, order = chosen.flatten().sort()
         ends = torch.searchsorted(experts, torch.arange(count, device=experts.device), right=True)
         # Under expert parallelism, a number past the last stands for another rank's expert.
@@ -50,7 +50,7 @@ class ExpertsMixin(Mixin):
 
         def project(x: Tensor, name: str) -> Tensor:
             weight = getattr(self, name).mT if self.is_transposed else getattr(self, name)
-            y = project_groups(detached(x).to(weight.dtype), detached(weight), ends, "auto")
+            y = project_groups(detached(x).to(weight.dtype), detached(weight), ends, backend)
             y = refuse_gradients(y, x, weight)
             return y + getattr(self, f"{name}_bias")[experts] if self.has_bias else y
 

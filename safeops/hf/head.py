@@ -75,7 +75,12 @@ class CausalLMView(nn.Module):
         view, self._has_stock_forward = make_view(body), is_stock(model)
         for name, child in children(_with_body(model, self._path, view)).items():
             self.add_module(name, child)
-        vars(self)["_head_model"] = make_head(model, self._path, view)  # It is no child.
+        self._set_head(model, view)
+
+    def _set_head(self, model: Any, view: Any) -> None:
+        """The head model is no child, but has our children, and so follows one that is replaced."""
+        head = vars(self)["_head_model"] = make_head(model, self._path, view)
+        vars(head)[self._path[0]], head._modules = getattr(head, self._path[0]), self._modules
 
     @property
     def _body(self) -> Any:
@@ -91,7 +96,7 @@ class CausalLMView(nn.Module):
     def _keeps_zeros(self) -> bool:
         """Whether the head is one linear layer with no bias. Stock scales and caps keep zeros."""
         head = self._head_model
-        parts = [x for name, x in children(head).items() if name != self._path[0]]
+        parts = [x for name, x in children(head).items() if name not in (self._path[0], "caches")]
         is_bare = self._has_stock_forward and not (head._parameters or head._buffers)
         return is_bare and len(parts) == 1 and is_plain_linear(parts[0])
 
@@ -114,4 +119,4 @@ class CausalLMView(nn.Module):
         nn.Module.__init__(model)
         model.config, model.lm_head = view.config, self.lm_head
         model.add_module(name, view)
-        vars(self)["_head_model"] = make_head(model, self._path, view)
+        self._set_head(model, view)

@@ -1,12 +1,14 @@
 import copy
 import functools
 import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from safeops import CacheIndex, PageAllocator
-from safeops.hf import Decoder, make_cache
+from safeops.hf import Decoder, experts, make_cache
 from tests.cache.mirror import FP8, contents
 from tests.helpers import BACKENDS, DEVICE, MODEL_TYPES, assert_near, tiny_model, tiny_variant
 from tests.hf.tiny import WINDOW, tiny
@@ -372,3 +374,32 @@ def test_a_refused_call_changes_no_layer(path):
     else:
         results.append(decoder(ids[:, 4:5], ids.new_tensor([[-1], [4]])))
     assert_near(results[0][1, 0], expected[1, 4])
+
+
+def test_threads_take_turns():
+    model, ids = tiny_model(), torch.randint(97, (4, 1, 5), device=DEVICE)
+    expected, decoder = model(ids[:, 0]).logits, Decoder(model, 4, 8)
+    model.model.layers[0].register_forward_hook(lambda *_: time.sleep(0.01))
+
+    @torch.no_grad()
+    def feed(row):
+        return decoder(ids[row], CacheIndex(tensor([[0, 1, 2, 3, 4]]), tensor([row])))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_near(torch.cat(list(pool.map(feed, range(4)))), expected)
+
+
+def test_a_decoder_runs_the_head_that_it_holds():
+    model = tiny_model()
+    decoder = copy.deepcopy(Decoder(model, 3, 16))
+    decoder.lm_head = model.lm_head = torch.nn.Linear(model.config.hidden_size, 97, device=DEVICE)
+    assert_decodes_like_stock(model, decoder)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_experts_run_on_the_backend_of_the_caches(backend, monkeypatch):
+    decoder, used = Decoder(tiny("mixtral", num_hidden_layers=1), 1, 8, backend=backend), set()
+    project = experts.project_groups
+    monkeypatch.setattr(experts, "project_groups", lambda *x: used.add(x[-1]) or project(*x))
+    decoder(tensor([[5]]), tensor([0]))
+    assert used == {backend}
