@@ -102,12 +102,12 @@ class Runner:
         on_kernels = use_triton(self._backend, self.device, None)
         self._hidden_states = graphs.compile_model(self._model, on_kernels=on_kernels)
         recorded = graphs.Graphs(self.device)
-        size, most = layout.options.page_size, layout.options.max_length
-        spans = [
-            most if w else min(most, n * size)
-            for w, n in zip(layout.windows, caches.pages, strict=True)
+        size, pools = layout.options.page_size, zip(layout.windows, caches.pages, strict=True)
+        # No sequence outgrows a pool that has no window, so no page table need be wider than that.
+        span = min([layout.options.max_length, *(n * size for w, n in pools if not w)])
+        allocators = [
+            PageAllocator(1, size, span, max_sequences=1, device="cpu") for _ in caches.pages
         ]
-        allocators = [PageAllocator(1, size, span, max_sequences=1, device="cpu") for span in spans]
         with self._inference():
             for shape in self._shapes.all():
                 indices = [x.reserve([], [], **shape._asdict()) for x in allocators]

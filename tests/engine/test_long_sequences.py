@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
-from safeops import CacheIndex
+from safeops import CacheIndex, Engine
 from safeops.hf import Decoder, make_cache
-from tests.engine.stock import small_engine
+from tests.engine.stock import assert_logprobs, small_engine
 from tests.helpers import BACKENDS, DEVICE, assert_near, tiny_model
 from tests.hf.test_make_cache import generate, tensor
 from tests.hf.test_reuse import padded
@@ -24,9 +24,9 @@ IDS = torch.randint(3, 97, (40,), generator=torch.Generator().manual_seed(0)).to
 PROMPTS = [IDS[:9], IDS[:17], IDS[20:23], IDS[:22], IDS[:17], IDS[:STEADY]]
 
 
-def phi3():
+def phi3(**settings):
     lengths = {"original_max_position_embeddings": STEADY, "max_position_embeddings": 64}
-    return tiny_model("phi3", rope_parameters=dict(LONGROPE), **lengths)
+    return tiny_model("phi3", rope_parameters=dict(LONGROPE), **lengths, **settings)
 
 
 def by_layer_type():
@@ -90,6 +90,7 @@ def test_generate(model):
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
 @pytest.mark.quick_cases("*eager*")
 def test_a_decoder_gives_what_the_same_calls_of_the_model_do(model, mode):
+    steps = 2 if model.config.model_type == "phi3" else 4  # It must then be fed anew.
     decoder, counter = Decoder(model, 2, 32), CompileCounter()
     step = (
         torch.compile(decoder, fullgraph=True, backend=counter) if mode == "compiled" else decoder
@@ -100,7 +101,7 @@ def test_a_decoder_gives_what_the_same_calls_of_the_model_do(model, mode):
     logits = step(torch.cat([ids[0, :15], ids[1, :11]])[None], index)
     outputs = [twin(row[None, :n]) for twin, row, n in zip(twins, ids, (15, 10), strict=True)]
     assert_near(logits[:, :25], torch.cat([x.logits for x in outputs], 1))
-    for positions in tensor([[15], [10]]) + torch.arange(4, device=DEVICE)[:, None, None]:
+    for positions in tensor([[15], [10]]) + torch.arange(steps, device=DEVICE)[:, None, None]:
         tokens = ids.gather(1, positions)
         expected = [
             twin(token[None], past_key_values=x.past_key_values).logits
@@ -117,6 +118,34 @@ def test_phi3_refuses_to_go_on_where_it_needs_the_whole_text():
     inputs = {"input_ids": tensor([IDS[9:11]]), "attention_mask": tensor([[1] * 11])}
     with pytest.raises(NotImplementedError, match="Pass the whole conversation"):
         generate(model, inputs, past_key_values=cache)
+    with pytest.raises(IndexError, match="in one call from position 0"):
+        model(tensor([IDS[9:15]]), past_key_values=cache)
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("layout", ["plain", "ring", "paged"])
+@pytest.mark.quick_cases("*eager*", "ring-compiled")
+def test_a_decoder_has_phi3_fed_anew_where_its_frequencies_change(layout, mode):
+    model = phi3(sliding_window=5 if layout == "ring" else None)
+    decoder = Decoder(model, 1, 32, page_size=4 if layout == "paged" else None)
+    compiled = torch.compile(decoder, fullgraph=True, backend="eager")
+    ids, places = tensor([IDS[:15]]), torch.arange(15, device=DEVICE)
+    pages = {}
+    if layout == "paged":
+        pages = {"page_table": decoder.make_allocator().reserve([0], [15]).page_table}
+
+    def feed(start, end, step=decoder):
+        return step(ids[:, start:end], CacheIndex(places[None, start:end], **pages))
+
+    def feed_and_check(start, end):
+        assert feed(start, end, compiled if mode == "compiled" else decoder).isnan().all()
+        decoder.check()
+
+    feed(0, STEADY)
+    for start, end in (STEADY, STEADY + 1), (STEADY - 1, STEADY + 2):
+        with pytest.raises(IndexError, match="from position 0" if mode == "eager" else "Bad"):
+            feed_and_check(start, end)
+    assert_near(torch.cat([feed(0, STEADY + 1), feed(STEADY + 1, 15)], 1), model(ids).logits)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -134,3 +163,12 @@ def test_a_cache_within_one_chunk_is_a_plain_one():
     decoder = Decoder(model, 1, 5)
     assert {(x.window, x.keys.shape[3]) for x in decoder.caches} == {(None, 16)}
     assert_near(decoder(ids, torch.arange(5, device=DEVICE)), model(ids).logits)
+
+
+def test_recorded_page_tables_are_no_wider_than_a_sequence_can_get(recordings):
+    model = tiny("llama4_text", max_position_embeddings=10 * 2**20)
+    engine = Engine(model, max_batch_size=2, max_batch_tokens=8, num_pages=4, compile=True)
+    prompts = [IDS, IDS[:3]]
+    assert_logprobs(model, prompts, engine.generate(prompts, max_new_tokens=20, eos_token_id=[]))
+    for inputs in engine._recorded[1]._graphs._inputs.values():
+        assert all(x.shape[1] == 4 for name, x in inputs.tensors.items() if "table" in name)
