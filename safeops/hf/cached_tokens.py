@@ -15,11 +15,13 @@ class CachedTokens(NamedTuple):
         length: The number of tokens in each row, padding included.
         real: `[rows, length]`, false for padding.
         tokens: `[rows, known, 2]`, the ids and position ids of as many first tokens as are known.
+        mrope: `[rows, length]`, under M-RoPE each token's largest position on any axis.
     """
 
     length: int = 0
     real: NDArray[np.bool_] = np.ones((0, 0), bool)
     tokens: Tensor | None = None
+    mrope: Tensor | None = None
 
     @property
     def rows(self) -> int:
@@ -32,12 +34,18 @@ class CachedTokens(NamedTuple):
     def cropped(self, length: int) -> "CachedTokens":
         if length == 0:
             return CachedTokens()
-        tokens = None if self.tokens is None else self.tokens[:, :length].clone()
-        return CachedTokens(length, self.real[:, :length], tokens)
+        parts = (None if x is None else x[:, :length].clone() for x in (self.tokens, self.mrope))
+        return CachedTokens(length, self.real[:, :length], *parts)
 
     def select(self, rows: list[int]) -> "CachedTokens":
-        tokens = None if self.tokens is None else self.tokens[rows]
-        return CachedTokens(self.length, self.real[rows], tokens)
+        parts = (None if x is None else x[rows] for x in (self.tokens, self.mrope))
+        return CachedTokens(self.length, self.real[rows], *parts)
+
+    def rope_deltas(self) -> Tensor:
+        """`[rows, 1]`: each row's next M-RoPE position, less its number of tokens."""
+        assert self.mrope is not None
+        real = torch.from_numpy(self.real).to(self.mrope.device)
+        return (self.mrope.where(real, -1).amax(1) + 1 - real.sum(1))[:, None]
 
     def extended(self, mask: Any, batch: int, count: int) -> "CachedTokens":
         """After `count` more tokens a row, whose mask must agree with earlier ones. It syncs."""
@@ -55,7 +63,7 @@ class CachedTokens(NamedTuple):
                     "and attention_mask puts it elsewhere. Pass the same attention_mask, extended, "
                     "or reset() the cache."
                 )
-        return CachedTokens(end, real, self.tokens)
+        return self._replace(length=end, real=real)
 
     def common_prefix(self, prompt: "CachedTokens") -> "CachedTokens":
         """As much of this as every row of the prompt starts with. It syncs.
@@ -118,10 +126,18 @@ class Progress:
         tokens = tokens if known is None else torch.cat([known, tokens.to(known.device)], 1)
         self._after = self._after._replace(tokens=tokens)
 
+    def record_mrope(self, position_ids: Tensor) -> None:
+        """Note that step's positions. Of four axes, the first counts tokens."""
+        new = position_ids[-3:].amax(0) if position_ids.ndim == 3 else position_ids
+        new, known = new.expand(self._after.rows, -1), self._before.mrope
+        self._after = self._after._replace(
+            mrope=new.clone() if known is None else torch.cat([known, new.to(known)], 1)
+        )
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         for name in ("_before", "_after"):
-            length, counts, tokens = state[name]
+            length, counts, tokens = state[name][:3]
             if isinstance(counts, tuple):  # Format 1 counted each row's padding, all on the left.
                 real = np.arange(length) >= np.array(counts)[:, None]
                 setattr(self, name, CachedTokens(length, real, tokens))

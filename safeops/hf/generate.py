@@ -13,7 +13,7 @@ from safeops._backend import Backend
 from safeops._checks import check_size
 from safeops.hf import support
 from safeops.hf.head import body_of
-from safeops.hf.inputs import marks_argument
+from safeops.hf.inputs import has_mrope, holds_more_than_ids, marks_argument
 from safeops.hf.models import spec_of
 from safeops.hf.packing import first_given, with_marks
 from safeops.hf.subclass import CACHE_ARGUMENTS, Mixin, adapt, by_name
@@ -123,6 +123,8 @@ class CausalLMMixin(Mixin):
         """Those of a whole prompt must not depend on what the cache holds from another."""
         if (cache := _our_cache(inputs)) is not None and not cache.follows:
             inputs = {name: x for name, x in inputs.items() if name not in CACHE_ARGUMENTS}
+        elif cache is not None and has_mrope(body_of(self)):
+            return _following_mrope(self, cache, tokens, inputs)
         return super()._prepare_position_ids_for_generation(tokens, inputs)  # type: ignore[misc]
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +139,7 @@ class CausalLMMixin(Mixin):
         if not isinstance(inputs.get("attention_mask"), dict):  # We weren't asked for a mask.
             tokens = first_given(inputs, "inputs_embeds", "input_ids")
             inputs["attention_mask"] = _plan(self, cache, given, tokens)
-        cache.record(inputs)
+        cache.record(body_of(self), inputs)
         return inputs
 
     def create_masks_for_generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -157,6 +159,20 @@ class CausalLMMixin(Mixin):
 def _plan(model: Any, cache: "GenerationCache", mask: Any, tokens: Tensor) -> dict[str, Tensor]:
     batch, count = tokens.shape[:2]
     return cache.plan(body_of(model), mask, batch, count, cache.starts_afresh(mask, count))
+
+
+def _following_mrope(
+    model: Any, cache: "GenerationCache", tokens: Tensor, inputs: dict[str, Any]
+) -> Tensor:
+    """The model's own method would go on from its latest prompt, whichever cache that was for."""
+    from transformers import GenerationMixin
+
+    if holds_more_than_ids(inputs):
+        raise NotImplementedError(
+            "This model places an image by all that comes before it. Pass the whole conversation."
+        )
+    text: Tensor = GenerationMixin._prepare_position_ids_for_generation(model, tokens, inputs)
+    return (text + cache.rope_deltas(len(text)))[None]
 
 
 def _prepare_to_recompute(

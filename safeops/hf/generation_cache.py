@@ -213,9 +213,16 @@ class GenerationCache(Cache):  # type: ignore[misc]
             )
         return afresh
 
-    def record(self, inputs: dict[str, Any]) -> None:
+    def record(self, body: Any, inputs: dict[str, Any]) -> None:
         """Note the tokens of the step just planned."""
         self._progress.record(self._tokens_of(inputs, self._progress.planned))
+        if has_mrope(body):
+            self._progress.record_mrope(inputs["position_ids"])
+
+    def rope_deltas(self, batch: int) -> Tensor:
+        """For each prompt that goes on from our rows, which may be repeated for its beams."""
+        deltas = self._progress.cached.rope_deltas()
+        return deltas[torch.arange(batch) * len(deltas) // batch]
 
     def _tokens_of(self, inputs: dict[str, Any], rows: CachedTokens) -> Tensor | None:
         """None if their keys would be of no use to another prompt that starts with them."""
@@ -321,7 +328,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
                 )
             inputs["position_ids"] = torch.arange(start, start + count, device=tokens.device)[None]
         plan = self.plan(body, mask, batch, count)
-        self.record(inputs)
+        self.record(body, inputs)
         return plan
 
     def _check_room(self, batch: int, length: int) -> None:

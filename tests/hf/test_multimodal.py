@@ -203,3 +203,27 @@ def test_an_image_that_attends_both_ways_must_come_with_all_before_it():
 def test_a_wrapper_without_its_head_is_told_how_to_load():
     with pytest.raises(NotImplementedError, match="AutoModelForImageTextToText"):
         Decoder(wrapper("llava").model, 1, 16)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_vl"])
+@pytest.mark.quick_cases("qwen3_vl")
+def test_each_cache_goes_on_from_its_own_mrope_positions(model_type):
+    """transformers keeps them on the model, where another conversation overwrites them."""
+    model = wrapper(model_type)
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    conversations = with_images(model, ROWS), padded([[5, 6, 7, 8, 9], [10, 11, 12]])
+    caches = [make_cache(model, 2, 16) for _ in conversations]
+    for inputs, cache in zip(conversations, caches, strict=True):
+        shape = inputs["input_ids"].shape
+        start = {name: x[:, :-2] if x.shape == shape else x for name, x in inputs.items()}
+        generate(model, start, past_key_values=cache, **options)
+    for inputs, cache in zip(conversations, caches, strict=True):
+        rest = {
+            "input_ids": inputs["input_ids"][:, -2:],
+            "attention_mask": inputs["attention_mask"],
+        }
+        if "pixel_values" in inputs:
+            with pytest.raises(NotImplementedError, match="Pass the whole conversation"):
+                generate(model, inputs | rest, past_key_values=cache, **options)
+        logits = generate(model, rest, past_key_values=cache, **options).logits
+        assert_near(logits[0], generate(model, inputs, **options).logits[0])
