@@ -323,3 +323,9 @@ RAW_GATES = {"g": randn(*SHAPE[:4]), "beta": randn(*SHAPE[:3]), "use_gate_in_ker
 def test_what_isnt_served_raises(function, change, error, message):
     with pytest.raises(error, match=message):
         function(**make_call(SHAPE, state=False) | change)
+
+
+def test_a_positive_lower_bound_is_refused():
+    x, options = randn(1, 3, 1, 8), {"use_gate_in_kernel": True, "lower_bound": 5.0}
+    with pytest.raises(ValueError, match="at most 0"):
+        fla.chunk_kda(x, x, x, x, x[..., 0], A_log=randn(1), **options)

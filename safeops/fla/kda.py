@@ -49,6 +49,8 @@ def fused_recurrent_kda(
     check_tokens(q, k, v, grouped=True)
     check_channel_gate("g", g, q, v)
     if use_gate_in_kernel:
+        if lower_bound is not None and not lower_bound <= 0:
+            raise ValueError(f"lower_bound is a log decay, so at most 0, got {lower_bound}.")
         log_rate = _parameter("A_log", A_log, g, g.shape[2])
         bias = _parameter("dt_bias", dt_bias, g, *g.shape[2:])
         g, _ = compute_gates(Gates(g, log_rate, bias, floor=lower_bound), "auto")

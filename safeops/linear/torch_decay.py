@@ -108,7 +108,7 @@ class HeadDecay(Decay):
 
 
 class ChannelDecay(Decay):
-    """The chunk is halved again and again, as the kernels' `delta/levels.py` explains.
+    """The chunk is halved again and again, as the kernels' `channel.levels` explains.
 
     Each level has its pairs of tokens, the gates between each token and its block's middle, and
     their decay.

@@ -257,14 +257,19 @@ def cache_inputs(length):
     return *(randn(BATCH, length, heads, 16) for heads in (4, 1, 1)), random_index(length)
 
 
-def build_latent(backend):
-    options = {"value_dim": 8, "latent": True, "device": DEVICE, "backend": backend}
-    return filled(KVCache(ROWS, 2**15, 1, 16, **options))
+class Latent(nn.Module):
+    def __init__(self, backend):
+        super().__init__()
+        options = {"value_dim": 8, "latent": True, "device": DEVICE, "backend": backend}
+        self.cache = filled(KVCache(ROWS, 2**15, 1, 16, **options))
+
+    def forward(self, q, k, index):
+        return self.cache(q, k, None, index)
 
 
 def latent_inputs(length):
     q, k, _, index = cache_inputs(length)
-    return q, k, None, index
+    return q, k, index
 
 
 class Paged(nn.Module):
@@ -437,7 +442,7 @@ for name in ("torch", "triton"):
         ),
         f"KVCache-{name}": Block(partial(build_cache, name), cache_inputs, has_cache=True),
         f"KVCache-paged-{name}": Block(partial(Paged, name), paged_inputs, has_cache=True),
-        f"KVCache-latent-{name}": Block(partial(build_latent, name), latent_inputs, has_cache=True),
+        f"KVCache-latent-{name}": Block(partial(Latent, name), latent_inputs, has_cache=True),
         f"KVCache-ring-{name}": Block(partial(build_ring, name), ring_inputs, has_cache=True),
         f"StateCache-{name}": Block(partial(State, name), state_inputs, has_cache=True),
         f"sample-{name}": Block(partial(Sampler, name), sampler_inputs),

@@ -204,3 +204,17 @@ def test_time_split_with_one_channel_that_never_forgets(backend, beta, dtype, mo
     call["log_decay"] -= 4
     call["log_decay"][..., 3] = 0
     assert_matches_when_long(on(backend), call)
+
+
+def test_time_split_keeps_a_state_that_moves_between_channels(backend, monkeypatch):
+    """Every channel is cleared at some token, but a write has moved what one held to the other."""
+    if backend == "triton":
+        split_delta_rule(monkeypatch, 1)
+    call = make_call((1, 70, 1, 16, 16), beta=0.0, decay="channel", state=False)
+    call["log_decay"][:] = 0
+    call["beta"][:, [0, 35]] = 1
+    call["log_decay"][:, 34, :, 1:] = call["log_decay"][:, 36, :, 0] = -torch.inf
+    call["v"][:, 35] = 0
+    for result, wanted in zip(on(backend)(**call), reference.linear_attention(**call), strict=True):
+        assert wanted[:, -1].any()
+        assert_near(result, wanted)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from functools import partial
+from importlib import import_module
 from typing import Any
 from unittest import mock
 
@@ -74,6 +75,10 @@ def _stock_steps(model: Any, setup: Setup) -> Iterator[Contender]:
     if setup.variant == "kda":  # transformers calls fla by itself
         eager = None if reason else training.transformers_step(_twin(model))
         yield Contender(WITH_FLA_EAGER, eager, reason, capturable=False)
+        if on_fla is not None:  # Traced by torch 2.11, it would take its PyTorch loop instead.
+            modeling, name = import_module(type(model).__module__), "chunk_kimi_delta_attention"
+            untraced = torch.compiler.disable(getattr(modeling, name))
+            on_fla = mock.patch.object(modeling, name, untraced)(on_fla)
     elif on_fla is not None:
         scan = partial(_scan_on_fla, fla=linear.fla_operator("simple_gla", "chunk"))
         on_fla = mock.patch(f"{type(model).__module__}.mamba2_chunk_scan", scan)(on_fla)

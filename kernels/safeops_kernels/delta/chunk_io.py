@@ -40,12 +40,11 @@ class Chunk(NamedTuple):
 @triton.jit
 def find_own_chunk(
     plan: tl.tensor, T: tl.tensor, N: tl.tensor, H: tl.tensor, chunks: tl.tensor, gates: tl.tensor,
-    C: tl.constexpr, AHEAD: tl.constexpr = 0,
+    C: tl.constexpr,
 ) -> Chunk:
     # fmt: on
     """For a kernel with a program for each slot. The chunk may have no tokens."""
-    program = tl.minimum(tl.program_id(0) + AHEAD, tl.num_programs(0) - 1)
-    number, h = program // H, program % H
+    number, h = tl.program_id(0) // H, tl.program_id(0) % H
     sequence, t = find_chunk(plan, T, N, number, C)
     slot = h.to(tl.int64) * chunks + number
     return Chunk(sequence.b, h, sequence.start + t, sequence.length - t, slot, gates)
@@ -108,7 +107,7 @@ def prefetch_chunk(
     xs: Tokens, chunk: Chunk, h: tl.tensor, D: tl.constexpr, C: tl.constexpr, WHOLE: tl.constexpr
 ) -> None:
     """For a kernel that will load it in blocks of columns, and wait for each."""
-    LINE: tl.constexpr = 512 // xs.data.dtype.element_ty.primitive_bitwidth
+    LINE: tl.constexpr = 512 // xs.data.dtype.element_ty.primitive_bitwidth  # L2's are 64 bytes
     start, stride, _ = head_of(xs, chunk.b, h, D)
     line = tl.arange(0, C * WHOLE // LINE) * LINE
     t, d = chunk.first + tl.minimum(line // WHOLE, chunk.count - 1), tl.minimum(line % WHOLE, D - 1)

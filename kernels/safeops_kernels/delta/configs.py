@@ -26,7 +26,7 @@ class Scan(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """For `delta_chunk_bwd`. In 16 bits, Triton 3.6 miscompiled a block_k of 32."""
+    """For gradients. Triton 3.6 miscompiled `delta_chunk_bwd` in 16 bits at a block_k of 32."""
 
     block_k: int
     block_v: int

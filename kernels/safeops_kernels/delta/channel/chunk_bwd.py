@@ -135,7 +135,9 @@ class Operands(NamedTuple):
 
 
 @triton.jit
-def _add_level(found: Gradients, level: levels.Level, x: Operands, ERASES: tl.constexpr) -> Gradients:
+def _add_level(
+    found: Gradients, level: levels.Level, x: Operands, ERASES: tl.constexpr
+) -> Gradients:
     by_q, decay = level.reads.to(tl.float32)[:, None], tl.exp2(levels.sum_over(level.spans, x.g))
     beta = tl.where(level.reads, 1.0, x.betas)[:, None] if ERASES else 1.0
     mixed = masks.choose_rows(level.reads, x.q, x.k, decay)
@@ -152,7 +154,9 @@ def _add_level(found: Gradients, level: levels.Level, x: Operands, ERASES: tl.co
 
 
 @triton.jit
-def _add_merged(found: Gradients, top: levels.Level, x: Operands, ERASES: tl.constexpr) -> Gradients:
+def _add_merged(
+    found: Gradients, top: levels.Level, x: Operands, ERASES: tl.constexpr
+) -> Gradients:
     reading, writing = levels.merged_factors(top, x.g)
     beta = x.betas[:, None] if ERASES else 1.0
     queries, writers = times(x.q, reading), times(x.k, writing * beta)

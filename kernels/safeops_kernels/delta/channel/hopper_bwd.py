@@ -3,8 +3,8 @@
 Tiles are held transposed, with a row for each channel. Every product within the chunk then takes
 its left operand from registers, and its right one is a [C, C] matrix that all warps build together.
 
-Each multiprocessor runs one program, which takes many chunks in turn. It first runs every product
-that reads dO, dV, E, S or G, and then starts to copy the next of those into the same tiles.
+Each multiprocessor runs one program, which takes many chunks in turn. It copies a chunk's dO, dV,
+E, S and G while it finishes and stores the gradients of the one before.
 
 Registers don't suffice to spread each level's terms over its spans. They are added up instead, a
 reader's less a writer's, and each gate gets the sum over the tokens from it on.
@@ -84,7 +84,8 @@ def _start_loading(
     shared.load_vector(stage.gates.index(turn & 1), layout.gate_at(gates, slot, 0, C))
     if at[2] > 0:
         line = gl.arange(0, 4 * C, _VECTOR)
-        t, d = at[1] + gl.minimum(line // 4, at[2] - 1), gl.minimum(line % 4 * 32, TILES.K - 1)
+        t = (at[1] + gl.minimum(line // 4, at[2] - 1)).to(gl.int64)
+        d = gl.minimum(line % 4 * 32, TILES.K - 1)
         prefetch(head_of(qs, at[0], h // sizes.group, TILES.K)[0] + t * qs.time_stride + d)
         prefetch(head_of(ks, at[0], h // sizes.group, TILES.K)[0] + t * ks.time_stride + d)
         prefetch(head_of(gs, at[0], h, TILES.K)[0] + t * gs.time_stride + d)
@@ -265,7 +266,7 @@ def channel_chunk_bwd_hopper(
     totals: gl.tensor, states: gl.tensor, d_states: gl.tensor,
     dqs: Tokens, dks: Tokens, dgs: Tokens,
     d_beta: gl.tensor, d_beta_b: gl.int64, d_beta_t: gl.int64, d_beta_h: gl.int64,
-    TILES: gl.constexpr, LATE: gl.constexpr,
+    TILES: gl.constexpr,
 ) -> None:
     # fmt: on
     ERASES: gl.constexpr = d_beta is not None
@@ -295,7 +296,8 @@ def channel_chunk_bwd_hopper(
         pointers, inside = _pointers(gs, at, h, K)
         g = to_log2(gl.load(pointers, inside, 0.0).to(gl.float32))
         total = gl.load(totals + slot * (2 * WIDTH) + gl.arange(0, WIDTH, gl.SliceLayout(1, _TILE)))
-        merged = gl.load(layout.gate_at(gates, slot, layout.UNIT, C) + layout.MERGED, at[2] > 0, 6)
+        merged = layout.gate_at(gates, slot, layout.UNIT, C) + layout.MERGED
+        merged = gl.load(merged, at[2] > 0, _LEVELS)
         g_high, g_low = _in_halves(g)
         stage.high.store(g_high)
         stage.low.store(g_low)
@@ -318,9 +320,6 @@ def channel_chunk_bwd_hopper(
             W, erased = hopper.warpgroup_mma_wait(0, (W, erased))
         read, P, written = hopper.warpgroup_mma_wait(0, (read, P, written))
         shared.barrier()
-        if LATE == 0:
-            if task + programs < H * chunks:
-                _start_loading(stage, sizes, task + programs, sources, ERASES, TILES)
 
         c, betas = gl.arange(0, C, _VECTOR), _gate(its, layout.BETA)
         is_small, has_small = gl.abs(betas) < SMALL_BETA, False
@@ -331,16 +330,12 @@ def channel_chunk_bwd_hopper(
             has_small, along = gl.max((is_small & (c < at[2])).to(gl.int32), 0) != 0, _diagonal(W)
             W = settled((W * by_row(its, layout.ERASE, P)[:, None] * k_norm).to(dtype))
         sums, leaving = _across_edges(read, erased, written, stage, its, at[2], has_small, ERASES)
-        if LATE == 2:
-            if task + programs < H * chunks:
-                _start_loading(stage, sizes, task + programs, sources, ERASES, TILES)
         everywhere, lowest = settled(passing + leaving), gl.maximum(merged.to(gl.int32) - 1, 0)
         for n in tl.range(lowest, _LEVELS, disable_licm=True):
             sums = _add_level(sums, P, W, n, n == lowest, stage, its, has_small, ERASES)
 
-        if LATE == 1:
-            if task + programs < H * chunks:
-                _start_loading(stage, sizes, task + programs, sources, ERASES, TILES)
+        if task + programs < H * chunks:  # No sooner, since a level's fence would wait for it.
+            _start_loading(stage, sizes, task + programs, sources, ERASES, TILES)
         if dgs is not None:
             high, low = _in_halves(sums.terms)
             dg = _times(high, stage.leads, _times(low, stage.leads))

@@ -36,47 +36,45 @@ def forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
         honouring_status(_chunk_forward, inputs, outputs)
 
 
-def _transform(inputs: LinearInputs, *, keeps: bool) -> tuple[Chunked, Tokens]:
-    """All that the scans read, and the log decay as the kernels read it."""
-    assert inputs.log_decay is not None
+def _in_chunks(inputs: LinearInputs) -> Chunked:
+    """With new buffers for all that the scans read."""
     v, (_, length, heads, _), K = inputs.v, inputs.v.shape, inputs.state_shape.K
-    config, erases = (
-        configs.choose(hardware.describe(v.device), v.dtype, K),
-        inputs.beta is not None,
-    )
-    chunk, whole_k, tiles = config.chunk, configs.block_k_for(K), TILES[v.dtype, erases]
-    slots, gs = heads * configs.count_chunks(v, inputs.packed, chunk), as_input(inputs.log_decay)
+    config = configs.choose(hardware.describe(v.device), v.dtype, K)
+    slots = heads * configs.count_chunks(v, inputs.packed, chunk := config.chunk)
     readers, writers = (tile_io.allocate(inputs.k, heads=heads) for _ in range(2))
-    erasers = tile_io.allocate(inputs.k, heads=heads) if erases else writers
-    decayed = Decayed(
-        readers, writers, erasers, v.new_empty(slots, 2, whole_k, dtype=torch.float32)
-    )
-    chunked = Chunked(
+    erasers = writers if inputs.beta is None else tile_io.allocate(inputs.k, heads=heads)
+    totals = v.new_empty(slots, 2, configs.block_k_for(K), dtype=torch.float32)
+    return Chunked(
         inputs,
         config,
         varlen.plan_segments(inputs, length),
         tile_io.read_qkv(inputs),
         gates=v.new_empty(slots, configs.GATES, chunk, dtype=cumsum_dtype(v.dtype)),
         matrices=v.new_empty(slots, 2, chunk, chunk),
-        decayed=decayed,
+        decayed=Decayed(readers, writers, erasers, totals),
     )
-    channel_wy_fwd[(slots,)](
+
+
+def _transform(chunked: Chunked, *, for_backward: bool) -> Tokens:
+    """Fill those buffers. Returns the log decay, as the kernels read it."""
+    inputs, decayed, chunk = chunked.inputs, chunked.decayed, chunked.config.chunk
+    assert inputs.log_decay is not None
+    assert decayed is not None
+    gs = as_input(inputs.log_decay)
+    channel_wy_fwd[(chunked.slots,)](
         **with_known_strides(chunked.arguments | decayed._asdict() | {"gs": gs}),
         **tile_io.strided("bth", beta=inputs.beta),
         matrices=chunked.matrices,
         scale=inputs.scale,
         L2NORM=inputs.qk_l2norm,
-        K=K,
+        K=inputs.state_shape.K,
         C=chunk,
         LEVELS=chunk.bit_length() - 1,
-        BLOCK_K=min(tiles.wy_block_k, whole_k),
-        WHOLE_K=whole_k,
-        AHEAD=tiles.ahead,
-        STAGES=tiles.stages,
-        KEEPS=keeps,
-        maxnreg=tiles.wy_registers,
+        BLOCK_K=TILES[inputs.v.dtype].wy_block_k,
+        WHOLE_K=decayed.totals.shape[2],
+        FOR_BACKWARD=for_backward,
     )
-    return chunked, gs
+    return gs
 
 
 @launcher
@@ -84,7 +82,8 @@ def _chunk_forward(inputs: LinearInputs, outputs: LinearOutputs) -> None:
     if widened.is_needed(inputs):
         widened.forward(_chunk_forward, inputs, outputs)
     else:
-        chunk_scan.forward(_transform(inputs, keeps=False)[0], outputs)
+        _transform(chunked := _in_chunks(inputs), for_backward=False)
+        chunk_scan.forward(chunked, outputs)
 
 
 @launcher
@@ -106,22 +105,20 @@ def backward(
 def _chunk_backward(
     inputs: LinearInputs, d_out: Tensor, d_final: Tensor | None, gradients: LinearGradients
 ) -> None:
-    chunked, gs = _transform(inputs, keeps=True)
+    gs = _transform(chunked := _in_chunks(inputs), for_backward=True)
     found = l2norm.new_gradients(gradients, inputs.group)
     scan, stored = chunk_scan.backward(chunked, d_out, d_final, gradients, found.v)
     dgs = None if gradients.log_decay is None else as_output(gradients.log_decay)
     tensors = stored | {"gs": gs, "dqs": found.q, "dks": found.k, "dgs": dgs}
-    config, gpu = TILES[inputs.v.dtype, scan.erases], hardware.describe(d_out.device)
+    blocks, gpu = TILES[inputs.v.dtype].gradients, hardware.describe(d_out.device)
     arguments = with_known_strides(chunked.arguments | tensors)
     arguments |= tile_io.strided("bth", d_beta=gradients.beta)
-    arguments["TILES"] = chunk_scan.gradient_tiles(scan, config.gradients, inputs.qk_l2norm)
+    arguments["TILES"] = chunk_scan.gradient_tiles(scan, blocks, inputs.qk_l2norm)
     if scan.BLOCK_K == 128 and hopper.serves(gpu, d_out.dtype, scan.K, scan.V):
         from safeops_kernels.delta.channel.hopper_bwd import WARPS, channel_chunk_bwd_hopper
 
         programs, totals = min(chunked.slots, gpu.multiprocessors), chunked.scan_arguments["totals"]
-        channel_chunk_bwd_hopper[(programs,)](
-            **arguments, totals=totals, LATE=config.late, num_warps=WARPS
-        )
+        channel_chunk_bwd_hopper[(programs,)](**arguments, totals=totals, num_warps=WARPS)
     else:
         channel_chunk_bwd[(chunked.slots,)](**arguments, LEVELS=scan.C.bit_length() - 1)
     if dgs is not None and gradients.log_decay is not None:

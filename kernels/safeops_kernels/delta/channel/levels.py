@@ -62,6 +62,15 @@ def split_gates(g: tl.tensor, like: tl.tensor, dtype: tl.constexpr) -> Gates:
 
 
 @triton.jit
+def roughly(gates: Gates) -> Gates:
+    """One piece less, which errs only in factors far below 1: beside a token's own, those are lost.
+
+    The lead and the gates' gradient have no such term beside them.
+    """
+    return Gates(gates.pieces[: len(gates.pieces) - 1], gates.like)
+
+
+@triton.jit
 def sum_over(spans: Spans, gates: Gates) -> tl.tensor:
     """log₂ of each token's factor."""
     ones, total = ones_in(spans.gates, gates.like, tl.float16), None

@@ -88,8 +88,8 @@ def channel_wy_fwd(
     gates: tl.tensor, matrices: tl.tensor,  # to fill, like the fields of `Decayed` below
     readers: Tokens, writers: Tokens, erasers: Tokens, totals: tl.tensor,
     scale: tl.float32, L2NORM: tl.constexpr, K: tl.constexpr, C: tl.constexpr,
-    LEVELS: tl.constexpr, BLOCK_K: tl.constexpr, WHOLE_K: tl.constexpr, AHEAD: tl.constexpr,
-    STAGES: tl.constexpr, KEEPS: tl.constexpr,
+    LEVELS: tl.constexpr, BLOCK_K: tl.constexpr, WHOLE_K: tl.constexpr,
+    FOR_BACKWARD: tl.constexpr,  # also store M and the gates
 ) -> None:
     # fmt: on
     dtype: tl.constexpr = matrices.dtype.element_ty
@@ -118,33 +118,27 @@ def channel_wy_fwd(
         own += tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)
         q_squares += tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
         k_squares += tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)
-        X, merged = _add_scores(X, q, k, levels.split_gates(g, X, dtype), beta is not None, LEVELS)
+        rough = levels.roughly(levels.split_gates(g, X, dtype))
+        X, merged = _add_scores(X, q, k, rough, beta is not None, LEVELS)
         least_merged = tl.minimum(least_merged, merged)
 
-    if AHEAD > 0:
-        later = find_own_chunk(plan, T, N, H, chunks, gates, C, AHEAD)
-        if later.count > 0:
-            prefetch_chunk(qs, later, later.h // group, K, C, WHOLE_K)
-            prefetch_chunk(ks, later, later.h // group, K, C, WHOLE_K)
-            prefetch_chunk(gs, later, later.h, K, C, WHOLE_K)
     q_norm, k_norm = tl.full([C], 1, tl.float32), tl.full([C], 1, tl.float32)
     if L2NORM:
         q_norm, k_norm = inverse_norm_of(q_squares), inverse_norm_of(k_squares)
-    read, write, log_gain, unit = scale * q_norm, betas * k_norm, 0.0, 1.0
+    read, write, unit = scale * q_norm, betas * k_norm, 1.0
     earlier = c[None, :] < c[:, None]
     A = tl.where(earlier, X, tl.where(c[None, :] == c[:, None], own[:, None], 0.0)) * write[None, :]
     if beta is not None:
         LT = tl.where(earlier, 0.0, X) * write[:, None] * k_norm[None, :]
         rates = write * k_norm * k_squares
         MT, fine, A = _solve(A, LT, rates, dtype)
-        if KEEPS:
+        if FOR_BACKWARD:
             tl.store(matrix_at(matrices, 2 * slot, C, C), tl.trans(narrow(MT, dtype)))
-        log_gain = tl.sum(tl.log2(tl.maximum(tl.abs(1 - rates), 1.0)))  # as in `gates_fwd.derive`
         # In this unit, the largest write is near the top of float16's range.
         unit = tl.maximum(tl.max(tl.abs(write) * tl.sqrt(k_squares)), 2.0**-100) * 2.0**-15
     tl.store(matrix_at(matrices, 2 * slot + 1, C, C), narrow(A * read[:, None], dtype))
     at = gate_at(gates, slot, 0, C)
-    if KEEPS:
+    if FOR_BACKWARD:
         tl.store(at + layout.UNIT * C + layout.MERGED, least_merged)
         tl.store(at + layout.BETA * C + c, betas)
         tl.store(at + layout.Q_NORM * C + c, q_norm)
@@ -154,14 +148,14 @@ def channel_wy_fwd(
         tl.store(at + layout.WRITE * C + c, write)
 
     write, slowest = (write / unit)[:, None], tl.full([BLOCK_K], float("-inf"), tl.float32)
-    for key in tl.range(0, K, BLOCK_K, num_stages=STAGES, disable_licm=True):
+    for key in tl.range(0, K, BLOCK_K, num_stages=1, disable_licm=True):
         q = load_chunk(qs, chunk, h // group, key, K, C, BLOCK_K).to(tl.float32)
         k = load_chunk(ks, chunk, h // group, key, K, C, BLOCK_K).to(tl.float32)
         g = to_log2(load_chunk(gs, chunk, h, key, K, C, BLOCK_K).to(tl.float32))
         d, log_total = key + tl.arange(0, BLOCK_K), tl.sum(g, 0)
         slowest = tl.where(d < K, tl.maximum(slowest, log_total), slowest)
         split = levels.split_gates(g, A, dtype)
-        writes = tl.exp2(levels.sum_over(levels.find_tail(C), split)) * k * write
+        writes = tl.exp2(levels.sum_over(levels.find_tail(C), levels.roughly(split))) * k * write
         if beta is not None:
             writes = dot(fine, writes.to(fine.dtype)) * unit
         lead = tl.exp2(levels.sum_over(levels.find_lead(C), split))
@@ -171,4 +165,6 @@ def channel_wy_fwd(
         if beta is not None:
             store_chunk(erasers, chunk, key, lead * k * -k_norm[:, None], K, C, BLOCK_K)
         _store_total(totals + d, log_total, WHOLE_K, dtype)
-    tl.store(at + layout.UNIT * C + layout.LOG_GAIN, tl.max(slowest) + log_gain)
+    # With beta, the state can move to whichever channel decays least at the time. So the channels'
+    # totals bound nothing, and state passing is told that no chunk forgets.
+    tl.store(at + layout.UNIT * C + layout.LOG_GAIN, tl.max(slowest) if beta is None else 0.0)

@@ -1,7 +1,7 @@
 """Gluon kernels for bfloat16 on Hopper. Each has a portable twin one level up, with its formulas.
 
 Triton overlaps loads with work only in a loop over few tiles, and waits for each product before it
-goes on. The two kernels that take a chunk at a time have too many tiles for that, so in Triton they
+goes on. The kernels that take a chunk at a time have too many tiles for that, so in Triton they
 mostly wait. Gluon lets them load the next chunk, and run products, while they work on this one.
 """
 
