@@ -189,6 +189,25 @@ def delta_beside_peers() -> Iterator[Row]:
         }
 
 
+def channel_passes() -> Iterator[tuple[str, Result, Result]]:
+    """Each job of `channel-suite`, likewise."""
+    found = results("gpu-channel")
+    for forward, training in zip(found[::2], found[1::2], strict=True):
+        family, _, packed = forward.task.partition(", ")[2].partition("-")
+        yield f"{family.upper()}{', packed' * bool(packed)}", forward, training
+
+
+def channel_beside_fla() -> Iterator[Row]:
+    for name, *both in channel_passes():
+        yield {
+            "Job": name,
+            "Shape": shape(both[0]) if "packed" not in name else f"`{list(sizes(both[0]))}`",
+            "ms, forward / with backward": " / ".join(ms(x.ours.timing) for x in both),
+            "fla's ratios": " / ".join(ratio(fastest_peer(x, "fla")) for x in both),
+            "Peak memory over fla's": memory_over(both[1], fastest_peer(both[1], "fla")),
+        }
+
+
 def linear_passes(*variants: str) -> Iterator[tuple[str, Result, Result]]:
     """Each variant and shape on the GPU: forward, and with the backward pass."""
     found = results("gpu-linear")
@@ -303,6 +322,9 @@ TABLES: dict[str, Callable[[], Iterable[Row]]] = {
     ),
     "gpu-layer-parts": lambda: by_contender(results("gpu-conv", "gpu-state")),
     "gpu-delta": delta_beside_peers,
+    "gpu-channel": channel_beside_fla,
+    "gpu-train-recurrent": lambda: by_contender(results("gpu-train-kda", "gpu-train-mamba2")),
+    "gpu-latent": lambda: by_contender(results("gpu-latent")),
     "gpu-decode-attention": decode_attention,
     "gpu-cache-variants": lambda: by_case(
         [x for x in results("gpu-cache") if x.task not in ("decode attention", "decode, paged")]
@@ -395,6 +417,13 @@ def draw_plots(folder: Path) -> None:
         ]
         for name, *both in islice(delta_passes(), 5)
     }
+    channels: Bars = {
+        "{}, {batch} × {length:,} tokens".format(name, **both[0].shape): [
+            fastest_peer(x, "fla") for x in both
+        ]
+        for name, *both in channel_passes()
+        if "packed" not in name
+    }
     scans, loops_by_hand = results("gpu-scan"), Bars()
     for pair in zip(scans[::2], scans[1::2], strict=False):
         peers = [fastest_peer(x, "accelerated") or fastest_peer(x, "cuDNN") for x in pair]
@@ -416,11 +445,12 @@ def draw_plots(folder: Path) -> None:
         ("Engine, beside other ways to generate", generation, loops, "gpu-generate"),
         ("Whole gated delta layers, beside fla's", layer, [""], "gpu-layer"),
         ("The gated delta rule, beside FlashQLA", rule, passes, "gpu-delta"),
+        ("KDA and GLA, beside fla's", channels, passes, "gpu-channel"),
         ("scan of a plain step, beside handwritten kernels", loops_by_hand, passes, "gpu-scan"),
         ("linear_attention, beside fla's faster operator", linear, passes, "gpu-linear"),
         ("A decode step with 512 tokens live, beside StaticCache", decode, slots, "gpu-decode-1"),
     ]
-    figure = Figure(figsize=(8.5, 13), layout="constrained")
+    figure = Figure(figsize=(8.5, 15), layout="constrained")
     figure.suptitle("How many times as fast", size=11)
     heights = [len(bars) * (1 + len(series)) for _, bars, series, _ in panels]
     for axes, (title, bars, series, name) in zip(

@@ -83,7 +83,8 @@ def fused_recurrent_fwd(
             elif beta is not None:
                 value = rate * (value - (kept + lost) * tl.sum(key[:, None] * S, 0))
             if BY_CHANNEL:
-                S = S * kept[:, None] + (S * lost[:, None] + key[:, None] * value[None, :])
+                update = S * tl.expand_dims(lost, 1) + key[:, None] * value[None, :]
+                S = S * tl.expand_dims(kept, 1) + update
             else:
                 S = S * kept + (S * lost + key[:, None] * value[None, :])
             out = scale * tl.sum(query[:, None] * S, 0)
