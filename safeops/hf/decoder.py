@@ -11,7 +11,7 @@ from safeops._checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tens
 from safeops._compat import modules_in_training, set_training
 from safeops._varlen import sequence_ids
 from safeops.cache import CacheIndex, PageAllocator, screen_index
-from safeops.cache.index import Index, pack_index, unpack_index
+from safeops.cache.index import pack_index, unpack_index
 from safeops.cache.pages import pool_sizes
 from safeops.hf import support
 from safeops.hf.attention import own_masks
@@ -29,6 +29,7 @@ from safeops.hf.models import spec_of
 from safeops.hf.parts import text_config
 from safeops.hf.rotary import FEED_ANEW
 from safeops.hf.unwrap import unwrap
+from safeops_kernels.args import Index
 from safeops_kernels.common.hardware import cdiv
 
 
