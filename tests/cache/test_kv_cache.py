@@ -134,7 +134,7 @@ def test_no_tokens(make_cache, batch, length):
     assert cache.keys.isnan().all()
 
 
-@pytest.mark.parametrize(("head_dim", "dtype"), [(16, torch.float64), (260, torch.float32)])
+@pytest.mark.parametrize(("head_dim", "dtype"), [(16, torch.float64), (580, torch.float32)])
 def test_past_the_kernels_limits(make_cache, head_dim, dtype):
     cache = make_cache(1, 8, 1, head_dim, dtype=dtype)
     if cache.backend == "triton":

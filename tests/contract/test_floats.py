@@ -20,15 +20,25 @@ def make_kv_cache():
     return KVCache(1, 8, 1, 16, device=DEVICE)
 
 
+def make_latent_cache():
+    return KVCache(1, 8, 1, 16, latent=True, device=DEVICE)
+
+
 def normalize(q, k, v, _, eps):
     return fused.gated_rms_norm(q, GatedNorm(v[0, 0, 0], eps, k), "triton")
 
 
-def step_layer(q, k, v, cache, eps):
+def bounded_gates(q, k, v, _, floor):
+    gates = Gates(q, k[0, 0, :, 0], v[0, 0], floor=-floor)
+    return fused.compute_gates(gates, "triton")[0]
+
+
+def step_layer(q, k, v, cache, eps, floor):
     tokens = Unconvolved(*(x[:, :1, 0] for x in (q, k, v)), *[v[0, :2, 0].T] * 3)
-    gates = Gates(q[:, :1, :, 0], k[0, 0, :, 0], v[0, 0, :, 0], k[:, :1, :, 1])
+    gates = Gates(q[:, :1], k[0, 0, :, 0], v[0, 0], k[:, :1, :, 1], floor=-floor)
     step = DeltaLayerStep(tokens, gates, GatedNorm(v[0, 0, 0], eps, k[:, :1]))
-    return 100 * fused.step_layer(cache, POSITIONS[:1], step)
+    fused.step_layer(cache, POSITIONS[:1], step)  # so that there is a state to decay
+    return 100 * fused.step_layer(cache, POSITIONS[1:2], step)
 
 
 # For each op: what makes its cache, a call of it, and its floats.
@@ -44,6 +54,17 @@ OPS = {
         ["scale", "softcap"],
     ),
     "kv_attend": (make_kv_cache, attend_alone, ["scale", "softcap"]),
+    "latent_write_attend": (
+        make_latent_cache,
+        lambda q, k, v, cache, **options: cache(q, k, None, POSITIONS, **options),
+        ["scale", "softcap"],
+    ),
+    "latent_attend": (
+        make_latent_cache,
+        lambda q, k, v, cache, **options: attend_alone(q, k, None, cache, **options),
+        ["scale", "softcap"],
+    ),
+    "gates": (lambda: None, bounded_gates, ["floor"]),
     "state_recur": (
         lambda: StateCache(1, 1, 16, 16, normalize=True, device=DEVICE),
         lambda q, k, v, cache, **options: cache(q, k, v, POSITIONS, **options),
@@ -53,7 +74,7 @@ OPS = {
     "state_step_layer": (
         lambda: StateCache(1, 1, 16, 16, conv_dim=48, conv_size=2, device=DEVICE, backend="triton"),
         step_layer,
-        ["eps"],
+        ["eps", "floor"],
     ),
 }
 
@@ -65,7 +86,7 @@ def test_every_float_of_every_op_is_listed():
             schema = getattr(torch.ops.safeops, name.partition("::")[2]).default._schema
             if floats := [x.name for x in schema.arguments if "float" in str(x.type)]:
                 found[schema.name.partition("::")[2]] = floats
-    for name in "linear_attention", "gated_rms_norm":
+    for name in "linear_attention", "gated_rms_norm", "gates":
         assert found.pop(f"{name}_backward") == found[name]  # whose it gets
     assert found == {name: floats for name, (_, _, floats) in OPS.items()}
 

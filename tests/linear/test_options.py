@@ -285,7 +285,7 @@ def test_the_backward_pass_keeps_only_the_inputs(backend, decay):
         ({"v": randn(2, 5, 0, 4)}, ValueError, "multiple of its heads"),
         ({"log_decay": -0.1}, TypeError, "log_decay must be a tensor"),
         ({"log_decay": randn(2)}, ValueError, r"\[value_heads\] = \[4\]"),
-        ({"log_decay": randn(2, 4, 5)}, ValueError, r"= \[2, 5, 4\], got \[2, 4, 5\]"),
+        ({"log_decay": randn(2, 4, 5)}, ValueError, r"= \[2, 5, 4\] or .*, got \[2, 4, 5\]"),
         ({"log_decay": randn(2, 5, 4, 7)}, ValueError, r"key_dim\] = \[2, 5, 4, 8\]"),
         ({"log_decay": randn(4).long()}, TypeError, "log_decay must be float16 or"),
         ({"log_decay": randn(4, device="meta")}, ValueError, "log_decay must be on"),
