@@ -142,8 +142,9 @@ def test_a_decoder_has_phi3_fed_anew_where_its_frequencies_change(layout, mode):
         decoder.check()
 
     feed(0, STEADY)
+    explains = mode == "eager" or DEVICE == "cuda"  # On CUDA, `check` does.
     for start, end in (STEADY, STEADY + 1), (STEADY - 1, STEADY + 2):
-        with pytest.raises(IndexError, match="from position 0" if mode == "eager" else "Bad"):
+        with pytest.raises(IndexError, match="from position 0" if explains else "Bad"):
             feed_and_check(start, end)
     assert_near(torch.cat([feed(0, STEADY + 1), feed(STEADY + 1, 15)], 1), model(ids).logits)
 
