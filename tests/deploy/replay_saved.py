@@ -16,7 +16,8 @@ def main(folder):
     os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"  # unsafe pickle would import safeops itself
     with pytest.raises((RuntimeError, UnpicklingError)):
         torch.export.load(folder / "step.pt2")
-    from tests.helpers import largest_allocation  # which imports safeops
+    import safeops  # noqa: F401  It registers the operators and the types of the inputs.
+    from tests.helpers import largest_allocation
 
     calls = torch.load(folder / "calls.pt")
     exported = torch.export.load(folder / "step.pt2").module()
