@@ -186,7 +186,7 @@ def _prepare_to_recompute(
         length = mask.shape[1]
     elif cache.follows:  # transformers 5.27 drops a mask that has no padding.
         length = cache.get_seq_length() + (inputs.get("next_sequence_length") or length)
-    if cache.outgrows_frequencies(mask, length):
+    if cache.changes_frequencies(mask, length):
         if input_ids.shape[1] != length:
             raise NotImplementedError(
                 "At this length the model's rotary frequencies change, and all of its text must be "

@@ -41,6 +41,11 @@ ORDER = "safeops_order"  # With padding between tokens, the columns in the order
 LENGTHS = "safeops_lengths"  # Each token's sequence's, where rotary frequencies depend on that.
 
 
+def _passes(limit: int, shorter: np.ndarray, longer: np.ndarray | int) -> bool:
+    """Whether some row is within the limit at the first of its two lengths alone."""
+    return bool(((shorter <= limit) & (longer > limit)).any())
+
+
 class _View(NamedTuple):
     body: Any  # the model's own
     view: Any
@@ -86,6 +91,7 @@ class GenerationCache(Cache):  # type: ignore[misc]
     _autocast: torch.dtype | None = None  # that the model's forward runs under
     _view: _View | None = None  # of the model that it serves now
     _steady_length: int | None = None  # Past it, rotary frequencies depend on a row's length.
+    _has_late_keys = False  # A row was cropped back to it, and holds keys of later frequencies.
 
     def __init__(
         self, caches: Any, max_length: int, autocast: torch.dtype | None, steady_length: int | None
@@ -127,7 +133,11 @@ class GenerationCache(Cache):  # type: ignore[misc]
                 "cropped. reset() it, or keep a copy.deepcopy of it from before those tokens."
             )
         if tokens_to_remove:
-            self._progress.change(self._progress.cached.cropped(length))
+            held, steady = self._progress.cached, self._steady_length
+            kept = held.cropped(length)
+            if steady is not None and length > 0:
+                self._has_late_keys |= _passes(steady, kept.real.sum(1), held.real.sum(1))
+            self._progress.change(kept)
 
     def batch_select_indices(self, indices: Tensor) -> None:
         """Row n goes on from row `indices[n]`."""
@@ -229,13 +239,15 @@ class GenerationCache(Cache):  # type: ignore[misc]
         is_steady = self._steady_length is None or rows.length <= self._steady_length
         return ids_and_positions(inputs) if is_steady else None
 
-    def outgrows_frequencies(self, mask: Tensor | None, length: int) -> bool:
-        """Whether this step takes a row that has begun past its first rotary frequencies."""
+    def changes_frequencies(self, mask: Tensor | None, length: int) -> bool:
+        """Whether this step would give a row other rotary frequencies than its keys have."""
         held, steady = self._progress.cached, self._steady_length
-        if steady is None or held.length == 0 or length <= steady:
+        if steady is None or held.length == 0:
             return False
+        if self._has_late_keys or length <= steady:
+            return self._has_late_keys
         lengths = length if mask is None else (mask != 0).sum(1).cpu().numpy()
-        return bool(((held.real.sum(1) <= steady) & (lengths > steady)).any())
+        return _passes(steady, held.real.sum(1), lengths)
 
     def plan(
         self, body: Any, mask: Any, batch: int, count: int, afresh: bool = False
@@ -248,9 +260,10 @@ class GenerationCache(Cache):  # type: ignore[misc]
             self._view = self._make_view(body)  # The model may have changed.
         after = before.extended(mask, batch, count)
         may_be_stale = spec_of(body).recomputes and not afresh
-        if may_be_stale and self.outgrows_frequencies(torch.from_numpy(after.real), after.length):
+        if may_be_stale and self.changes_frequencies(torch.from_numpy(after.real), after.length):
             raise IndexError(f"{FEED_ANEW.format(self._steady_length)} First reset() the cache.")
         self._progress.begin(before, after)
+        self._has_late_keys &= before.length > 0
 
         earlier, real = after.real[:, : before.length], after.real[:, before.length :]
         positions = np.where(real, earlier.sum(1, keepdims=True) + real.cumsum(1) - 1, -1)

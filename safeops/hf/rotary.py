@@ -14,8 +14,8 @@ from safeops.hf.context import Port
 
 CHANGING_TYPES = ("dynamic", "longrope")
 FEED_ANEW = (
-    "This model's rotary frequencies change past {0} tokens, and its earlier keys are then of no "
-    "use. Feed a sequence that reaches position {0} anew, in one call from position 0."
+    "This model's rotary frequencies change past {0} tokens, and its other keys are then of no "
+    "use. Feed a sequence that crosses that length anew, in one call from position 0."
 )
 
 

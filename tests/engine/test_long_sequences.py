@@ -122,6 +122,28 @@ def test_phi3_refuses_to_go_on_where_it_needs_the_whole_text():
         model(tensor([IDS[9:15]]), past_key_values=cache)
 
 
+def test_phi3_drops_its_keys_when_cropped_back_to_its_first_frequencies():
+    model, ids = phi3(), tensor([IDS[:15]])
+    cache, expected = make_cache(model, 1, 32), model(ids[:, :10]).logits
+    model(ids, past_key_values=cache)
+    cache.crop(-6)
+    with pytest.raises(IndexError, match="in one call from position 0"):
+        model(ids[:, 9:10], past_key_values=cache)
+    cache.reset()
+    model(ids[:, :9], past_key_values=cache)
+    assert_near(model(ids[:, 9:10], past_key_values=cache).logits, expected[:, 9:])
+
+
+def test_phi3_forgets_wrong_guesses_that_changed_its_frequencies():
+    """The prompt's end recurs, so the first step guesses past the change. No guess is right."""
+    model, prompt = phi3(), [*IDS[:7], *IDS[:2]]
+    options = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
+    options |= {"past_key_values": make_cache(model, 1, 32), "prompt_lookup_num_tokens": 5}
+    outputs = generate(model, padded([prompt]), **options)
+    assert outputs.sequences[0, 9] != IDS[2]
+    assert_near(outputs.logits[1], model(outputs.sequences[:, :10]).logits[:, -1])
+
+
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
 @pytest.mark.parametrize("layout", ["plain", "ring", "paged"])
 @pytest.mark.quick_cases("*eager*", "ring-compiled")
