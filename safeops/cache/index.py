@@ -104,6 +104,17 @@ def pack_index(index: Index) -> CacheIndex:
     return CacheIndex(**index._asdict())
 
 
+def find_padding(index: CacheIndex | Index | Tensor) -> Tensor:
+    """Like the positions: true for a negative one, and for a token past the last offset."""
+    if isinstance(index, Tensor):
+        return index < 0
+    padding = index.positions < 0
+    if index.cu_seqlens is None:
+        return padding
+    columns = torch.arange(padding.shape[-1], device=padding.device)
+    return padding | (columns >= index.cu_seqlens[-1])
+
+
 def by_rows(index: Index, rows: int) -> Index:
     """The index as a cache with this many rows, and no pages, takes it."""
     if index.rows is None and index.sequences > rows:

@@ -30,6 +30,7 @@ from safeops_kernels.args import (
     SelectiveInputs,
     StateStep,
 )
+from safeops_kernels.common.hardware import cdiv
 from safeops_kernels.limits import attention_obstacle
 
 CHECKPOINT_TOKENS = 64  # A Python loop keeps one state in so many for its backward pass.
@@ -83,7 +84,7 @@ def selective_scan(
 
 
 def _pieces(x: Tensor | None, length: int) -> Any:
-    count = max(-(-length // CHECKPOINT_TOKENS), 1)
+    count = max(cdiv(length, CHECKPOINT_TOKENS), 1)
     return [None] * count if x is None else x.split(CHECKPOINT_TOKENS, 1)
 
 

@@ -19,6 +19,7 @@ from safeops._compat import constant
 from safeops._ops import define_op, no_second_derivative, save_records, saved_records
 from safeops._plans import planned
 from safeops.cache import CacheIndex, StateCache
+from safeops.cache.index import find_padding
 from safeops.conv import ops as conv_ops
 from safeops.conv.api import check_inputs, convolve
 from safeops.fused.choice import check_shape, on_kernels
@@ -81,21 +82,11 @@ def ssd_on_cache(
     mixed = cache.convolve(xbc, weight, index)
     if bias is not None:
         check_shape("convolution bias", bias, xbc.shape[2])
-        mixed = (mixed + bias).to(mixed.dtype).where(_is_token(index)[..., None], 0)
+        mixed = (mixed + bias).to(mixed.dtype).masked_fill(find_padding(index)[..., None], 0)
     width = cache.states.shape[1] * cache.states.shape[3]
     x, bc = silu(mixed).split([width, xbc.shape[2] - width], 2)
     B, C = bc.chunk(2, 2)
     return ssd(lambda *qkv, **options: cache(*qkv, index, **options), C, B, x, ssm)
-
-
-def _is_token(index: CacheIndex | Tensor) -> Tensor:
-    if isinstance(index, Tensor):
-        return index >= 0
-    positions, cu_seqlens = index.positions, index.cu_seqlens
-    if cu_seqlens is None:
-        return positions >= 0
-    places = torch.arange(positions.shape[-1], device=positions.device)
-    return (positions >= 0) & (places < cu_seqlens[-1])
 
 
 def convolved_ssd(

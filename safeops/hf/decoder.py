@@ -11,7 +11,7 @@ from safeops._checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tens
 from safeops._compat import modules_in_training, set_training
 from safeops._varlen import sequence_ids
 from safeops.cache import CacheIndex, PageAllocator, screen_index
-from safeops.cache.index import pack_index, unpack_index
+from safeops.cache.index import find_padding, pack_index, unpack_index
 from safeops.cache.pages import pool_sizes
 from safeops.hf import support
 from safeops.hf.attention import own_masks
@@ -138,10 +138,7 @@ class Decoder(CausalLMView):
             # The model was checked only up to `_slots`, so a later position must be a bad index.
             width = self._slots // first.keys.shape[1]
             given = given._replace(page_table=given.page_table[:, :width])
-        padding = given.positions < 0
-        if given.cu_seqlens is not None:
-            columns = torch.arange(length, device=embedding.device)
-            padding = padding | (columns >= given.cu_seqlens[-1])
+        padding = find_padding(given)
         if self._recomputes:
             given = given._replace(positions=self._refuse_stale_keys(given, padding))
         index, refused = screen_index(pack_index(given), caches)

@@ -91,7 +91,8 @@ def _separate(base_model: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], 
     A compiled call can't ask whether it is. Where it would have raised, it also returns which rows
     are packed, `[batch]`.
     """
-    tokens, obstacle = first_given(inputs, "inputs_embeds", "input_ids"), _obstacle(base_model)
+    tokens = first_given(inputs, "inputs_embeds", "input_ids")
+    obstacle = base_model.safeops_packing.obstacle
     given, cache = inputs.get("attention_mask"), first_given(inputs, *CACHE_ARGUMENTS)
     marked = first_given(inputs, *PACKING_ARGUMENTS) is not None
     if tokens is None or (tokens.shape[1] < 2 and not marked):
@@ -125,10 +126,6 @@ def _separate(base_model: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], 
             "sample in a row of its own."
         )
     return _changes(base_model, inputs, starts, mask) | {"use_cache": False}, None
-
-
-def _obstacle(base_model: Any) -> Any:
-    return base_model.safeops_packing.obstacle
 
 
 def _needs_offsets(base_model: Any) -> bool:
