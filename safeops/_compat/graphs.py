@@ -1,6 +1,5 @@
 """Describes a graph that dynamo has traced as plain data, for the diagnostics."""
 
-import copy
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves
+
+from safeops._compat.backends import Backend
 
 Line = tuple[str, int]  # a file and a line number; a stack lists them outermost first
 
@@ -39,6 +41,14 @@ class Constant(NamedTuple):
     stack: list[Line]  # of its use
 
 
+class ModuleCall(NamedTuple):
+    """A call of a module that dynamo traced into the graph."""
+
+    source: str
+    hooks: frozenset[str]  # the kinds that it had. Those have guards, and the other kinds none
+    stack: list[Line]
+
+
 @dataclass
 class Graph:
     id: str
@@ -49,13 +59,10 @@ class Graph:
     constants: dict[str, Constant]  # by source
     dynamic: set[str]  # the sources of the sizes and numbers that it takes as variables
     floats: list[str]  # the sources of the Python floats that have changed since an earlier graph
+    module_calls: list[ModuleCall]
     on_cuda: bool
+    backend: Backend
     wants_cuda_graphs: bool
-
-
-def copy_module(module: fx.GraphModule) -> fx.GraphModule:
-    """A copy that a back end's changes to the graph won't reach."""
-    return fx.GraphModule(module, copy.deepcopy(module.graph))
 
 
 def version(x: Tensor) -> int | None:
@@ -69,7 +76,17 @@ def is_transformed(x: Tensor) -> bool:
     return wrapped or torch._C._are_functorch_transforms_active()
 
 
-def describe(output: Any, module: fx.GraphModule, examples: list[Any], versions: Any) -> Graph:
+def depends_on_data(node: fx.Node) -> bool:
+    """Whether its value is a number, or has a size, that was read out of a tensor."""
+    shapes = torch.fx.experimental.symbolic_shapes
+    values = tree_leaves(node.meta.get("example_value"))
+    symbolic = [x for x in values if isinstance(x, (Tensor, *torch.types.py_sym_types))]
+    return bool(shapes.free_unbacked_symbols(symbolic))
+
+
+def describe(
+    output: Any, module: fx.GraphModule, examples: list[Any], versions: Any, calls: list[ModuleCall]
+) -> Graph:
     """`versions` has the version counter that each placeholder's fake tensor started with."""
     inputs = []
     for node, example in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
@@ -80,7 +97,7 @@ def describe(output: Any, module: fx.GraphModule, examples: list[Any], versions:
         value = node.meta.get("example_value")
         mutated = node.name in versions and versions[node.name] != version(value)
         inputs.append(Input(source.name, _holders(source), stack_of(node), static, mutated))
-    shapes, settings = output.shape_env, _settings(output.compiler_fn)
+    shapes, backend = output.shape_env, Backend.current(output.compiler_fn)
     dynamic = {
         source.name
         for symbol, sources in shapes.var_to_sources.items()
@@ -98,8 +115,10 @@ def describe(output: Any, module: fx.GraphModule, examples: list[Any], versions:
         constants=_constants(output),
         dynamic=dynamic,
         floats=[name for name, x in numbers if isinstance(getattr(x, "raw_value", None), float)],
+        module_calls=calls,
         on_cuda=any(isinstance(x, Tensor) and x.is_cuda for x in values),
-        wants_cuda_graphs=bool(settings.get("triton.cudagraphs")),
+        backend=backend,
+        wants_cuda_graphs=bool(backend.inductor_setting("triton.cudagraphs")),
     )
 
 
@@ -120,9 +139,3 @@ def _holders(source: Any) -> list[str]:
     while (source := getattr(source, "base", None)) is not None:
         names.append(source.name)
     return names
-
-
-def _settings(backend: Any) -> dict[str, Any]:
-    while backend is not None and not isinstance(backend, torch._TorchCompileInductorWrapper):
-        backend = getattr(backend, "_torchdynamo_orig_backend", None)
-    return {} if backend is None else backend.config

@@ -5,6 +5,7 @@ moved what it needs. Once in place, it reads torch's objects only inside `with p
 """
 
 import inspect
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from importlib import import_module
@@ -16,11 +17,14 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from safeops._compat.graphs import Graph, Line, describe, version
+from safeops._compat.backends import Compiled
+from safeops._compat.frames import skipped
+from safeops._compat.graphs import Graph, Line, ModuleCall, describe, version
 from safeops._compat.intercept import replaced, wrapped
+from safeops._compat.module_calls import hooks_of, is_compiled_module
+from safeops._compat.traces import Trace, sources_read
 
 T = TypeVar("T")
-Compiled = Callable[..., Any]
 
 
 class Patcher(NamedTuple):
@@ -65,6 +69,12 @@ def _is_torchs_own(code: CodeType) -> bool:
     return Path(code.co_filename).parent == folder or code.co_name == "_flex_attention_hop_wrapper"
 
 
+def _stack_of(frame: Any) -> list[Line]:
+    """The stack of a call that dynamo is tracing."""
+    above = [] if frame.parent is None else _stack_of(frame.parent)
+    return [*above, (frame.f_code.co_filename, frame.lineno)]
+
+
 def sparing_forks() -> AbstractContextManager[None]:
     """For installing the hooks, which imports inductor, which asks whether CUDA is available.
 
@@ -96,7 +106,12 @@ def graphs(
     compile: Callable[[Graph, Callable[[], Compiled]], Compiled],
 ) -> None:
     """`compile(graph, backend)` stands in for the user's back end, which `backend()` runs."""
-    versions = _attached(dict[str, int | None])
+    versions, calls = _attached(dict[str, int | None]), _attached(list[ModuleCall])
+
+    def call_module(module: Any, frame: Any, *_: Any) -> None:
+        if module.source is not None:
+            hooks = frozenset(hooks_of(module.value))
+            calls(frame.output).append(ModuleCall(module.source.name, hooks, _stack_of(frame)))
 
     def add_input(original: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
         proxy = original(tracer, *args, **kwargs)
@@ -111,12 +126,13 @@ def graphs(
         seen()
         with patcher.catch():
             if not output.export and not _is_torchs_own(output.root_tx.f_code):
-                graph = describe(output, module, examples, versions(output))
+                graph = describe(output, module, examples, versions(output), calls(output))
         if graph is None:
             return original(output, module, examples)
         return compile(graph, lambda: original(output, module, examples))
 
     patcher.wrap("_dynamo.output_graph.SubgraphTracer.create_graph_input", add_input)
+    patcher.before("_dynamo.variables.UnspecializedNNModuleVariable.call_function", call_module)
     patcher.wrap("_dynamo.output_graph.OutputGraph.call_user_compiler", call)
 
 
@@ -145,6 +161,63 @@ def frames(patcher: Patcher, around: Callable[[Frame], AbstractContextManager[ob
             return original(code, *args, **kwargs)
 
     patcher.wrap("_dynamo.convert_frame._compile", call)
+
+
+def traces(patcher: Patcher, found: Callable[[Trace], None]) -> None:
+    """Call `found` when a function has been compiled whole, before the call that caused it runs."""
+    ended: dict[int, list[str] | None] = {}  # by thread: the sources, or None after a graph break
+
+    def end(original: Any, output: Any, frame: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(output, frame, reason, *args, **kwargs)
+        with patcher.catch():
+            is_whole = not (reason.graph_break or output.export)
+            ended[threading.get_ident()] = sources_read(output) if is_whole else None
+        return result
+
+    def call(original: Any, code: CodeType, *args: Any, **kwargs: Any) -> Any:
+        ended.pop(threading.get_ident(), None)
+        result = original(code, *args, **kwargs)
+        with patcher.catch():
+            sources, made = ended.pop(threading.get_ident(), None), result.guarded_code
+            if sources is not None and made is not None and not _is_torchs_own(code):
+                given = inspect.signature(original).bind(code, *args, **kwargs).arguments
+                scope = dict(given["locals"]), given["globals"], given["closure"] or ()
+                found(Trace(code, made.code, *scope, sources))
+        return result
+
+    patcher.wrap("_dynamo.output_graph.OutputGraph.compile_subgraph", end)
+    patcher.wrap("_dynamo.convert_frame._compile", call)
+
+
+def compile_calls(patcher: Patcher, made: Callable[[Any], None]) -> None:
+    """Call `made` with each function or module that torch.compile wraps."""
+
+    def call(original: Any, context: Any, given: Any) -> Any:
+        result = original(context, given)
+        with patcher.catch():
+            made(given)
+        return result
+
+    patcher.wrap("_dynamo.eval_frame.OptimizeContext.__call__", skipped(call, recursive=True))
+
+
+def forwarded_attributes(patcher: Patcher, fetched: Callable[[Any], Any]) -> None:
+    """`fetched(value)` stands in for each attribute that a compiled module passes on."""
+
+    def fetch(original: Any, wrapper: Any, name: str) -> Any:
+        value = original(wrapper, name)
+        if name != "_orig_mod" and not torch.compiler.is_compiling():
+            with patcher.catch():
+                return fetched(value) if is_compiled_module(wrapper) else value
+        return value
+
+    patcher.wrap("_dynamo.eval_frame.OptimizedModule.__getattr__", skipped(fetch, recursive=True))
+
+
+def is_suppressed(error: BaseException) -> bool:
+    """Whether dynamo will swallow this failure to compile, and run the function in eager mode."""
+    errors, config = import_module("torch._dynamo.exc"), import_module("torch._dynamo.config")
+    return bool(config.suppress_errors) and not isinstance(error, errors.Unsupported)
 
 
 def hit_recompile_limit(error: BaseException) -> bool:
@@ -197,13 +270,9 @@ class TraceListener(Protocol):
 def tracing(patcher: Patcher, begin: Callable[[], TraceListener]) -> None:
     attempt, loops = _attached(begin), _attached(dict[int, Any])
 
-    def stack(frame: Any) -> list[Line]:
-        above = [] if frame.parent is None else stack(frame.parent)
-        return [*above, (frame.f_code.co_filename, frame.lineno)]
-
     def add_node(tracer: Any, kind: str, *_: Any) -> None:
         if kind.startswith("call_"):
-            attempt(tracer.output_graph).operation(stack(tracer.output_graph.current_tx))
+            attempt(tracer.output_graph).operation(_stack_of(tracer.output_graph.current_tx))
         elif tracer.parent is None:
             attempt(tracer.output_graph).input()
 
@@ -218,7 +287,7 @@ def tracing(patcher: Patcher, begin: Callable[[], TraceListener]) -> None:
                 line = min(
                     x.positions.lineno or frame.lineno for x in (jump, target) if x.positions
                 )
-                lines = [*stack(frame)[:-1], (frame.f_code.co_filename, line)]
+                lines = [*_stack_of(frame)[:-1], (frame.f_code.co_filename, line)]
                 listener.jumped_back(loops(frame), after, lines)
         if listener is not None:
             listener.check()
@@ -254,6 +323,16 @@ def cuda_graph_skips(patcher: Patcher, found: Callable[[str], None]) -> None:
     modules += ["_dynamo.backends.cudagraphs", "_inductor.cudagraph_utils"]
     for module in modules:
         patcher.before(f"{module}.log_cudagraph_skip_and_bump_counter", found)
+    patcher.before("_inductor.output_code.cudagraph_partition_post_compile", partitioned)
+
+
+def cuda_graph_partitions(patcher: Patcher, found: Callable[[int], None]) -> None:
+    """Call `found` with the number of CUDA graphs that inductor makes of a forward pass."""
+
+    def partitioned(examples: Any, graph: Any, *_: Any) -> None:
+        if not (graph.cudagraph_info.cudagraph_fail_reasons or graph.fx_kwargs["is_backward"]):
+            found(len(graph.partition_maps or ()))
+
     patcher.before("_inductor.output_code.cudagraph_partition_post_compile", partitioned)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from safeops._compat.frames import skipped
+
 # DistributedDataParallel lists the buffers that it overwrites with rank 0's: once, and each step.
 _BROADCASTS = (
     ("torch.distributed.utils", "_sync_module_states"),
@@ -39,6 +41,7 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractCo
     """Send calls of a function or method to `wrapper(original, *args, **kwargs)`."""
     original = getattr(owner, name)
 
+    @skipped
     def call(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 

@@ -4,8 +4,10 @@
 |---|---|
 | graph_break, unrolled_loop | tracing.py |
 | recompile | recompiles.py |
-| cudagraph_skipped, moving_input | cuda_graphs.py |
-| mismatch | compare.py, which runs graphs in eager with replay.py |
+| cudagraph_skipped, many_shapes | cuda_graphs.py |
+| moving_input | moving_input.py |
+| not_compiled | uncompiled.py |
+| mismatch | compare/, and dropped.py for what needs no comparison |
 
 watcher.py connects the checks to torch. cli.py and program.py are the command safeops-check.
 """

@@ -11,6 +11,7 @@ from io import StringIO
 from pathlib import Path
 
 from safeops.diagnostics import program
+from safeops.diagnostics.compare.repro import Repros
 from safeops.diagnostics.program import Output
 from safeops.diagnostics.report import Recorder
 from safeops.diagnostics.source import printable
@@ -35,7 +36,9 @@ def build_parser() -> ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--compare", action="store_true", help="check every compiled call against eager (slow)")
+    add("--compare", action="store_true", help="check results and gradients against eager (slow)")
+    add("--repro", type=Path, metavar="DIR", help="compare, and write a script for each mismatch")
+    add("--repro-data", action="store_true", help="give those scripts your real inputs and weights")
     add("--max-nodes", type=_count, default=2000, metavar="N", help="stop a loop past N operations")
     add("--json", action="store_true", help="print JSON; the program's own output goes to stderr")
     add("--show-code", action="store_true", help="print the generated Triton or C++")
@@ -59,15 +62,23 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         parser.error(f"there is no script {name!r}")
     if options.module is not None and not program.is_importable(name.partition(".")[0]):
         parser.error(f"there is no module {name!r}")
-    if options.code_dir is not None:
-        options.code_dir = options.code_dir.resolve()  # the program may change directory
-        try:
-            options.code_dir.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            parser.error(f"--code-dir must be a folder that can be written: {error}")
-        if not os.access(folder := str(options.code_dir), os.W_OK):
-            parser.error(f"--code-dir must be a folder that can be written, got {folder!r}")
+    if options.repro_data and options.repro is None:
+        parser.error("--repro-data needs --repro")
+    options.code_dir = _make_folder(parser, "--code-dir", options.code_dir)
+    options.repro = _make_folder(parser, "--repro", options.repro)
     return options
+
+
+def _make_folder(parser: ArgumentParser, flag: str, folder: Path | None) -> Path | None:
+    if folder is not None:
+        folder = folder.resolve()  # the program may change directory
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            parser.error(f"{flag} must be a folder that can be written: {error}")
+        if not os.access(folder, os.W_OK):
+            parser.error(f"{flag} must be a folder that can be written, got {str(folder)!r}")
+    return folder
 
 
 def _save_code(recorder: Recorder, folder: Path) -> None:
@@ -143,7 +154,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             undo.callback(os.close, saved := os.dup(1))
             undo.callback(os.dup2, saved, 1)
         os.dup2(2, 1)
-    recorder = Watcher(hooks, options.compare, options.max_nodes).recorder
+    repros = options.repro and Repros(options.repro, options.repro_data)
+    recorder = Watcher(hooks, options.compare, options.max_nodes, repros).recorder
 
     def report(failed: bool) -> int:
         hooks.close()

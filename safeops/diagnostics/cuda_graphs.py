@@ -1,39 +1,25 @@
-"""The two faults of CUDA graphs.
+"""cudagraph_skipped and many_shapes: a graph that was meant to run as one CUDA graph, and doesn't.
 
-cudagraph_skipped: a graph that was meant to run as a CUDA graph, and doesn't.
-moving_input: a static input whose address keeps changing, so its CUDA graph is re-recorded.
-
-A static input is a tensor that is reached through a module. CUDA graphs take its address to be
-fixed. One graph that serves many layers rightly sees many addresses, so each address is counted for
-the module that holds the tensor. An allocator may hand out a freed address again by luck, so a new
-storage counts as a new address wherever it lies.
+torch may skip it, or cut it into pieces around what can't be recorded. And it records a CUDA graph
+for each set of sizes, so a graph with dynamic shapes may have any number of them.
 """
 
-import inspect
 import re
-import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from traceback import walk_stack
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import fx
 
-from safeops._compat.graphs import Graph, Input, Line, parse_stack
-from safeops.diagnostics.replay import is_plain
+from safeops._compat.graphs import Graph, depends_on_data, parse_stack, stack_of
+from safeops.diagnostics.nodes import fakes, is_custom_op, name_of
 from safeops.diagnostics.report import Recorder, counted
 from safeops.diagnostics.source import locate, plain_name
 
-_MAX_FREED = 8  # freed addresses of one module's tensor
-_MAX_ADDRESSES = 32  # live addresses of one module's tensor, or freed ones over all modules
-_MAX_REMEMBERED = 4096
-
-_MOVING_FIX = (
-    "Pass it to the compiled call as an argument, as a safeops.CacheIndex is passed. Or keep one "
-    "buffer, and write to it with .copy_()."
+_MAX_SHAPES = 16  # enough for sizes that are padded to powers of two
+_SHAPES_FIX = (
+    "Pad to a few sizes, such as powers of two. Or keep dynamic shapes out of CUDA graphs, with "
+    "options={'triton.cudagraphs': True, 'triton.cudagraph_skip_dynamic_graphs': True}."
 )
 _MUTATION_FIX = (
     "Make it a buffer of a module, as a safeops.KVCache's are, or mark it with "
@@ -63,7 +49,7 @@ def report_skip(recorder: Recorder, graph: Graph | None, message: str) -> None:
     stack = parse_stack(message)
     if not stack and graph is not None:
         stack = [(graph.code.co_filename, graph.code.co_firstlineno)]
-    fix = "Move that out of the compiled call."
+    fix = None
     if "mutated input" in reason:
         fix = _MUTATION_FIX
     elif "re-recording" in reason:
@@ -75,98 +61,100 @@ def report_skip(recorder: Recorder, graph: Graph | None, message: str) -> None:
     recorder.add("cudagraph_skipped", what, where, fix, key=(reason, *where))
 
 
-@dataclass
-class _History:
-    """The addresses that one input has had."""
+def _cut_at(node: fx.Node, on_cuda: bool) -> tuple[str, str] | None:
+    """Why a CUDA graph can't hold this operation, and the cure."""
+    name = name_of(node)
+    if name == "cond":
+        return "a cond reads its condition on the host", "Compute both sides, and use torch.where."
+    if name.startswith("while_loop"):
+        fix = "If the number of steps has a bound, use safeops.scan, which is recorded whole."
+        return "a while_loop reads its condition on the host", fix
+    is_on_host = any(x.is_cpu and x.ndim for x in fakes(node))
+    reads_device = any(y.is_cuda for x in node.all_input_nodes for y in fakes(x))
+    if name == "cpu" or (
+        on_cuda and (is_on_host or (reads_device and any(x.is_cpu for x in fakes(node))))
+    ):
+        return (
+            f"`{name}` gives a tensor on the CPU",
+            "Keep it on the GPU, or move it out of the call.",
+        )
+    if (
+        reads_device
+        and depends_on_data(node)
+        and not any(map(depends_on_data, node.all_input_nodes))
+    ):
+        return (
+            f"`{name}` reads a number or a size from the GPU",
+            "Use a mask, so that sizes are fixed.",
+        )
+    overload = getattr(node.target, "default", node.target)
+    if is_custom_op(node) and torch.Tag.cudagraph_unsafe in getattr(overload, "tags", ()):
+        return f"`{name}` is tagged cudagraph_unsafe", "Move it out of the compiled call."
+    if on_cuda and name == "scan":
+        return "torch's scan runs a step at a time", "Use safeops.scan, which is recorded whole."
+    return None
 
-    live: dict[int, "weakref.ref[torch.UntypedStorage]"] = field(default_factory=dict)
-    freed: int = 0
 
-    def visit(self, x: Tensor, on_free: Callable[[object], None]) -> None:
-        storage, address = x.untyped_storage(), x.data_ptr()
-        if (known := self.live.get(address)) is None or known() is not storage:
-            kept = {at: ref for at, ref in self.live.items() if ref() is not None}
-            self.freed += len(self.live) - len(kept)
-            self.live = kept | {address: weakref.ref(storage, on_free)}
-
-
-@dataclass
-class _StaticInput:
-    """One static input's history, over all modules and for each module that has held it."""
-
-    input: Input
-    overall: _History = field(default_factory=_History)
-    by_module: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
-
-    def moves(self, x: Tensor, module: nn.Module | None, on_free: Callable[[object], None]) -> bool:
-        self.overall.visit(x, on_free)
-        if module is not None:
-            own = self.by_module.setdefault(module, _History())
-            own.visit(x, on_free)
-            if own.freed >= _MAX_FREED or len(own.live) >= _MAX_ADDRESSES:
-                return True
-        return self.overall.freed >= _MAX_ADDRESSES
+def report_partitions(recorder: Recorder, graph: Graph, count: int | None) -> None:
+    """Report a cut into `count` CUDA graphs. With None, as without a GPU, foresee one."""
+    nodes = [x for x in graph.module.graph.nodes if x.op.startswith("call_")]
+    cuts = [(x, *cut) for x in nodes if (cut := _cut_at(x, graph.on_cuda))]
+    if count is None:
+        working = [x for x in nodes if fakes(x) and name_of(x) not in ("getitem", "cpu")]
+        places = {x: n for n, x in enumerate(nodes)}
+        inner = range(places[working[0]] + 1, places[working[-1]]) if working else ()
+        if not (cuts := [cut for cut in cuts if places[cut[0]] in inner]):
+            return
+        what = "On a GPU, the CUDA graph would be cut into pieces"
+    else:
+        what = f"The CUDA graph is cut into {counted(count, 'piece')}"
+    stack, fix = [(graph.code.co_filename, graph.code.co_firstlineno)], None
+    if cuts:
+        node, reason, fix = cuts[0]
+        what, stack = f"{what}, because {reason}", stack_of(node)
+    what += ". The host launches each piece, and runs what lies between them."
+    recorder.add("cudagraph_skipped", what, locate(stack), fix)
 
 
-class Addresses:
-    """Follows the addresses of one graph's static inputs from call to call."""
+class Shapes:
+    """Counts the sets of sizes that one graph is called with."""
 
     def __init__(self, recorder: Recorder, graph: Graph) -> None:
-        self.recorder, self.code, self.recordings = recorder, graph.code, 0
-        self.inputs = {n: _StaticInput(x) for n, x in enumerate(graph.inputs) if x.static}
-        self.moving: list[tuple[str, list[Line]]] = []
-        # A hash of the addresses of each earlier call, kept until one of the storages is freed.
-        self.known: set[int] = set()
+        self.recorder, self.graph = recorder, graph
+        nodes = graph.module.graph.find_nodes(op="placeholder")
+        sizes = [
+            n for n, x in enumerate(nodes) if isinstance(x.meta.get("example_value"), torch.SymInt)
+        ]
+        setting = graph.backend.inductor_setting
+        is_limited = setting("triton.cudagraph_skip_dynamic_graphs") or setting(
+            "triton.cudagraph_capture_sizes"
+        )
+        self.sizes = sizes if graph.wants_cuda_graphs and not is_limited else []
+        self.seen: set[tuple[int, ...]] = set()
+
+    def skipped(self) -> None:
+        """Note that torch records nothing for this graph."""
+        self.sizes = []
 
     def call(self, arguments: Sequence[Any]) -> None:
-        """Note a call. If its addresses were seen before, this costs only their hash."""
-        try:
-            addresses = hash(tuple([arguments[n].data_ptr() for n in self.inputs]))
-        except (RuntimeError, AttributeError):  # a sparse tensor, or a wrapper of others
-            self.inputs = {n: x for n, x in self.inputs.items() if is_plain(arguments[n])}
+        if not self.sizes or (shape := tuple(arguments[n] for n in self.sizes)) in self.seen:
             return
-        if addresses not in self.known:
-            if len(self.known) > _MAX_REMEMBERED:
-                self.known.clear()
-            self.known.add(addresses)
-            scope = self._scope()
-            for n, static in list(self.inputs.items()):
-                x = arguments[n]
-                if is_plain(x) and static.moves(x, _holder(static.input, scope), self._forget):
-                    del self.inputs[n]
-                    name, where = plain_name(static.input.source), locate(static.input.stack)
-                    self.moving.append((name, where))
-                    self._report()
+        self.seen.add(shape)
+        if (count := len(self.seen)) > _MAX_SHAPES and (count < 1000 or count % 1000 == 0):
+            self._report(count)
 
-    def recorded(self) -> None:
-        """Note that torch recorded a CUDA graph during a call."""
-        self.recordings += 1
-        self._report()
-
-    def _scope(self) -> dict[str, Any]:
-        wanted = self.code.co_name, self.code.co_filename
-        for frame, _ in walk_stack(inspect.currentframe()):
-            if (frame.f_code.co_name, frame.f_code.co_filename) == wanted:
-                return {"L": frame.f_locals, "G": frame.f_globals}
-        raise LookupError(f"no frame of {self.code.co_name} called its graph")
-
-    def _forget(self, _: object) -> None:
-        self.known.clear()
-
-    def _report(self) -> None:
-        for name, where in self.moving:
-            what = (
-                f"`{name}` is reached through a module, so CUDA graphs take its address to be "
-                "fixed, but it keeps being replaced. Each new address records the graph again"
-            )
-            what += f": {counted(self.recordings, 'recording')} so far." if self.recordings else "."
-            self.recorder.add("moving_input", what, where, _MOVING_FIX, key=(name, *where))
-
-
-def _holder(input: Input, scope: dict[str, Any]) -> nn.Module | None:
-    """The nearest module on the way to an input. The graph's guards evaluate the same names."""
-    for expression in input.holders:
-        with suppress(Exception):  # the expression may call a helper that only dynamo has
-            if isinstance(found := eval(expression, scope), nn.Module):
-                return found
-    return None
+    def _report(self, count: int) -> None:
+        n, values = max(
+            zip(self.sizes, map(set, zip(*self.seen, strict=True)), strict=True),
+            key=lambda x: len(x[1]),
+        )
+        source, code = self.graph.inputs[n].source, self.graph.code
+        users = [x.stack for x in self.graph.inputs if source.startswith(x.source) and x.stack]
+        what = (
+            f"`{code.co_name}` has had {counted(count, 'input shape')}: `{plain_name(source)}` "
+            f"ranges from {min(values)} to {max(values)}. "
+            + ("Each" if self.graph.on_cuda else "On a GPU, each")
+            + " warms up and records a CUDA graph of its own, which takes time and keeps memory."
+        )
+        where = locate(users[-1] if users else [(code.co_filename, code.co_firstlineno)])
+        self.recorder.add("many_shapes", what, where, _SHAPES_FIX, key=self.graph.id)

@@ -2,10 +2,13 @@
 
 import inspect
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
+from typing import Any
+
+from torch import Tensor
 
 from safeops._compat.graphs import Graph, Line, parse_stack
 from safeops._compat.hooks import Frame
@@ -38,15 +41,21 @@ _SHAPE_FIX = (
 _NUMBER_FIX = (
     "Keep the number in a tensor, as safeops.nn.Scalar does, or leave it out of the compiled code."
 )
+_HISTORY_FIX = (
+    "Keep those tensors in one of a fixed size, and write to it by index. For attention's keys and "
+    "values, safeops.KVCache does that."
+)
+_UNKNOWN = object()
 
 
 @dataclass
 class _Cause:
     subject: str
     change: str
-    fix: str
+    fix: str | None
     stack: list[Line]
     expected: bool = False  # the new graph takes that size or number as a variable
+    is_input: bool = False  # so whoever calls the function can cure it
 
 
 class Recompiles:
@@ -78,7 +87,7 @@ class Recompiles:
         if cause is None and gave_up and frame.failures:
             fix = "Call it in fewer ways, or raise torch._dynamo.config.recompile_limit."
             condition = _condition(next(iter(frame.failures.values())))
-            cause = _Cause("", f"this no longer held: {condition}", fix, [])
+            cause = _Cause("", f"this no longer held: {condition}", fix, [], is_input=True)
         if cause is None:
             return
         self.latest[frame.code] = cause
@@ -88,7 +97,8 @@ class Recompiles:
         what = f"`{name}` compiled again, {counted(self.counts[key], 'time')}: {cause.change}."
         what += " It has reached torch's limit, so new cases run uncompiled." * gave_up
         where = locate(self.stacks.get(key) or [(code.co_filename, code.co_firstlineno)])
-        self.recorder.add("recompile", what, where, cause.fix, key=key)
+        if cause.is_input or not self.recorder.add_to_library("recompile", what, where, key):
+            self.recorder.add("recompile", what, where, cause.fix, key=key)
 
 
 def _changed_constants(earlier: Graph, graph: Graph) -> Iterator[_Cause]:
@@ -113,9 +123,12 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
     dynamic = set() if graph is None else set(map(plain_name, graph.dynamic))
     if _BOUNDED.search(re.sub(r"== (['\"]).*", "== text", condition)):
         return None
-    keywords = inspect.getargs(frame.code).varkw
-    if keywords and re.search(rf"(len\(|keys\(|KeyError on ){keywords}\b", plain_name(condition)):
-        return None  # it is called with other keywords
+    for rest in filter(None, inspect.getargs(frame.code)[1:]):  # *args and **kwargs
+        if re.search(
+            rf"(len\(|keys\(|KeyError on ){rest}(?![\w.[])|KeyError on {rest}\b",
+            plain_name(condition),
+        ):
+            return None  # it is called with other arguments
     if match := _TENSOR.search(condition):
         source, aspect, axis, before, now = match.groups()
         name = plain_name(source)
@@ -132,7 +145,7 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
         subject = f"`{name}`'s {aspect}" + f" along axis {axis}" * (axis is not None)
         fix = _SHAPE_FIX if aspect == "size" else f"Give it the same {aspect} at every call."
         stack = inputs[0].stack if inputs else stack
-        return _Cause(subject, f"{subject} went from {before} to {now}", fix, stack)
+        return _Cause(subject, f"{subject} went from {before} to {now}", fix, stack, is_input=True)
     if match := _OBJECT.search(condition):
         name = plain_name(match[1] or match[2])
         fix = "Make that object once, outside the loop, and pass the same one at every call."
@@ -142,23 +155,32 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
         name = plain_name(source)
         specialized_later = "tensor(" in source or "tensorify" in failure
         expected = name in dynamic and not specialized_later
-        fix = "Keep it the same at every call, or leave it out of the compiled code."
+        now = _value_now(source, frame)
+        change = f"`{name}` went from {shorten(before, 60)} to {now}"
         if ".size()" in name:
-            fix = _SHAPE_FIX
-        elif name.startswith("len("):
-            fix = "Keep its length the same. For a history that grows, use a KVCache."
-        elif re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", before):
-            fix = _NUMBER_FIX
-        change = f"`{name}` went from {shorten(before, 60)} to {_value_now(source, frame)}"
-        return _Cause(name, change, fix, stack, expected)
+            return _Cause(name, change, _SHAPE_FIX, stack, expected, is_input=True)
+        if not re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", before):
+            return _Cause(name, change, None, stack, expected)
+        if not name.startswith("len("):
+            return _Cause(name, change, _NUMBER_FIX, stack, expected)
+        items = _evaluate(source.removeprefix("len"), frame)
+        is_history = isinstance(items, (list, tuple, deque)) and len(items) > int(before) > 0
+        is_history = is_history and len({(type(x), getattr(x, "ndim", None)) for x in items}) == 1
+        is_history = is_history and isinstance(items[0], Tensor)
+        return _Cause(name, change, _HISTORY_FIX if is_history else None, stack, expected)
     change = f"this no longer held: {plain_name(condition)}"
-    return _Cause(re.sub(r"\d+", "", condition), change, "Keep that the same at every call.", stack)
+    return _Cause(re.sub(r"\d+", "", condition), change, None, stack)
 
 
-def _value_now(expression: str, frame: Frame) -> str:
+def _evaluate(expression: str, frame: Frame) -> Any:
     """Evaluate a guard's expression. That is safe, since the guard has just done the same."""
     expression = re.sub(r"___as_tensor\((.*)\)\.item\(\)", r"\1", expression)
     try:
-        return shorten(repr(eval(expression, dict(frame.scope), dict(frame.scope["L"]))), 60)
+        return eval(expression, dict(frame.scope), dict(frame.scope["L"]))
     except Exception:  # the expression may call a helper that only dynamo has
-        return "something else"
+        return _UNKNOWN
+
+
+def _value_now(expression: str, frame: Frame) -> str:
+    value = _evaluate(expression, frame)
+    return "something else" if value is _UNKNOWN else shorten(repr(value), 60)

@@ -1,7 +1,7 @@
 """The report that `watch` returns, and the recorder through which the checks write to it."""
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from textwrap import indent
 from typing import Any, Literal
 
 from safeops._compat.graphs import Line
-from safeops.diagnostics.source import shorten, show
+from safeops.diagnostics.source import library_of, printable, shorten, show
 
 Kind = Literal[
     "moving_input",
@@ -19,8 +19,11 @@ Kind = Literal[
     "cudagraph_skipped",
     "mismatch",
     "unfused_scan",
+    "many_shapes",
+    "not_compiled",
 ]
 FORMAT_VERSION = 1
+_MAX_LISTED = 5  # of a library's faults
 
 
 class CompileFaultError(AssertionError):
@@ -33,12 +36,27 @@ class UnrolledLoopError(RuntimeError):
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault. Its message says what happened, where, and what to change."""
+    """One fault. Its message says what happened, where, and what to change if that is known.
+
+    Attributes:
+        library: The package whose own code is at fault, if the finding groups that package's.
+        operation: A mismatch's first operation that differs.
+        direction: Its pass, "forward" or "backward".
+        stage: What brought it in: "tracing", "autograd", "inductor" or another back end.
+        kernel: The generated code that has the operation.
+        repro: The path of a script that shows it.
+    """
 
     kind: Kind
     message: str
     file: str | None = None
     line: int | None = None
+    library: str | None = None
+    operation: str | None = None
+    direction: str | None = None
+    stage: str | None = None
+    kernel: str | None = None
+    repro: str | None = None
 
     def __str__(self) -> str:
         return f"{self.kind}: {indent(self.message, '  ').lstrip()}"
@@ -104,18 +122,50 @@ class Recorder:
         self.code: dict[Path, str] = {}  # the text of `code_paths`, which torch may delete
         # A key may hold a code object, which would keep the report from being pickled.
         self._numbers: dict[Hashable, int] = {}
+        # For each kind and library: the user's line that first led there, and its faults.
+        self._groups: dict[tuple[Kind, str], tuple[Line, dict[Hashable, str]]] = {}
         self._counter = itertools.count()
 
     def add(
-        self, kind: Kind, what: str, where: list[Line], fix: str, key: Hashable = None
+        self,
+        kind: Kind,
+        what: str,
+        where: list[Line],
+        fix: str | None,
+        key: Hashable = None,
+        details: Mapping[str, str | None] | None = None,
     ) -> Finding:
         """Add a finding. It replaces one of the same kind and `key`, which defaults to `where`."""
-        places = [f"{word} {show(line)}" for word, line in zip(("At", "In"), where, strict=False)]
-        message = "\n".join([shorten(what, 600), *places, f"Fix: {shorten(fix, 600)}"])
+        details = details or {}
+        lines = [shorten(what, 800)]
+        lines += [f"{word} {show(line)}" for word, line in zip(("At", "In"), where, strict=False)]
+        lines += [
+            f"{x.title()}: {printable(text)}"
+            for x in ("kernel", "repro")
+            if (text := details.get(x))
+        ]
+        lines += [f"Fix: {shorten(fix, 600)}"] if fix else []
         file, line = where[0] if where else (None, None)
-        finding = Finding(kind, message, file, line)
-        key = kind, tuple(where) if key is None else key
-        self.report._findings[self._numbers.setdefault(key, next(self._counter))] = finding
+        finding = Finding(kind, "\n".join(lines), file, line, **details)
+        return self._put(finding, tuple(where) if key is None else key)
+
+    def add_to_library(
+        self, kind: Kind, what: str, where: list[Line], key: Hashable = None
+    ) -> bool:
+        """Add a fault that only a change to its code can cure, if that code is a library's."""
+        if (library := library_of(where)) is None:
+            return False
+        first, faults = self._groups.setdefault((kind, library), (where[0], {}))
+        faults[key or where[-1]] = f"{shorten(what, 400)}\n  In {show(where[-1])}"
+        lines = [f"{counted(len(faults), 'place')} in the code of {printable(library)}."]
+        lines += [f"At {show(first)}", *(f"- {x}" for x in list(faults.values())[:_MAX_LISTED])]
+        lines += [f"- And {len(faults) - _MAX_LISTED:,} more."] * (len(faults) > _MAX_LISTED)
+        self._put(Finding(kind, "\n".join(lines), *first, library=library), library)
+        return True
+
+    def _put(self, finding: Finding, key: Hashable) -> Finding:
+        number = self._numbers.setdefault((finding.kind, key), next(self._counter))
+        self.report._findings[number] = finding
         return finding
 
     def has(self, kind: Kind, where: list[Line]) -> bool:

@@ -3,12 +3,15 @@
 import linecache
 import re
 import site
+import sys
 import sysconfig
 from enum import IntEnum
 from functools import cache
 from inspect import currentframe
 from pathlib import Path
 from traceback import walk_stack
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 import torch
 
@@ -44,6 +47,13 @@ def plain_name(source: str) -> str:
     return source
 
 
+def _installed() -> list[Path]:
+    roots = [sysconfig.get_path(name) for name in ("stdlib", "scripts")]
+    return [
+        Path(x).resolve() for x in [*roots, *site.getsitepackages(), site.getusersitepackages()]
+    ]
+
+
 @cache
 def owner_of(file: str) -> Owner:
     if file.startswith("<eval_with_key>"):  # an fx graph's code
@@ -53,10 +63,37 @@ def owner_of(file: str) -> Owner:
         return Owner.TORCH
     if path.is_relative_to(Path(__file__).resolve().parents[1]):
         return Owner.SAFEOPS
-    roots = [sysconfig.get_path(name) for name in ("stdlib", "scripts")]
-    roots += [*site.getsitepackages(), site.getusersitepackages()]
-    installed = any(path.is_relative_to(Path(root).resolve()) for root in roots)
+    installed = any(map(path.is_relative_to, _installed()))
     return Owner.LIBRARY if installed or file.startswith("<frozen ") else Owner.USER
+
+
+def is_users(x: object) -> bool:
+    """Whether it is a Python function or a module of the user's."""
+    file = getattr(x, "__file__", None) if isinstance(x, ModuleType) else None
+    file = x.__code__.co_filename if isinstance(x, FunctionType) else file
+    return file is not None and owner_of(file) == Owner.USER
+
+
+def library_of(where: list[Line]) -> str | None:
+    """The third-party package that the last of these lines is in, if it is in one."""
+    if not where or owner_of(file := where[-1][0]) != Owner.LIBRARY:
+        return None
+    path = Path(file).resolve()
+    roots = [root for root in _installed() if path.is_relative_to(root)]
+    name = path.relative_to(max(roots)).parts[0].removesuffix(".py") if roots else None
+    return None if name in sys.stdlib_module_names else name
+
+
+def callers() -> list[Line]:
+    return [(frame.f_code.co_filename, n or 0) for frame, n in walk_stack(currentframe())][::-1]
+
+
+def scope_of(code: CodeType) -> dict[str, Any]:
+    """The locals and globals, as dynamo's sources name them, of the running call of this code."""
+    for frame, _ in walk_stack(currentframe()):
+        if (frame.f_code.co_name, frame.f_code.co_filename) == (code.co_name, code.co_filename):
+            return {"L": frame.f_locals, "G": frame.f_globals}
+    raise LookupError(f"no frame of {code.co_name} called its graph")
 
 
 def innermost(stack: list[Line], least: Owner) -> Line | None:
@@ -70,8 +107,7 @@ def locate(stack: list[Line]) -> list[Line]:
     user's, we look among that function's callers, which are still running.
     """
     if (user := innermost(stack, Owner.USER)) is None:
-        callers = [(frame.f_code.co_filename, n or 0) for frame, n in walk_stack(currentframe())]
-        user = innermost(callers[::-1], Owner.USER)
+        user = innermost(callers(), Owner.USER)
     library = innermost(stack, Owner.LIBRARY)
     return list(dict.fromkeys(line for line in (user, library) if line is not None))
 

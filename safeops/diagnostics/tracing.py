@@ -50,7 +50,9 @@ def report_graph_break(recorder: Recorder, graph_break: GraphBreak) -> None:
     fixes += [hint[1] if hint else "Move this line out of the compiled call."]
     if "Skipping the function" in reason or "graph break in loop" in reason:
         what += " The whole function around it runs uncompiled."
-    recorder.add("graph_break", f"The graph ends here: {what}", where, fixes[0])
+    what = f"The graph ends here: {what}"
+    if not recorder.add_to_library("graph_break", what, where):
+        recorder.add("graph_break", what, where, fixes[0])
 
 
 def report_unfused_scan(recorder: Recorder, unfused: Unfused) -> None:

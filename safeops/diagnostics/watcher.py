@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,36 @@ import torch
 
 from safeops._checks import check_flag, check_size
 from safeops._compat import hooks, steps
+from safeops._compat.backends import Compiled
 from safeops._compat.graphs import Graph
-from safeops._compat.hooks import Compiled, Frame, GraphBreak
-from safeops.diagnostics.compare import Comparison
-from safeops.diagnostics.cuda_graphs import Addresses, report_mutated_inputs, report_skip
+from safeops._compat.hooks import Frame, GraphBreak
+from safeops._compat.traces import Trace
+from safeops.diagnostics import cuda_graphs
+from safeops.diagnostics.compare.aside import aside
+from safeops.diagnostics.compare.comparison import Comparison, Context
+from safeops.diagnostics.compare.python import TraceCheck, can_rehearse
+from safeops.diagnostics.compare.repro import Repros
+from safeops.diagnostics.dropped import Hooks, report_dropped_ops
+from safeops.diagnostics.moving_input import Addresses
 from safeops.diagnostics.recompiles import Recompiles
 from safeops.diagnostics.report import Recorder, Report
 from safeops.diagnostics.tracing import LoopCounter, report_graph_break, report_unfused_scan
+from safeops.diagnostics.uncompiled import Uncompiled, report_failure
 
 
 @contextmanager
-def _watch(compare: bool, max_nodes: int) -> Iterator[Report]:
+def _watch(compare: bool, max_nodes: int, repros: Repros | None) -> Iterator[Report]:
     with ExitStack() as stack:
-        yield Watcher(stack, compare, max_nodes).recorder.report
+        yield Watcher(stack, compare, max_nodes, repros).recorder.report
 
 
-def watch(compare: bool = False, max_nodes: int = 2000) -> AbstractContextManager[Report]:
+def watch(
+    compare: bool = False,
+    max_nodes: int = 2000,
+    *,
+    repro: str | os.PathLike[str] | None = None,
+    repro_data: bool = False,
+) -> AbstractContextManager[Report]:
     """Name the faults in whatever torch.compile does within this block.
 
     Code that was compiled earlier compiles again, so that it is covered too.
@@ -40,35 +54,52 @@ def watch(compare: bool = False, max_nodes: int = 2000) -> AbstractContextManage
     ['graph_break']
 
     Args:
-        compare: Check every call of each graph against eager, which is many times slower.
+        compare: Check every call against eager mode, gradients too. It is many times slower.
         max_nodes: Raise `UnrolledLoopError` once a loop or a line traces to more operations.
+        repro: A folder in which to write a script for each mismatch. It turns `compare` on.
+        repro_data: Give those scripts the real inputs and weights, in place of random ones.
     """
     check_flag("compare", compare)
     check_size("max_nodes", max_nodes)
-    return _watch(compare, int(max_nodes))
+    check_flag("repro_data", repro_data)
+    if not isinstance(repro, (str, os.PathLike, type(None))):
+        raise TypeError(f"repro must be the path of a folder, got {repro!r}.")
+    if repro is None and repro_data:
+        raise ValueError("repro_data needs repro, the folder to save the data in.")
+    if repro is not None and Path(repro).is_file():
+        raise ValueError(f"repro must be a folder, got the file {os.fspath(repro)!r}.")
+    repros = None if repro is None else Repros(Path(repro).resolve(), repro_data)
+    return _watch(compare, int(max_nodes), repros)
 
 
 class _Watched:
     """A graph, and the checks that run at each of its calls."""
 
-    def __init__(self, recorder: Recorder, graph: Graph, compare: bool) -> None:
+    def __init__(self, recorder: Recorder, graph: Graph, context: Context | None) -> None:
         self.graph, self.addresses = graph, Addresses(recorder, graph)
-        self.comparison = Comparison(recorder, graph) if compare else None
+        self.shapes, self.hooks = cuda_graphs.Shapes(recorder, graph), Hooks(recorder, graph)
+        self.comparison = context and Comparison(context, graph)
 
 
 class _Thread(threading.local):
     running: _Watched | None = None  # the graph that this thread is compiling or calling
-    compiled: Graph | None = None  # the latest graph of the function that it is compiling
+    compiled: _Watched | None = None  # the latest graph of the function that it is compiling
     counter: LoopCounter | None = None
 
 
 class Watcher:
     """Watches torch.compile until `stack` is closed."""
 
-    def __init__(self, stack: ExitStack, compare: bool, max_nodes: int) -> None:
-        self.stack, self.compare, self.max_nodes = stack, compare, max_nodes
+    def __init__(
+        self, stack: ExitStack, compare: bool, max_nodes: int, repros: Repros | None
+    ) -> None:
+        self.stack, self.max_nodes = stack, max_nodes
         self.recorder, self.thread = Recorder(), _Thread()
-        self.recompiles = Recompiles(self.recorder)
+        self.recompiles, self.uncompiled = (
+            Recompiles(self.recorder),
+            Uncompiled(self.recorder, stack),
+        )
+        self.context = Context(self.recorder, repros) if compare or repros else None
         self.watched: dict[int, _Watched] = {}
         self.checks: dict[str, list[str]] = {}  # the checks that need each hook, by its name
         self.heard: set[str] = set()  # the hooks that torch has called
@@ -77,7 +108,7 @@ class Watcher:
         stack.callback(self.watched.clear)
         stack.callback(self._note_unseen_work)
 
-        graph_checks = ["moving_input", "recompile", "cudagraph_skipped"] + ["mismatch"] * compare
+        graph_checks = ["moving_input", "recompile", "cudagraph_skipped", "many_shapes", "mismatch"]
         seen = partial(self.heard.add, "graphs")
         self._install(hooks.graphs, graph_checks, seen=seen, compile=self._compile)
         self._install(hooks.frames, ["recompile"], around=self._around_frame)
@@ -86,6 +117,12 @@ class Watcher:
         self._install(hooks.output_code, ["code_paths"], found=self._save_code)
         self._install(hooks.cuda_graph_skips, ["cudagraph_skipped"], found=self._skip)
         self._install(hooks.cuda_graph_recordings, ["recordings"], found=self._record)
+        self._install(hooks.cuda_graph_partitions, ["cudagraph_skipped"], found=self._partitioned)
+        self._install(hooks.compile_calls, ["not_compiled"], made=self.uncompiled.made)
+        self._install(hooks.forwarded_attributes, ["not_compiled"], fetched=self.uncompiled.fetched)
+        if self.context is not None:
+            self._install(hooks.traces, ["mismatch"], found=self._traced)
+            stack.callback(self.context.close)
         steps.listeners.append(self._scanned)
         stack.callback(steps.listeners.remove, self._scanned)
         self.catch_all = partial(self.recorder.catch, *graph_checks, "graph_break", "unrolled_loop")
@@ -124,13 +161,18 @@ class Watcher:
             self.fork_compiled[0] = 1
         watched = None
         with self.recorder.catch(*self.checks["graphs"]):
-            watched = _Watched(self.recorder, graph, self.compare)
+            watched = _Watched(self.recorder, graph, self.context)
+            report_dropped_ops(self.recorder, graph)
+            if (
+                graph.wants_cuda_graphs
+                and not graph.on_cuda
+                and not cuda_graphs.report_mutated_inputs(self.recorder, graph)
+            ):
+                cuda_graphs.report_partitions(self.recorder, graph, None)
         with self._running(watched):
             compiled = backend()
         self.recorder.report.graphs += 1
-        self.thread.compiled = graph
-        if graph.wants_cuda_graphs and not graph.on_cuda:
-            report_mutated_inputs(self.recorder, graph)
+        self.thread.compiled = watched
         if watched is None:
             return compiled
         # torch keeps `call` after the watch has ended. By then it must check nothing, and keep
@@ -139,6 +181,8 @@ class Watcher:
         live[key], run = watched, weakref.WeakMethod(self._run)
 
         def call(*arguments: Any) -> Any:
+            if (runner := aside.runner) is not None:
+                return runner(arguments)
             if key in live and (method := run()) is not None:
                 return method(live[key], compiled, arguments)
             return compiled(*arguments)
@@ -146,26 +190,36 @@ class Watcher:
         return call
 
     def _run(self, watched: _Watched, compiled: Compiled, arguments: tuple[Any, ...]) -> Any:
+        self.uncompiled.graph_called()
         with self._running(watched):
             if watched.comparison is None:
                 results = compiled(*arguments)
             else:
                 results = watched.comparison.call(compiled, arguments)
-        with self.recorder.catch("moving_input"):  # afterwards, while a GPU is busy with the graph
+        # These come afterwards, while a GPU is busy with the graph.
+        with self.recorder.catch("moving_input", "many_shapes", "mismatch"):
             watched.addresses.call(arguments)
+            watched.shapes.call(arguments)
+            watched.hooks.call()
         return results
 
     @contextmanager
     def _running(self, watched: _Watched | None) -> Iterator[None]:
         earlier, self.thread.running = self.thread.running, watched
         try:
-            yield
+            with (
+                aside.collecting(watched.comparison.code)
+                if watched and watched.comparison
+                else nullcontext()
+            ):
+                yield
         finally:
             self.thread.running = earlier
 
     @contextmanager
     def _around_frame(self, frame: Frame) -> Iterator[None]:
         self.heard.add("frames")
+        self.uncompiled.stop_probing()
         self.thread.compiled = self.thread.counter = None
         gave_up = False
         self.compiling.append(threading.get_ident())
@@ -177,13 +231,22 @@ class Watcher:
                 if (found := hooks.as_graph_break(error)) is not None:
                     self._break(found)
             self._raise_if_stopped()  # our own error, in place of dynamo's wrapper of it
+            with self.recorder.catch("not_compiled"):
+                if not gave_up and hooks.is_suppressed(error):
+                    report_failure(self.recorder, frame.code, error)
             raise
         finally:
             with self.recorder.catch("recompile"):
                 if gave_up or self.thread.compiled is not None:  # otherwise no graph was made
-                    self.recompiles.add(frame, self.thread.compiled, gave_up=gave_up)
+                    graph = self.thread.compiled.graph if self.thread.compiled else None
+                    self.recompiles.add(frame, graph, gave_up=gave_up)
             self.compiling.remove(threading.get_ident())
         self._raise_if_stopped()
+
+    def _traced(self, trace: Trace) -> None:
+        comparison = self.thread.compiled.comparison if self.thread.compiled else None
+        if can_rehearse(trace, comparison):
+            TraceCheck(self.recorder, trace, comparison).run()
 
     def _raise_if_stopped(self) -> None:
         if self.thread.counter is not None:
@@ -199,6 +262,10 @@ class Watcher:
         report_graph_break(self.recorder, graph_break)
 
     def _save_code(self, path: Path, code: str) -> None:
+        if aside.is_active:
+            return
+        if aside.code is not None:
+            aside.code[path] = code
         if path not in self.recorder.code:
             self.recorder.code[path] = code
             self.recorder.report.code_paths.append(path)
@@ -206,14 +273,20 @@ class Watcher:
     def _scanned(self, event: steps.Unfused | steps.Generated) -> None:
         if isinstance(event, steps.Generated):
             self._save_code(*event)
-        else:
+        elif not aside.is_active:
             report_unfused_scan(self.recorder, event)
 
     def _skip(self, message: str) -> None:
         graph = None if self.thread.running is None else self.thread.running.graph
         # With nothing on a GPU, there is no CUDA graph to lose.
         if graph.on_cuda if graph is not None else torch.cuda.is_initialized():
-            report_skip(self.recorder, graph, message)
+            cuda_graphs.report_skip(self.recorder, graph, message)
+            if self.thread.running is not None:
+                self.thread.running.shapes.skipped()
+
+    def _partitioned(self, count: int) -> None:
+        if count > 1 and self.thread.running is not None:
+            cuda_graphs.report_partitions(self.recorder, self.thread.running.graph, count)
 
     def _record(self, *_: object) -> None:
         self.recorder.report.recordings += 1

@@ -145,3 +145,56 @@ def test_a_layers_index_is_named_even_if_another_guard_fails_first():
     finding = only(report, "recompile")
     assert "`self.index` went from 6 to 7. It has reached torch's limit" in finding.message
     assert_at(finding, Layer, "cache.started[")
+
+
+@pytest.mark.parametrize(
+    ("item", "is_history"), [(torch.ones(2), True), (1, False), ("a", False)], ids=str
+)
+def test_only_a_history_of_tensors_is_sent_to_a_cache(item, is_history):
+    step, items = trace(lambda x, items: x + len(items)), []
+    with watch() as report:
+        for _ in range(4):
+            items.append(item)
+            step(torch.ones(2), items)
+    message = only(report, "recompile").message
+    assert ("KVCache" in message) == ("Fix:" in message) == is_history
+
+
+def test_a_decorator_that_gets_other_arguments_is_normal():
+    def wrapper(*args):
+        return sum(args)
+
+    with watch() as report:
+        for count in (2, 3):
+            trace(wrapper)(*torch.ones(count, 2))
+    assert_clean(report, graphs=2)
+
+
+LIBRARY = """
+import torch
+
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        x = x + len(str(self.index))
+        x = x + x.sum().item()
+        return x * x.max().item()
+"""
+
+
+def test_a_librarys_own_faults_are_grouped_and_the_callers_are_not(tmp_path, monkeypatch):
+    (tmp_path / "some_library.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("site.getusersitepackages", lambda: str(tmp_path))
+    from some_library import Layer
+
+    with watch() as report:
+        for index, dtype in [(1, torch.float32), (2, torch.float32), (2, torch.float64)]:
+            (layer := Layer()).index = index
+            trace(layer)(torch.ones(2, dtype=dtype))
+    groups = {finding.kind: finding for finding in report.findings if finding.library}
+    assert groups.keys() == {"graph_break", "recompile"}
+    assert groups["graph_break"].message.startswith("2 places in the code of some_library.")
+    assert "`self.index` went from 1 to 2" in groups["recompile"].message
+    assert all("Fix:" not in x.message and x.file == __file__ for x in groups.values())
+    assert all("dtype" in x.message for x in report.findings if not x.library)
+    assert len(report.findings) > 2

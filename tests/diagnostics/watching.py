@@ -25,4 +25,28 @@ def assert_at(finding, function, text):
     (offset,) = (n for n, line in enumerate(lines) if text in line)
     assert (finding.file, finding.line) == (inspect.getsourcefile(function), first + offset)
     assert f"{finding.file}:{finding.line}: " in finding.message
-    assert "\nFix: " in finding.message
+
+
+def wrong_backward(target, factor=2):
+    """A back end in which the gradient that leaves each `target` is scaled."""
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * factor
+
+    def backend(module, _):
+        for node in module.graph.find_nodes(op="call_method", target=target):
+            with module.graph.inserting_before(node):
+                node.update_arg(0, module.graph.call_function(scale, node.args[:1]))
+        module.recompile()
+        return module.forward
+
+    def scale(x):
+        return Scale.apply(x)
+
+    return backend

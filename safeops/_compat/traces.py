@@ -1,0 +1,83 @@
+"""Describes what dynamo made of one call of a function, so that the two can be run side by side."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from importlib import import_module
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+
+from safeops._compat.intercept import replaced
+
+
+@dataclass
+class Trace:
+    """A call that dynamo traced to its end, with no graph break."""
+
+    code: CodeType
+    rewritten: CodeType  # it calls the graph, and then repeats the Python's side effects
+    locals: dict[str, Any]
+    globals: dict[str, Any]
+    closure: tuple[Any, ...]
+    sources: list[str]  # expressions for all that dynamo read
+
+    @property
+    def is_optimizers(self) -> bool:
+        """Dynamo doesn't trace torch's optimizers as they are written, but changes their state."""
+        return any(isinstance(x, torch.optim.Optimizer) for _, x in self.read_objects())
+
+    def call(self, code: CodeType) -> Any:
+        """Call either code with this call's arguments."""
+        names, varargs, varkw = inspect.getargs(self.code)
+        count, values = self.code.co_argcount, self.locals
+        args = [*(values[name] for name in names[:count]), *values.get(varargs or "", ())]
+        kwargs = {name: values[name] for name in names[count:]} | values.get(varkw or "", {})
+        return FunctionType(code, self.globals, closure=self.closure)(*args, **kwargs)
+
+    def read_objects(self) -> Iterator[tuple[str, Any]]:
+        """Evaluate the sources, as the guards do."""
+        helpers = import_module("torch._dynamo.guards")._get_closure_vars()
+        scope = {**helpers, "L": self.locals, "G": self.globals}
+        for source in self.sources:
+            with suppress(Exception):  # some name what exists only in the rewritten code
+                yield source, eval(source, scope)
+
+
+def sources_read(output: Any) -> list[str]:
+    found: dict[str, None] = {}
+    stored = output.side_effects.id_to_variable.values()
+    for source in [*(x.originating_source for x in output.guards), *(x.source for x in stored)]:
+        while source is not None:
+            with suppress(NotImplementedError):  # a value that dynamo made up has no name
+                found[source.name] = None
+            source = getattr(source, "base", None)
+    return sorted(filter(None, found), key=len)
+
+
+@contextmanager
+def as_when_traced() -> Iterator[None]:
+    """Python takes the branches that dynamo took, and inlines the compiled functions it calls."""
+    frames, asks = import_module("torch._dynamo.eval_frame"), torch.compiler.is_dynamo_compiling
+    own, asks.__code__ = asks.__code__, torch.compiler.is_compiling.__code__
+    try:
+        with (
+            claiming_to_compile(True),
+            replaced(frames, "_stance", frames.DynamoStance("force_eager")),
+        ):
+            yield
+    finally:
+        asks.__code__ = own
+
+
+def running_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame."""
+    return sys._current_frames()
+
+
+def claiming_to_compile(answer: bool) -> AbstractContextManager[None]:
+    """Decide what `torch.compiler.is_compiling` says."""
+    return replaced(torch.compiler, "_is_compiling_flag", answer)

@@ -1,0 +1,209 @@
+"""Compares each call of a graph with eager mode: its outputs, its writes and its gradients.
+
+Inductor draws other random numbers than eager mode. So whatever depends on them is checked in a
+twin: the same graph, compiled a second time to use eager mode's random operators.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safeops._compat.backends import Compiled, copy_module
+from safeops._compat.eager import backward_is_traced, unobserved
+from safeops._compat.graphs import Graph, Line, stack_of
+from safeops.diagnostics.compare import explain, gradients
+from safeops.diagnostics.compare.aside import aside
+from safeops.diagnostics.compare.difference import Difference, outline
+from safeops.diagnostics.compare.journal import Journal
+from safeops.diagnostics.compare.narrow import narrow
+from safeops.diagnostics.compare.replay import (
+    Call,
+    OtherDrawsError,
+    Part,
+    Replay,
+    Results,
+    results_of,
+    zeros_for,
+)
+from safeops.diagnostics.compare.repro import Repros
+from safeops.diagnostics.compare.snapshot import Snapshot, Weights, gpus_of
+from safeops.diagnostics.nodes import communicates, fakes, operations
+from safeops.diagnostics.report import Recorder
+from safeops.diagnostics.source import callers, is_users, locate
+
+
+@dataclass
+class Context:
+    """What the comparisons of one watch share."""
+
+    recorder: Recorder
+    repros: Repros | None
+    weights: Weights = field(default_factory=Weights)
+    is_open: bool = True
+
+    def close(self) -> None:
+        """A backward pass that runs after the watch has ended isn't checked."""
+        self.is_open = False
+
+
+class Comparison:
+    """Checks one graph's calls against eager, until one fails."""
+
+    def __init__(self, context: Context, graph: Graph) -> None:
+        self.context, self.graph, self.module = context, graph, copy_module(graph.module)
+        self.gpus = gpus_of([x for node in self.module.graph.nodes for x in fakes(node)])
+        self.written = [n for n, x in enumerate(graph.inputs) if x.mutated]
+        self.lockstep = communicates(self.module)
+        # A function under allow_in_graph is one node, so a replay runs its Python.
+        self.functions = [x.target for x in operations(self.module) if is_users(x.target)]
+        self.code: dict[Path, str] = {}  # what inductor generated for it
+        self.twin: Compiled | None = None
+        self.callers = callers()
+        self.calls, self.done = 0, False
+
+    def call(self, compiled: Compiled, arguments: Sequence[Any]) -> Any:
+        self.calls += 1
+        if self._is_over() or (self.gpus and torch.cuda.is_current_stream_capturing()):
+            return compiled(*arguments)
+        try:
+            with self._checking():
+                before = Snapshot(arguments, self.written, self.context.weights)
+                call = Call(self.module, before, self.gpus, lockstep=self.lockstep)
+                expected = call.run(eager := Replay(self.module, self.gpus))
+        except Exception as error:
+            outputs = compiled(*arguments)  # if the fault is the program's, this raises it too
+            self._give_up(error)
+            return outputs
+        if eager.wrong_fake is not None:  # reported first, since inductor's code may raise on it
+            self._report_fake(*eager.wrong_fake)
+            return compiled(*arguments)
+        expected = {part: _without_history(x) for part, x in expected.items()}
+        entry = gradients.Entry(arguments)
+        outputs = compiled(*arguments)
+        try:
+            found, call = (
+                results_of(outputs, arguments),
+                replace(call, is_random=bool(eager.random_nodes)),
+            )
+            with self._checking():
+                self._check_forward(call, found, expected, eager)
+            if before.is_leaf and not self._is_over() and not backward_is_traced():
+                listener = partial(self._check_backward, call, self.calls)
+                gradients.listen(
+                    entry, found, gradients.Listener(listener, self._give_up, self.code)
+                )
+        except Exception as error:
+            self._give_up(error)
+        return outputs
+
+    def undoing_python(self) -> AbstractContextManager[object]:
+        """Undoes the side effects that the user's functions in the graph have within it."""
+        journal = Journal()
+        for function in self.functions:
+            journal.follow("", function)
+        return journal if self.functions else nullcontext()
+
+    def _is_over(self) -> bool:
+        return not self.context.is_open or (self.done and not self.lockstep)
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        with aside.active(), unobserved(), self.undoing_python():
+            yield
+
+    def _check_forward(self, call: Call, found: Results, expected: Results, eager: Replay) -> None:
+        nodes = results_of(self.module.graph.output_node().args[0], ())  # type: ignore[arg-type]
+        random = [part for part, x in expected.items() if eager.is_random(x, nodes.get(part))]
+        difference = call.compare(found, expected, ignored=random)
+        if call.is_random and (difference is None or self.lockstep):
+            difference = self._check_twin(call) or difference
+        if difference is not None:
+            self._report(call, difference, self.calls)
+
+    def _check_backward(
+        self, call: Call, number: int, cotangents: dict[Part, Tensor], found: Results, whole: bool
+    ) -> None:
+        if self._is_over():
+            return
+        call = call.with_cotangents(cotangents)
+        with self._checking():
+            if call.is_random:
+                difference = self._check_twin(call)
+            else:
+                expected = call.run(Replay(self.module, self.gpus))
+                unknown = [] if whole else [part for part in expected if part not in found]
+                found = {part: zeros_for(x) for part, x in expected.items()} | found
+                difference = call.compare(found, expected, ignored=unknown)
+            if difference is not None:
+                self._report(call, difference, number)
+
+    def _check_twin(self, call: Call) -> Difference[Part] | None:
+        if self.twin is None:
+            self.twin = call.compile(self.graph.backend, dynamic=True)
+        return call.check(self.twin)
+
+    def _give_up(self, error: Exception) -> None:
+        name = self.graph.code.co_name
+        if isinstance(error, OtherDrawsError):
+            reason = f"`{name}` draws its random numbers in another way compiled ({error})."
+        elif isinstance(error, gradients.UntraceableError):
+            reason = f"the gradients of `{name}` couldn't be compared, since {error}."
+        else:
+            reason = f"a call of `{name}` couldn't be compared ({type(error).__name__}: {error})."
+        self.context.recorder.mark_unchecked("mismatch", reason)
+
+    def _report_fake(self, node: torch.fx.Node, real: Tensor, fake: Tensor) -> None:
+        self.done = True
+        what = f"`{node.target}` returns {outline(real)}, but its fake gives {outline(fake)}."
+        fix = "Correct the fake: the graph is compiled for its result."
+        details = {
+            "operation": explain.operation_of(node),
+            "direction": "forward",
+            "stage": "tracing",
+        }
+        self.context.recorder.add("mismatch", what, locate(stack_of(node)), fix, details=details)
+
+    def _report(self, call: Call, difference: Difference[Part], number: int) -> None:
+        """The finding stands at once, in case the search for its origin is cut short."""
+        if self.done:
+            return
+        self.done = True
+        graph, recorder, key = self.graph, self.context.recorder, (self.graph.code, difference.key)
+        direction = "forward" if call.cotangents is None else "backward"
+        what = f"{explain.describe(graph, self.module, difference)}, in call {number} of its graph."
+        where = self._locate(explain.subject(graph, self.module, difference.key)[1])
+        details: dict[str, str | None] = {"direction": direction}
+        recorder.add("mismatch", what, where, None, key, details)
+        if self.lockstep:  # the other processes wouldn't join the search
+            return
+        culprit = narrow(call, graph.backend)
+        if culprit is not None:
+            details["stage"] = explain.stage_of(culprit)
+            if culprit.first is not None:
+                details["operation"] = explain.operation_of(culprit.first)
+                where = self._locate(stack_of(culprit.first)) or where
+        details["kernel"] = explain.find_kernel(self.code, culprit, direction)
+        what += " " + explain.origin(culprit, direction, graph)
+        fix = explain.advise(graph, self.module, culprit, difference.other is not None)
+        recorder.add("mismatch", what, where, fix, key, details)
+        if self.context.repros is not None:
+            try:
+                details["repro"] = str(self.context.repros.write(culprit, direction))
+            except Exception as error:
+                what += f" No script was written: {error}."
+            recorder.add("mismatch", what, where, fix, key, details)
+
+    def _locate(self, stack: list[Line]) -> list[Line]:
+        """A backward pass may run on a thread that has none of the user's frames."""
+        return locate([*self.callers, *stack])
+
+
+def _without_history(x: Any) -> Any:
+    """Lets go of the activations that autograd saved."""
+    return x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x

@@ -1,0 +1,179 @@
+"""Checks the tracing stage: that dynamo's rewritten function does what the user's Python does.
+
+When a function has been compiled, each of the two is rehearsed once, with the graph in eager mode.
+Then their results are compared, and so are their side effects on tensors and Python objects.
+"""
+
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+from traceback import walk_stack
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from safeops._compat.eager import is_higher_order
+from safeops._compat.graphs import Line
+from safeops._compat.traces import Trace, running_frames
+from safeops.diagnostics.compare.aside import aside
+from safeops.diagnostics.compare.comparison import Comparison
+from safeops.diagnostics.compare.difference import find_difference
+from safeops.diagnostics.compare.journal import IrreversibleError, Journal
+from safeops.diagnostics.compare.modes import Noise
+from safeops.diagnostics.compare.objects import UNSET, changed, contents
+from safeops.diagnostics.compare.rehearsal import RESULT, Rehearsal
+from safeops.diagnostics.compare.replay import Replay
+from safeops.diagnostics.compare.snapshot import gpus_of
+from safeops.diagnostics.nodes import CHECKPOINT, name_of, operations
+from safeops.diagnostics.report import Recorder
+from safeops.diagnostics.source import Owner, callers, locate, owner_of, plain_name, shorten
+
+# The Python behind these runs as it is. That behind a loop, a kernel or a transform needs dynamo.
+_INLINE = (CHECKPOINT, "autograd_function_apply", "invoke_subgraph")
+_FIX = "Move that out of the compiled call, or run it with torch.compiler.disable."
+
+
+def can_rehearse(trace: Trace, comparison: Comparison | None) -> bool:
+    if comparison is not None:
+        nodes = list(operations(comparison.module))
+        if comparison.lockstep or any(name_of(x).endswith("_increment_nesting") for x in nodes):
+            return False
+        if any(is_higher_order(x.target) and name_of(x) not in _INLINE for x in nodes):
+            return False
+        if comparison.gpus and torch.cuda.is_current_stream_capturing():
+            return False
+    # Undoing our changes would undo another thread's too.
+    others = [x for thread, x in running_frames().items() if thread != threading.get_ident()]
+    files = {frame.f_code.co_filename for top in others for frame, _ in walk_stack(top)}
+    return not (trace.is_optimizers or Owner.USER in map(owner_of, files))
+
+
+class TraceCheck:
+    def __init__(self, recorder: Recorder, trace: Trace, comparison: Comparison | None) -> None:
+        self.recorder, self.trace, self.comparison = recorder, trace, comparison
+        self.journal, self.gpus = Journal(), comparison.gpus if comparison else []
+
+    def run(self) -> None:
+        try:
+            self._note_roots()
+            try:
+                compiled = self._compiled()
+            except Exception:
+                return  # the real call meets it too
+            python = self._python()
+        except IrreversibleError:
+            return
+        if (found := self._difference(compiled, python)) is not None:
+            self._report(*found, python)
+
+    def _note_roots(self) -> None:
+        trace, journal = self.trace, self.journal
+        journal.note("", trace.globals)
+        for source, x in trace.read_objects():
+            journal.note(plain_name(source), x)
+        for name, x in [
+            *zip(trace.code.co_freevars, trace.closure, strict=True),
+            *trace.locals.items(),
+        ]:
+            journal.follow(name, x, trace.code)
+        self.gpus = sorted({*self.gpus, *gpus_of(list(journal.objects.values()))})
+
+    def _python(self, noise: Noise | None = None, *, logs: bool = False) -> Rehearsal:
+        def call() -> Any:
+            with noise or nullcontext():
+                return self.trace.call(self.trace.code)
+
+        return Rehearsal(self.journal, self.gpus, logs=logs).run(call)
+
+    def _compiled(self, *, logs: bool = False) -> Rehearsal:
+        rehearsal = Rehearsal(self.journal, self.gpus, logs=logs)
+
+        def run_graph(arguments: Sequence[Any]) -> Any:
+            assert self.comparison is not None
+            # AOTAutograd traces through a function under allow_in_graph, for its tensors alone.
+            is_traced = self.comparison.graph.backend.name != "eager"
+            with self.comparison.undoing_python() if is_traced else nullcontext():
+                outputs = (eager := Replay(self.comparison.module, []))(*rehearsal.swap(arguments))
+            if eager.wrong_fake is not None:
+                raise ValueError("the graph's own comparison reports a wrong fake")
+            return outputs
+
+        with aside.diverting(run_graph):
+            return rehearsal.run(partial(self.trace.call, self.trace.rewritten))
+
+    def _difference(self, compiled: Rehearsal, python: Rehearsal) -> tuple[str, str] | None:
+        """The expression of the first value that differs, and how it does."""
+        for one, other in ((compiled, python), (python, compiled)):  # what only one has changed
+            for name, (key, place) in other.places.items():
+                if name not in one.places:
+                    is_array = isinstance(x := self.journal.objects[key], np.ndarray)
+                    one.flatten(name, x if is_array else self.journal.before[key].get(place, UNSET))
+            for name, x in other.written.items():
+                one.values.setdefault(name, x.detach())
+        for name in python.values | compiled.values:
+            ours, theirs = compiled.values.get(name, UNSET), python.values.get(name, UNSET)
+            is_numeric = all(isinstance(x, (Tensor, float)) for x in (ours, theirs))
+            if not is_numeric and (
+                isinstance(ours, Tensor) or isinstance(theirs, Tensor) or ours != theirs
+            ):
+                return name, f"is {_show(ours)} compiled, and {_show(theirs)} in eager"
+        found = find_difference(compiled.values, python.values, lambda x: self._python(x).values)
+        return found and (found.key, found.text)
+
+    def _report(self, name: str, text: str, python: Rehearsal) -> None:
+        code, operation = self.trace.code, None
+        inner = name.removeprefix("len(")
+        is_result = inner.startswith(RESULT)
+        subject = f"`{name.replace(RESULT, f'{code.co_name}(…)')}`"
+        what = f"{subject} {text}." if is_result else f"After the call, {subject} {text}."
+        stack: list[Line] = []
+        if isinstance(python.values.get(name), Tensor):
+            made = {x.digest for x in self._compiled(logs=True).log or ()}
+            if first := next(
+                (x for x in self._python(logs=True).log or () if x.digest not in made), None
+            ):
+                operation, stack = first.name.strip("_"), first.stack
+                what += f" The first operation that differs is `{operation}`, in the forward pass."
+        elif changes := [x for x in python.places if inner.startswith(x)]:
+            stack = self._find_change(*python.places[max(changes, key=len)])
+        what += (
+            " The tracing stage brings it in: the graph and its side effects aren't the Python's."
+        )
+        where = locate(stack or [(code.co_filename, code.co_firstlineno)])
+        details = {"operation": operation, "direction": "forward", "stage": "tracing"}
+        self.recorder.add("mismatch", what, where, _FIX if stack else None, (code, name), details)
+
+    def _find_change(self, key: int, place: Any) -> list[Line]:
+        """Rehearse the Python a line at a time, for the first line that changes that place."""
+        x, before = self.journal.objects[key], self.journal.before[key]
+        found: list[Line] = []
+        previous: list[Line] = []
+
+        def step(frame: FrameType, event: str, _: object) -> Any:
+            if found or owner_of(frame.f_code.co_filename) < Owner.LIBRARY:
+                return None
+            if event != "call" and place in changed(before, contents(x)):
+                found.extend(previous)
+            elif event == "line":
+                previous[:] = callers()
+            return step
+
+        def call() -> None:
+            tracer = sys.gettrace()
+            sys.settrace(step)
+            try:
+                self.trace.call(self.trace.code)
+            finally:
+                sys.settrace(tracer)
+
+        Rehearsal(self.journal, self.gpus).run(call)
+        return found
+
+
+def _show(x: Any) -> str:
+    return "a tensor" if isinstance(x, Tensor) else shorten(repr(x), 60)
