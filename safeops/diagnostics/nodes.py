@@ -17,6 +17,10 @@ def operations(module: fx.GraphModule) -> Iterator[fx.Node]:
             yield from (node for node in part.graph.nodes if node.op.startswith("call_"))
 
 
+def outputs_of(module: fx.GraphModule) -> list[fx.Node]:
+    return tree_flatten(module.graph.output_node().args[0])[0]
+
+
 def name_of(node: fx.Node) -> str:
     if is_custom_op(node):
         return str(node.target).removesuffix(".default")

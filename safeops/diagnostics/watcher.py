@@ -78,7 +78,7 @@ class _Watched:
     def __init__(self, recorder: Recorder, graph: Graph, context: Context | None) -> None:
         self.graph, self.addresses = graph, Addresses(recorder, graph)
         self.shapes, self.hooks = cuda_graphs.Shapes(recorder, graph), Hooks(recorder, graph)
-        self.comparison = context and Comparison(context, graph)
+        self.comparison = None if context is None else Comparison(context, graph)
 
 
 class _Thread(threading.local):

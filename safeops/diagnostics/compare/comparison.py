@@ -33,7 +33,7 @@ from safeops.diagnostics.compare.replay import (
 )
 from safeops.diagnostics.compare.repro import Repros
 from safeops.diagnostics.compare.snapshot import Snapshot, Weights, gpus_of
-from safeops.diagnostics.nodes import communicates, fakes, operations
+from safeops.diagnostics.nodes import communicates, fakes, operations, outputs_of
 from safeops.diagnostics.report import Recorder
 from safeops.diagnostics.source import callers, is_users, locate
 
@@ -118,7 +118,7 @@ class Comparison:
             yield
 
     def _check_forward(self, call: Call, found: Results, expected: Results, eager: Replay) -> None:
-        nodes = results_of(self.module.graph.output_node().args[0], ())  # type: ignore[arg-type]
+        nodes = results_of(outputs_of(self.module), ())
         random = [part for part, x in expected.items() if eager.is_random(x, nodes.get(part))]
         difference = call.compare(found, expected, ignored=random)
         if call.is_random and (difference is None or self.lockstep):

@@ -13,7 +13,7 @@ from safeops._compat.graphs import depends_on_data, version
 from safeops._compat.pytrees import tree_flatten
 from safeops.diagnostics.compare.replay import Call, Replay
 from safeops.diagnostics.compare.snapshot import Snapshot, copy_inputs
-from safeops.diagnostics.nodes import CHECKPOINT, name_of
+from safeops.diagnostics.nodes import CHECKPOINT, name_of, outputs_of
 
 # These change the thread's state for the nodes that follow, so every piece has them all.
 _SWITCHES = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast", "_enter_inference_mode"}
@@ -123,7 +123,7 @@ def cut(call: Call, nodes: list[fx.Node], *, dynamic: bool) -> Call:
         if (node in kept and node not in values) or name_of(node) in _SWITCHES:
             values[node] = graph.node_copy(node, value_of)
 
-    returned = list(source.graph.output_node().args[0])  # type: ignore[arg-type]
+    returned = outputs_of(source)
     read_later = [x for x in nodes if not x.users.keys() <= kept and x not in capture.numbers]
     outputs = [x for x in read_later if _has_tensors(x.meta.get("example_value"))]
     graph.output(tuple(y for x in outputs for y in _leaves(graph, values[x], x)))

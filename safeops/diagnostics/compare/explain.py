@@ -9,7 +9,7 @@ from safeops._compat.graphs import Graph, Line, stack_of
 from safeops.diagnostics.compare.difference import Difference
 from safeops.diagnostics.compare.narrow import Culprit
 from safeops.diagnostics.compare.replay import Part
-from safeops.diagnostics.nodes import CHECKPOINT, is_custom_op, name_of, operations
+from safeops.diagnostics.nodes import CHECKPOINT, is_custom_op, name_of, operations, outputs_of
 from safeops.diagnostics.source import plain_name, printable
 
 _STAGES = {"aot_eager": "autograd"}
@@ -38,7 +38,7 @@ def operation_of(node: fx.Node) -> str:
 def subject(graph: Graph, module: fx.GraphModule, part: Part) -> tuple[str, list[Line]]:
     """What to call a result, and the stack that made it or first read it."""
     if part.kind == "output":
-        node = module.graph.output_node().args[0][part.number]  # type: ignore[index]
+        node = outputs_of(module)[part.number]
         return f"The result of `{operation_of(node)}`", stack_of(node)
     name, stack = plain_name(graph.inputs[part.number].source), graph.inputs[part.number].stack
     lead = "The gradient of" if part.kind == "gradient" else "After the call,"
@@ -115,7 +115,7 @@ def find_kernel(files: dict[Path, str], culprit: Culprit | None, direction: str)
     """The generated file of that pass, and in it the launch of the operation's kernel."""
     marks = ("_backward']",) if direction == "backward" else ("_forward']", "_inference']")
     chosen = {path: code for path, code in files.items() if any(x in code[:200] for x in marks)}
-    node = culprit and culprit.first
+    node = None if culprit is None else culprit.first
     for path, code in chosen.items():
         if node is not None and (found := _launch_of(node, code.splitlines())) is not None:
             return f"{found[0]}, at {printable(str(path))}:{found[1]}"
