@@ -1,7 +1,7 @@
 """What the diagnostics need of eager mode: the autograd engine, and a view of each operator."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -64,12 +64,20 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def without_function_modes() -> AbstractContextManager[None]:
-    return torch._C.DisableTorchFunction()
+@contextmanager
+def outside_function_modes() -> Iterator[None]:
+    """Dynamo traces the program's torch function modes into the graph, so it runs without them."""
+    count = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
 
 
 def generator_state(generator: torch.Generator) -> bytes:
-    with torch._C._DisableFuncTorch(), without_function_modes(), _disable_current_modes():
+    with torch._C._DisableFuncTorch(), outside_function_modes(), _disable_current_modes():
         return generator.get_state().numpy().tobytes()
 
 
@@ -108,7 +116,7 @@ class OperatorMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -55,6 +56,7 @@ class Graph:
     code: CodeType
     module: fx.GraphModule
     inputs: list[Input]
+    held: dict[str, Input]  # by attribute, the tensors that the module holds, as of an optimizer
     weights: list[str]  # the shape and dtype of each parameter
     constants: dict[str, Constant]  # by source
     dynamic: set[str]  # the sources of the sizes and numbers that it takes as variables
@@ -111,6 +113,7 @@ def describe(
         code=output.root_tx.f_code,
         module=module,
         inputs=inputs,
+        held=_held(output, module),
         weights=[f"{x.shape} {x.dtype}" for x in examples if isinstance(x, nn.Parameter)],
         constants=_constants(output),
         dynamic=dynamic,
@@ -120,6 +123,15 @@ def describe(
         backend=backend,
         wants_cuda_graphs=bool(backend.inductor_setting("triton.cudagraphs")),
     )
+
+
+def _held(output: Any, module: fx.GraphModule) -> dict[str, Input]:
+    found = {}
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(attrgetter(node.target)(module), Tensor):
+            source = getattr(output.param_name_to_source.get(node.target), "name", node.target)
+            found[node.target] = Input(source, [], stack_of(node), static=True, mutated=True)
+    return found
 
 
 def _constants(output: Any) -> dict[str, Constant]:

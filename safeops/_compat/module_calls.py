@@ -1,5 +1,6 @@
 """How a call of a module runs: which hooks it has, and whether it goes through torch.compile."""
 
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -56,10 +57,16 @@ class _Probe:
 
     @skipped
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._announce(is_in_compiled_call())._call_impl(*args, **kwargs)
+        module = sys._getframe(1).f_locals["self"]  # a shallow copy of ours has the probe too
+        self._announce(module, is_in_compiled_call())
+        return module._call_impl(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # some modules save the slot all the same, as LSTM does
 
     @partial(skipped, recursive=True)
-    def _announce(self, is_compiled: bool) -> Any:
-        if (module := self.module()) is not None:
+    def _announce(self, module: nn.Module, is_compiled: bool) -> None:
+        if module is self.module():
             self.heard(module, is_compiled)
-        return module
+        else:
+            remove_probe(module)

@@ -1,6 +1,7 @@
 """Describes what dynamo made of one call of a function, so that the two can be run side by side."""
 
 import inspect
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -24,11 +25,6 @@ class Trace:
     globals: dict[str, Any]
     closure: tuple[Any, ...]
     sources: list[str]  # expressions for all that dynamo read
-
-    @property
-    def is_optimizers(self) -> bool:
-        """Dynamo doesn't trace torch's optimizers as they are written, but changes their state."""
-        return any(isinstance(x, torch.optim.Optimizer) for _, x in self.read_objects())
 
     def call(self, code: CodeType) -> Any:
         """Call either code with this call's arguments."""
@@ -71,6 +67,19 @@ def as_when_traced() -> Iterator[None]:
             yield
     finally:
         asks.__code__ = own
+
+
+def is_changed_on_purpose(x: Any) -> bool:
+    """Whether dynamo is meant to treat it otherwise than Python does."""
+    if isinstance(x, (torch.optim.Optimizer, logging.Logger)):
+        return True
+    config = import_module("torch._dynamo.config")
+    logging_functions = [*config.reorderable_logging_functions, *config.ignore_logging_functions]
+    return any(x is function for function in logging_functions)
+
+
+def is_assumed_constant(x: Any) -> bool:
+    return isinstance(x, FunctionType) and bool(vars(x).get("_dynamo_marked_constant"))
 
 
 def running_frames() -> dict[int, FrameType]:

@@ -95,10 +95,8 @@ class Watcher:
     ) -> None:
         self.stack, self.max_nodes = stack, max_nodes
         self.recorder, self.thread = Recorder(), _Thread()
-        self.recompiles, self.uncompiled = (
-            Recompiles(self.recorder),
-            Uncompiled(self.recorder, stack),
-        )
+        self.recompiles = Recompiles(self.recorder)
+        self.uncompiled = Uncompiled(self.recorder, stack)
         self.context = Context(self.recorder, repros) if compare or repros else None
         self.watched: dict[int, _Watched] = {}
         self.checks: dict[str, list[str]] = {}  # the checks that need each hook, by its name
@@ -245,7 +243,7 @@ class Watcher:
 
     def _traced(self, trace: Trace) -> None:
         comparison = self.thread.compiled.comparison if self.thread.compiled else None
-        if can_rehearse(trace, comparison):
+        if can_rehearse(comparison):
             TraceCheck(self.recorder, trace, comparison).run()
 
     def _raise_if_stopped(self) -> None:

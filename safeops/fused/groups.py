@@ -12,6 +12,16 @@ def _new_result(x: Tensor, weight: Tensor, ends: Tensor, backend: str) -> Tensor
     return x.new_empty(x.shape[0], weight.shape[1])
 
 
+def _project_masked(x: Tensor, weight: Tensor, ends: Tensor, y: Tensor) -> Tensor:
+    """A CUDA graph can't read the sizes, so each group takes all rows and keeps its own."""
+    rows = torch.arange(len(x), dtype=ends.dtype, device=x.device)
+    groups = torch.searchsorted(ends, rows, right=True)[:, None]
+    with without_autocast(x.device):
+        for group, matrix in enumerate(weight):
+            torch.where(groups == group, x @ matrix.T, y, out=y)
+    return y
+
+
 @define_op(
     "project_groups(Tensor x, Tensor weight, Tensor ends, str backend) -> Tensor", fake=_new_result
 )
@@ -24,6 +34,8 @@ def project_groups(x: Tensor, weight: Tensor, ends: Tensor, backend: str) -> Ten
 
         launch.project_groups(x.contiguous(), weight, ends.int(), y)
         return y
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return _project_masked(x, weight, ends, y)
     stops = ends.tolist()
     with without_autocast(x.device):
         for group, (start, end) in enumerate(zip([0, *stops], stops, strict=False)):

@@ -268,7 +268,7 @@ DECODE = ["decode", "--capacity", "8", "--live", "5", "--dtype", "float32", "--d
 @pytest.mark.usefixtures("tiny_llama")
 @pytest.mark.parametrize("compiler", ["inductor"], indirect=True)
 def test_a_watched_decode_step(results_of):
-    from safeops.diagnostics.cuda_graphs import Addresses
+    from safeops.diagnostics.moving_input import Addresses
 
     with spy(Addresses, "call") as watched:
         (result,) = results_of(*DECODE, "--variant", "watched")

@@ -1,5 +1,6 @@
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor, nn
@@ -131,8 +132,59 @@ def test_the_program_gets_the_same_results_writes_gradients_and_random_numbers()
     assert all(map(torch.equal, results, expected))
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_a_compiled_optimizer_steps_once(kind):
+    def run():
+        weight = nn.Parameter(torch.ones(3, device=DEVICE))
+        optimizer = kind([weight], lr=0.1)
+        for _ in range(3):
+            weight.grad = torch.ones_like(weight)
+            torch.compile(optimizer.step, backend="aot_eager")()
+        return weight.tolist()
+
+    expected = run()
+    with watch(compare=True) as report:
+        assert run() == expected
+    assert_clean(report)
+
+
+def test_an_op_that_draws_from_numpy():
+    @torch.library.custom_op("safeops_test::jitter", mutates_args=())
+    def jitter(x: Tensor) -> Tensor:
+        return x + np.random.rand()
+
+    def run():
+        np.random.seed(0)
+        return trace(lambda x: jitter(x).sin())(torch.ones(2)).tolist(), np.random.rand()
+
+    jitter.register_fake(torch.empty_like)
+    expected = run()
+    with watch(compare=True) as report:
+        assert run() == expected
+    assert_clean(report)
+
+
+def test_a_torch_function_mode_applies_once():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return 2 * result if function is torch.sin else result
+
+    with watch(compare=True) as report, Doubling():
+        torch.compile(lambda x: torch.sin(x), backend="aot_eager")(torch.ones(2))
+    assert_clean(report, graphs=1)
+
+
+def test_jagged_and_meta_tensors():
+    jagged = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged)
+    with watch(compare=True) as report:
+        trace(lambda x: x.sin())(jagged)
+        trace(lambda x: x.cos())(torch.ones(2, device="meta"))
+    assert_clean(report, graphs=2)
+
+
 @pytest.mark.thorough
-def test_random_results_are_left_out_and_the_others_are_not():
+def test_random_results_are_no_mismatch_and_hide_none():
     def noisy(x, buffer):
         buffer[:2].uniform_()
         return x + torch.rand_like(x), buffer.sum(), x.cos()

@@ -70,7 +70,8 @@ def test_a_cuda_graph_in_pieces(function):
         with watch() as report:
             torch.compile(function, mode="reduce-overhead")(randn(4, 4))
         finding = only(report, "cudagraph_skipped")
-        assert ("cut into 2 pieces" if DEVICE == "cuda" else "would be cut") in finding.message
+        cut = "cut into 2 pieces" if DEVICE == "cuda" else "would be cut"
+        assert cut in finding.message or "due to control flow" in finding.message  # on torch 2.11
         assert_at(finding, function, "# cut")
 
 

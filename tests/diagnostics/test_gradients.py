@@ -68,6 +68,55 @@ def test_however_the_backward_pass_is_run(way, factor):
     assert not report.unchecked
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+@pytest.mark.parametrize("view", [lambda x: x.view(2, 8), lambda x: x.T[1:]], ids=["all", "part"])
+def test_a_write_to_a_view_that_is_passed_in(view, factor):
+    backend = "aot_eager" if factor == 1 else wrong_backward("tanh", factor)
+    (x,) = leaves((4, 4))
+    with watch(compare=True) as report:
+        base = 2 * x
+        out = torch.compile(lambda x: x.add_(1).tanh(), backend=backend)(part := view(base))
+        (out.sum() + base.sin().sum() + part.square().sum()).backward()
+    assert [finding.direction for finding in report.findings] == ["backward"] * (factor != 1)
+    assert not report.unchecked
+
+
+def test_noise_keeps_a_probability_within_its_bounds():
+    step = torch.compile(
+        lambda x, y: F.binary_cross_entropy(x.tanh().sigmoid(), y), backend=wrong_backward("tanh")
+    )
+    with watch(compare=True) as report:
+        step(*leaves((8,)), torch.ones(8, device=DEVICE)).backward()
+    assert only(report, "mismatch").operation == "tanh"
+
+
+def test_a_gradient_penalty():
+    x, w = leaves((4, 4), (4, 4))
+    with watch(compare=True) as report:
+        out = torch.compile(chain, backend="eager")(x, w).sum()
+        (out + torch.autograd.grad(out, x, create_graph=True)[0].square().sum()).backward()
+    assert_clean(report, graphs=1)
+
+
+def test_a_weight_that_changes_between_the_passes_is_not_the_compilers_fault():
+    layer = nn.Linear(4, 4).to(DEVICE)
+    with watch(compare=True) as report:
+        out = torch.compile(layer, backend="aot_eager")(*leaves((2, 4)))
+        layer.weight.data *= 2
+        out.sum().backward()
+    assert not report.findings
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -75,8 +124,9 @@ def test_however_the_backward_pass_is_run(way, factor):
         lambda x, w: (x.add_(w), x[0]),
         lambda x, w: ((y := x * w), y.T, y[0], y),
         lambda x, w: (x.argmax(), (x * w).detach(), x.sin()),
+        lambda x, w: (Reversed.apply(x), x * w),
     ],
-    ids=["views of an input", "a write", "views of a result", "no gradient"],
+    ids=["views of an input", "a write", "views of a result", "no gradient", "reversal"],
 )
 def test_views_and_writes_are_clean(function):
     x, w = leaves((3, 3), (3, 3))
@@ -156,6 +206,7 @@ def test_a_wrong_gradient_behind_dropout():
 
 @torch.library.custom_op("safeops_test::doubled_in_place", mutates_args=())
 def doubled_in_place(x: Tensor, scratch: Tensor) -> Tensor:
+    """Its docstring is secret."""
     scratch += x
     return scratch.clone()
 
@@ -209,7 +260,7 @@ def test_torchs_scan_chained_twice_is_found_where_torch_has_it():
         out = torch.compile(two_scans, fullgraph=True)(*inputs)
         found = torch.autograd.grad(out.square().sum(), inputs)
     if all(torch.allclose(a, b, rtol=1e-3) for a, b in zip(found, expected, strict=True)):
-        assert torch.__version__ >= "2.14"
+        assert not torch.__version__.startswith("2.13")  # which is known to have it
         return assert_clean(report)
     finding = only(report, "mismatch")
     assert (finding.operation, finding.direction, finding.stage) == ("scan", "backward", "inductor")
@@ -218,10 +269,19 @@ def test_torchs_scan_chained_twice_is_found_where_torch_has_it():
 
 
 @pytest.mark.thorough
+def test_dropout_within_attention_is_no_mismatch():
+    attend = torch.compile(lambda q: F.scaled_dot_product_attention(q, q.sin(), q, dropout_p=0.2))
+    with watch(compare=True) as report:
+        attend(*leaves((2, 2, 16, 32), dtype=torch.bfloat16)).sum().backward()
+    assert_clean(report, graphs=1)
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_rounding_under_autocast_and_checkpoints_is_no_mismatch(dtype, dropout):
     layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=dropout).to(DEVICE)
+    layer.self_attn.dropout = 0.0
     scale = nn.Parameter(torch.ones((), device=DEVICE))
 
     @torch.compile

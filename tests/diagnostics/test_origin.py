@@ -1,5 +1,6 @@
 """Where a mismatch starts, and the script that shows it."""
 
+import runpy
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from safeops import watch
 from safeops.diagnostics.compare import narrow
+from safeops.diagnostics.compare.script import Script
 from tests.diagnostics.test_compare import faulty
 from tests.diagnostics.test_gradients import doubled_in_place, with_an_undeclared_write
-from tests.diagnostics.watching import assert_at, only
+from tests.diagnostics.watching import assert_at, assert_clean, only
 from tests.helpers import randn
 
 
@@ -120,7 +122,8 @@ def test_an_output_that_has_lost_its_gradient():
 
 def with_a_forward_write(x, secret_weight):
     scratch = torch.zeros_like(x)
-    return doubled_in_place((x * secret_weight).sin(), scratch).cos() + 2 * scratch
+    secret_sum = doubled_in_place((x * secret_weight).sin(), scratch)
+    return secret_sum.cos() + 2 * scratch
 
 
 @pytest.mark.thorough
@@ -155,6 +158,41 @@ def test_a_script_with_the_real_data(tmp_path):
         torch.compile(lambda x: doubled_in_place(x, y := torch.zeros_like(x)) + y)(x)
     script = Path(only(report, "mismatch").repro)
     assert any(torch.equal(saved, x) for saved in torch.load(script.with_suffix(".pt"))[0])
+
+
+KERNEL = """
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def scale(source, target, BLOCK: tl.constexpr):
+    offsets = tl.arange(0, BLOCK)
+    tl.store(target + offsets, 2 * tl.load(source + offsets))
+
+
+@torch.compile
+def program(x):
+    y = torch.empty_like(x)
+    scale[(1,)](x.sin(), y, BLOCK=16)
+    return y.cos()
+"""
+
+
+@pytest.mark.cuda
+def test_a_script_has_the_users_triton_kernel(tmp_path):
+    (tmp_path / "mine.py").write_text(KERNEL)
+    graphs, x = [], randn(16)
+    program = runpy.run_path(str(tmp_path / "mine.py"))["program"]
+    with watch(compare=True) as report:
+        expected = program(x)
+    assert_clean(report, graphs=1)
+    torch.compile(program.__wrapped__, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    (script := Script(with_data=False)).add_graph("graph", graphs[0])
+    (tmp_path / "script.py").write_text(str(script))
+    graph = runpy.run_path(str(tmp_path / "script.py"))["graph"]
+    torch.testing.assert_close(torch.compile(graph)(x)[0], expected)
 
 
 def test_no_script_is_written_that_doesnt_show_it(tmp_path):

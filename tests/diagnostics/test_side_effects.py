@@ -1,6 +1,7 @@
 """What eager mode does and compiled code leaves out: hooks, and Python's side effects."""
 
 import collections
+import functools
 import random
 import threading
 
@@ -96,15 +97,6 @@ def unfinished_generator(state):
     return lambda x: x + next(numbers())
 
 
-def constant_result(state):
-    @torch.compiler.assume_constant_result
-    def factor():
-        state.calls += 1  # dropped
-        return 2
-
-    return lambda x: x * factor()
-
-
 def allowed_in_graph(state):
     @torch.compiler.allow_in_graph
     def double(x):
@@ -121,16 +113,14 @@ def formatted(state):
             return "counted"
 
     counted = Counted()
-    return lambda x: x + len(f"{counted}")
+    return lambda x: (x + 1, f"{counted}")[0]
 
 
 class State:
     calls = 0
 
 
-@pytest.mark.parametrize(
-    "make", [unfinished_generator, constant_result, allowed_in_graph, formatted]
-)
+@pytest.mark.parametrize("make", [unfinished_generator, allowed_in_graph, formatted])
 def test_a_dropped_side_effect_is_found_and_not_made_up_for(make):
     def count():
         step = torch.compile(make(state := State()), backend="aot_eager")
@@ -157,12 +147,10 @@ def test_a_result_that_tracing_gets_wrong(monkeypatch):
         x = x * factor()
         return x.cos()
 
-    rates = [2.0]
-
-    @torch.compiler.assume_constant_result
     def factor():
-        return 3 if torch._guards.TracingContext.try_get() else rates[0]
+        return 2
 
+    torch.compiler.substitute_in_graph(factor)(lambda: 3)
     with watch(compare=True) as report:
         trace(scaled)(torch.ones(3))
     finding = only(report, "mismatch")
@@ -228,6 +216,34 @@ def test_side_effects_that_are_kept_happen_once(monkeypatch):
     assert_clean(report, graphs=1)
 
 
+def test_what_dynamo_is_told_to_call_once_or_late_is_not_called_again(capsys):
+    calls = []
+
+    @torch.compiler.assume_constant_result
+    def constant():
+        return calls.append(1) or len(calls)
+
+    def greet(x):
+        print("hello")
+        return x + 1
+
+    with torch._dynamo.config.patch(reorderable_logging_functions={print}), watch(True) as report:
+        trace(lambda x: x + constant())(torch.ones(2))
+        trace(greet)(torch.ones(2))
+    assert (calls, capsys.readouterr().out) == ([1], "hello\n")
+    assert_clean(report, graphs=2)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call")
+def test_a_cache_that_dynamo_bypasses_stays_empty():
+    weight = torch.ones(2, requires_grad=True)
+    doubled = functools.cache(lambda: 2 * weight)
+    with watch(compare=True) as report:
+        trace(lambda x: x + doubled())(torch.ones(2))
+    assert doubled.cache_info().currsize == 0
+    assert_clean(report, graphs=1)
+
+
 def test_an_iterator_is_not_advanced():
     numbers = iter([1, 2, 3])
     with watch(compare=True) as report:
@@ -244,14 +260,14 @@ def test_another_threads_changes_are_not_undone():
             log.append(n)
             counts.append(n)
 
-    @torch.compiler.assume_constant_result
-    def pause():
-        return stop.wait(0.02) or log is None
+    @torch.compiler.allow_in_graph
+    def pause(x):
+        return x + (stop.wait(0.02) or log is None)
 
     counts, thread = [], threading.Thread(target=write)
     thread.start()
     with watch(compare=True):
-        trace(lambda x: x + pause())(torch.ones(2))
+        trace(lambda x: pause(x))(torch.ones(2))
     stop.set(), thread.join()
     assert log == counts
 

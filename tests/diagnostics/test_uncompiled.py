@@ -94,6 +94,19 @@ def test_only_the_original_is_called():
     assert model._compiled_call_impl is None
 
 
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_module_can_be_copied_before_its_first_call(duplicate):
+    with watch():
+        compiled = torch.compile(cell := nn.GRU(2, 2))
+        other, seen = duplicate(cell), []
+        other.forward = seen.append
+        other(compiled)
+    assert seen == [compiled]
+    assert other._compiled_call_impl is None
+
+
 def test_a_failure_that_is_suppressed():
     def backend(*_):
         raise RuntimeError("no such kernel")

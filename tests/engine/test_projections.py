@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from safeops.engine import graphs
-from safeops.fused.groups import project_groups
+from safeops.fused.groups import _project_masked, project_groups
 from safeops.fused.projections import MOST_ROWS, project
 from tests.helpers import DEVICE, assert_near, needs_triton, randn, short_id, spy
 
@@ -51,6 +51,19 @@ def test_each_group_has_its_own_weight(counts, size, width, is_transposed, dtype
     expected = [a.double() @ b.double().T for a, b in zip(x.split(counts), weight, strict=True)]
     for backend in "triton", "torch":
         assert_near(project_groups(x, weight, ends, backend), torch.cat(expected))
+
+
+def test_groups_in_a_cuda_graph_without_the_kernels():
+    x, weight = randn(9, 4, dtype=torch.float64), randn(3, 5, 4, dtype=torch.float64)
+    ends = torch.tensor([2, 2, 9], device=DEVICE, dtype=torch.int32)
+    expected = project_groups(x, weight, ends, "torch")
+    if DEVICE == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = project_groups(x, weight, ends, "torch")
+        graph.replay()
+    else:
+        y = _project_masked(x, weight, ends, torch.empty_like(expected))
+    assert_near(y, expected)
 
 
 class Block(torch.nn.Module):

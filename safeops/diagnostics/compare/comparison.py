@@ -4,23 +4,24 @@ Inductor draws other random numbers than eager mode. So whatever depends on them
 twin: the same graph, compiled a second time to use eager mode's random operators.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from safeops._compat.backends import Compiled, copy_module
-from safeops._compat.eager import backward_is_traced, unobserved
+from safeops._compat.eager import backward_is_traced, outside_function_modes, unobserved
 from safeops._compat.graphs import Graph, Line, stack_of
 from safeops.diagnostics.compare import explain, gradients
 from safeops.diagnostics.compare.aside import aside
 from safeops.diagnostics.compare.difference import Difference, outline
-from safeops.diagnostics.compare.journal import Journal
+from safeops.diagnostics.compare.journal import Journal, is_alone
 from safeops.diagnostics.compare.narrow import narrow
 from safeops.diagnostics.compare.replay import (
     Call,
@@ -56,9 +57,11 @@ class Comparison:
     """Checks one graph's calls against eager, until one fails."""
 
     def __init__(self, context: Context, graph: Graph) -> None:
-        self.context, self.graph, self.module = context, graph, copy_module(graph.module)
+        self.context, self.module = context, copy_module(graph.module)
+        self.held = _lift(self.module, graph.held)
+        self.graph = replace(graph, inputs=[*graph.inputs, *graph.held.values()])
         self.gpus = gpus_of([x for node in self.module.graph.nodes for x in fakes(node)])
-        self.written = [n for n, x in enumerate(graph.inputs) if x.mutated]
+        self.written = [n for n, x in enumerate(self.graph.inputs) if x.mutated]
         self.lockstep = communicates(self.module)
         # A function under allow_in_graph is one node, so a replay runs its Python.
         self.functions = [x.target for x in operations(self.module) if is_users(x.target)]
@@ -71,11 +74,17 @@ class Comparison:
         self.calls += 1
         if self._is_over() or (self.gpus and torch.cuda.is_current_stream_capturing()):
             return compiled(*arguments)
+        inputs = [*arguments, *self.held]
         try:
             with self._checking():
-                before = Snapshot(arguments, self.written, self.context.weights)
+                if any(x.op == "call_module" for x in operations(self.module)):
+                    raise ValueError("it calls a module whose state can't be copied")
+                before = Snapshot(inputs, self.written, self.context.weights)
                 call = Call(self.module, before, self.gpus, lockstep=self.lockstep)
                 expected = call.run(eager := Replay(self.module, self.gpus))
+                expected = {part: _without_history(x) for part, x in expected.items()}
+                call = replace(call, is_random=bool(eager.random_nodes))
+                entry = gradients.Entry(inputs, self.written)
         except Exception as error:
             outputs = compiled(*arguments)  # if the fault is the program's, this raises it too
             self._give_up(error)
@@ -83,21 +92,15 @@ class Comparison:
         if eager.wrong_fake is not None:  # reported first, since inductor's code may raise on it
             self._report_fake(*eager.wrong_fake)
             return compiled(*arguments)
-        expected = {part: _without_history(x) for part, x in expected.items()}
-        entry = gradients.Entry(arguments)
         outputs = compiled(*arguments)
         try:
-            found, call = (
-                results_of(outputs, arguments),
-                replace(call, is_random=bool(eager.random_nodes)),
-            )
             with self._checking():
+                found = results_of(outputs, inputs)
                 self._check_forward(call, found, expected, eager)
-            if before.is_leaf and not self._is_over() and not backward_is_traced():
-                listener = partial(self._check_backward, call, self.calls)
-                gradients.listen(
-                    entry, found, gradients.Listener(listener, self._give_up, self.code)
-                )
+                if before.is_leaf and not self._is_over() and not backward_is_traced():
+                    heard = partial(self._check_backward, call, self.calls)
+                    listener = gradients.Listener(heard, self._give_up, self.code)
+                    gradients.listen(entry, found, listener)
         except Exception as error:
             self._give_up(error)
         return outputs
@@ -107,14 +110,14 @@ class Comparison:
         journal = Journal()
         for function in self.functions:
             journal.follow("", function)
-        return journal if self.functions else nullcontext()
+        return journal if self.functions and is_alone() else nullcontext()
 
     def _is_over(self) -> bool:
         return not self.context.is_open or (self.done and not self.lockstep)
 
     @contextmanager
     def _checking(self) -> Iterator[None]:
-        with aside.active(), unobserved(), self.undoing_python():
+        with aside.active(), unobserved(), outside_function_modes(), self.undoing_python():
             yield
 
     def _check_forward(self, call: Call, found: Results, expected: Results, eager: Replay) -> None:
@@ -141,6 +144,8 @@ class Comparison:
                 found = {part: zeros_for(x) for part, x in expected.items()} | found
                 difference = call.compare(found, expected, ignored=unknown)
             if difference is not None:
+                if not call.is_random and self.context.weights.changed(call.snapshot):
+                    raise gradients.UntraceableError("a weight changed between the two passes")
                 self._report(call, difference, number)
 
     def _check_twin(self, call: Call) -> Difference[Part] | None:
@@ -158,7 +163,7 @@ class Comparison:
             reason = f"a call of `{name}` couldn't be compared ({type(error).__name__}: {error})."
         self.context.recorder.mark_unchecked("mismatch", reason)
 
-    def _report_fake(self, node: torch.fx.Node, real: Tensor, fake: Tensor) -> None:
+    def _report_fake(self, node: fx.Node, real: Tensor, fake: Tensor) -> None:
         self.done = True
         what = f"`{node.target}` returns {outline(real)}, but its fake gives {outline(fake)}."
         fix = "Correct the fake: the graph is compiled for its result."
@@ -202,6 +207,23 @@ class Comparison:
     def _locate(self, stack: list[Line]) -> list[Line]:
         """A backward pass may run on a thread that has none of the user's frames."""
         return locate([*self.callers, *stack])
+
+
+def _lift(module: fx.GraphModule, held: Collection[str]) -> list[Tensor]:
+    """Make inputs of the tensors that a module holds, so that a replay can be given copies."""
+    graph, tensors = module.graph, [attrgetter(name)(module) for name in held]
+    first = next(x for x in graph.nodes if x.op != "placeholder")
+    inputs = {}
+    for n, name in enumerate(held):
+        with graph.inserting_before(first):
+            inputs[name] = graph.placeholder(f"held_{n}")
+    for node in graph.find_nodes(op="get_attr"):
+        if node.target in inputs:
+            inputs[node.target].meta.update(node.meta)
+            node.replace_all_uses_with(inputs[node.target])
+            graph.erase_node(node)
+    module.recompile()
+    return tensors
 
 
 def _without_history(x: Any) -> Any:

@@ -100,12 +100,8 @@ def cut(call: Call, nodes: list[fx.Node], *, dynamic: bool) -> Call:
 
     def value_of(node: fx.Node) -> Any:
         if node not in values:
-            if node.op == "get_attr" and not _has_tensors(
-                x := capture.fetch_attr(str(node.target))
-            ):
+            if node.op == "get_attr":
                 values[node] = graph.node_copy(node)
-            elif node.op == "get_attr":
-                values[node] = add_input(x)
             else:
                 leaves, layout = tree_flatten(capture.alive[node])
                 values[node] = layout.unflatten(map(add_input, leaves))

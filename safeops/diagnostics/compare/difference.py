@@ -5,7 +5,7 @@ A difference is a fault only if eager runs with a rounding's worth of noise don'
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -46,6 +46,7 @@ def mark_unwritten(function: str, result: Any) -> None:
 def _values(result: Any) -> Tensor:
     x = torch.as_tensor(result).detach()
     x = x.to_local() if is_dtensor(x) else x  # type: ignore[attr-defined]
+    x = x.values() if x.is_nested else x
     x = x.to_dense() if x.is_sparse else x
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
     return x.float() if x.is_floating_point() and x.itemsize < 4 else x
@@ -65,7 +66,7 @@ def _differences(result: Any, expected: Any) -> Tensor:
 def _distance(result: Any, expected: Any, roundings: int = 2) -> float:
     """The largest difference beyond a few roundings; for integers, how many entries differ."""
     b = _values(expected)
-    if b.numel() == 0 or torch.equal(_values(result), b):
+    if b.numel() == 0 or b.is_meta or torch.equal(_values(result), b):
         return 0
     differences = _differences(result, expected)
     if not b.is_floating_point():
@@ -77,7 +78,9 @@ def _distance(result: Any, expected: Any, roundings: int = 2) -> float:
 
 
 def outline(x: Any) -> str:
-    return f"{list(x.shape)} of {x.dtype}" if isinstance(x, Tensor) else "a number"
+    if not isinstance(x, Tensor):
+        return "a number"
+    return f"{list((x.values() if x.is_nested else x).shape)} of {x.dtype}"
 
 
 def _describe(key: K, result: Any, expected: Any) -> Difference[K]:
@@ -121,7 +124,7 @@ def find_difference(
     lockstep: bool = False,
 ) -> Difference[K] | None:
     """The first of `expected` that differs. With `lockstep`, it always reruns equally often."""
-    ready = [rerun(Noise(1, seed)) for seed in range(_LOCKSTEP_TRIES * lockstep)]
+    ready = [rerun(Noise(1, seed)) for seed in range(_LOCKSTEP_TRIES)] if lockstep else None
     distances = {}
     for key, wanted in expected.items():
         if isinstance(wanted, (Tensor, int, float)):
@@ -129,20 +132,20 @@ def find_difference(
                 return Difference(key, f"is {shape} compiled, and {outline(wanted)} in eager")
             if distance := _distance(found[key], wanted):
                 distances[key] = distance
-    # Drop each difference that a noisy run explains.
-    for turn, size in enumerate(_INTEGER_NOISES):
-        floats = [key for key in distances if _values(expected[key]).is_floating_point()]
-        if not distances or (floats and turn == (len(ready) or _FLOAT_TRIES)):
-            distances = dict.fromkeys(floats, 0)
-            break
-        if lockstep and turn == len(ready):
-            return None  # too few tries to judge an integer
-        noisy = ready[turn] if lockstep else rerun(Noise(1 if floats else size, turn))
-        distances = {
-            key: distance
-            for key, distance in distances.items()
-            if key in noisy
-            and outline(noisy[key]) == outline(expected[key])
-            and distance > _MARGIN * _distance(noisy[key], expected[key], roundings=1)
-        }
-    return next((_describe(key, found[key], expected[key]) for key in distances), None)
+
+    def floats() -> list[K]:
+        return [key for key in distances if _values(expected[key]).is_floating_point()]
+
+    def noisy_runs() -> Iterator[Mapping[K, Any]]:
+        for seed, size in enumerate(_INTEGER_NOISES):
+            if not distances or (floats() and seed == _FLOAT_TRIES):
+                return
+            yield rerun(Noise(1 if floats() else size, seed))
+
+    for noisy in ready or noisy_runs():  # drop each difference that a noisy run explains
+        for key, distance in list(distances.items()):
+            is_alike = key in noisy and outline(noisy[key]) == outline(expected[key])
+            if not is_alike or distance <= _MARGIN * _distance(noisy[key], expected[key], 1):
+                del distances[key]
+    faults = floats() if lockstep else floats() or list(distances)  # integers need every try
+    return next((_describe(key, found[key], expected[key]) for key in faults), None)

@@ -59,7 +59,7 @@ def origin(culprit: Culprit | None, direction: str, graph: Graph) -> str:
         causes = "its CUDA graph, " * (graph.wants_cuda_graphs and graph.on_cuda)
         return (
             f"It is in the {direction} pass, and doesn't repeat when the graph is compiled afresh. "
-            f"So it comes from {causes}a cache or an earlier call."
+            f"It may come from {causes}a cache or an earlier call."
         )
     stage = (
         f"The {stage_of(culprit)} stage brings it in" + ", with dynamic shapes" * culprit.dynamic

@@ -6,15 +6,18 @@ arguments that existed before, and whatever these lead to by the attributes that
 
 import random
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from traceback import walk_stack
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, Self
 
 import torch
 
+from safeops._compat.traces import running_frames
 from safeops.diagnostics.compare.objects import (
     SCALARS,
     UNSET,
@@ -24,15 +27,23 @@ from safeops.diagnostics.compare.objects import (
     contents,
     restore,
 )
-from safeops.diagnostics.source import Owner, owner_of
+from safeops.diagnostics.source import Owner, is_users, owner_of
 
 _MAX_OBJECTS = 200_000
 _REGISTRIES = {"_modules", "_buffers", "_parameters"}  # where a module keeps such attributes
+_CACHE: Any = type(cache(len))
 _OPAQUE = (Iterator, random.Random, torch.Generator)  # their state isn't in Python objects
 
 
 class IrreversibleError(Exception):
     """The code can reach something whose changes couldn't be undone."""
+
+
+def is_alone() -> bool:
+    """Whether no other thread is in the user's code. Undoing our changes would undo its too."""
+    others = [x for thread, x in running_frames().items() if thread != threading.get_ident()]
+    files = {frame.f_code.co_filename for top in others for frame, _ in walk_stack(top)}
+    return Owner.USER not in map(owner_of, files)
 
 
 def _names(code: CodeType) -> set[str]:
@@ -66,7 +77,9 @@ def _inner(name: str, x: Any) -> list[tuple[str, Any]]:
     if type(x) in (staticmethod, classmethod, property, partial):
         return [(name, getattr(x, key, None)) for key in ("__func__", "fget", "func", "args")]
     if issubclass(type(x), type):
-        return [(f"{name}.{key}", y) for key, y in vars(x).items() if type(y) is FunctionType]
+        return [
+            (f"{name}.{key}", y) for key, y in vars(x).items() if type(y) in (FunctionType, _CACHE)
+        ]
     return [(kind.__name__, kind) for kind in type(x).__mro__]
 
 
@@ -78,6 +91,7 @@ class Journal:
         self.names: dict[int, str] = {}  # how the code reached each; "" for a module's globals
         self.before: dict[int, Contents] = {}
         self.followed: set[tuple[int, CodeType | None]] = set()
+        self.cached: dict[Any, int] = {}  # how many results each functools.lru_cache held
         self.is_paused = False
 
     def __enter__(self) -> Self:
@@ -91,6 +105,9 @@ class Journal:
         sys.setprofile(self.profiler)
         for key, before in self.before.items():
             restore(self.objects[key], before)
+        for function, count in self.cached.items():  # dynamo bypasses these, and Python doesn't
+            if function.cache_info().currsize != count:
+                function.cache_clear()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -105,7 +122,15 @@ class Journal:
         if type(x) not in SCALARS and id(x) not in self.objects and _owner(x) > Owner.TORCH:
             if issubclass(type(x), _OPAQUE) or len(self.objects) > _MAX_OBJECTS:
                 raise IrreversibleError(f"it reaches `{name}`")
+            if type(x) is _CACHE:
+                self._note_cache(name, x)
             self.objects[id(x)], self.names[id(x)], self.before[id(x)] = x, name, contents(x)
+
+    def _note_cache(self, name: str, function: Any) -> None:
+        """It can only be emptied. A library's does no harm then, but the user's may."""
+        self.cached[function] = function.cache_info().currsize
+        if self.cached[function] and is_users(function.__wrapped__):
+            raise IrreversibleError(f"it reaches `{name}`")
 
     def follow(self, name: str, x: object, code: CodeType | None = None) -> None:
         """Note an object, and all that `code` can reach from it."""

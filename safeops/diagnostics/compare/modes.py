@@ -4,23 +4,26 @@ Compiled code rounds differently, and how far that carries depends on the graph 
 `Noise` shows how far. It also draws other random numbers, and `FixedDraws` evens that out.
 """
 
+import pickle
+import random
 import re
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from safeops._compat.eager import OperatorMode, generator_state, is_builtin, name_of, written_by
-from safeops._compat.pytrees import tree_flatten
 from safeops.diagnostics.tensors import is_plain, plain_tensors
 
 _PRODUCT = re.compile(r"mm_?$|attention|transformer|rnn")
 _REDUCED = {"tf32": 2**-10, "bf16": 2**-7}  # what torch may round float32 operands to
-# These only make, move or pick values, and so they round nothing.
+# These only make, move or pick values, or give whole numbers, and so they add no rounding error.
 _EXACT = re.compile(
     r"(new_)?(empty|zeros|ones|full)|scalar_tensor|lift_fresh|clone|cat|stack|repeat|flip|roll"
     r"|where|masked_fill|relu|threshold_backward|embedding$|index$|index_select|gather|tri[lu]$"
+    r"|clamp|floor|ceil|round|trunc|sign$"
 )
 
 
@@ -75,8 +78,11 @@ class Noise(OperatorMode):
         if x.dtype == torch.float16:  # gradients often fall among its subnormal numbers
             error += limits.tiny * limits.eps
         error *= torch.empty_like(error).uniform_(-1, 1, generator=self.generators[x.device])
+        noisy = wide + error.nan_to_num_(0, 0, 0).mul_(self.size)
+        # A probability stays one. On a GPU, an operator that asserts so would end the program.
+        noisy = noisy.clamp(-1, 1).where(wide.abs() <= 1, noisy)
         with suppress(RuntimeError):  # an expanded tensor can't be written to
-            x.copy_(wide + error.nan_to_num_(0, 0, 0).mul_(self.size))
+            x.copy_(noisy)
 
 
 class FixedDraws(OperatorMode):
@@ -90,53 +96,50 @@ class FixedDraws(OperatorMode):
         super().__init__()
         self.gpus, self.is_backward = gpus, False
         self.draws: set[tuple[str, int]] = set()  # each distribution and size of the forward pass
-        self.states: set[bytes] = set()  # of the generators, before each of those
+        self.states: set[bytes] = set()  # of the generator, before each of those
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_builtin(op) and torch.Tag.nondeterministic_seeded not in op.tags:
             return op(*args, **kwargs)
-        name, state = name_of(op), self._state()
-        is_sampler = is_builtin(op) and not re.search("attention|rnn", name)
-        if is_sampler:  # this run is for the layout of the results
-            packed = [
-                x.clone(memory_format=torch.contiguous_format) if is_plain(x) else x for x in args
-            ]
-            laid_out = op(*args, **kwargs)
+        generators = _generators(self.gpus)
+        states = list(map(generator_state, generators))
+        is_sampler = is_builtin(op) and not re.search("attention|rnn", name_of(op))
         with torch.random.fork_rng(self.gpus):
-            seed = self.is_backward and state not in self.states
-            for generator in _generators(self.gpus):
-                generator.manual_seed(int(seed))
-            seeded = self._state()
-            result = op(*(packed if is_sampler else args), **kwargs)
-            drew = seeded != self._state()
-        if is_sampler:
-            pairs = [(laid_out, result), (written_by(op, args), written_by(op, tuple(packed)))]
-            for ours, fixed in pairs:
-                for x, values in zip(plain_tensors(ours), plain_tensors(fixed), strict=True):
-                    x.copy_(values)
-            result = laid_out
-        if drew:
-            for device in (
-                "cpu",
-                *(f"cuda:{n}" for n in self.gpus),
-            ):  # no two draws may start from one state
-                torch.rand(1, device=device)
+            # A checkpoint may put back only the generator that its operator uses.
+            for generator, state in zip(generators, states, strict=True):
+                generator.manual_seed(int(self.is_backward and state not in self.states))
+            seeded = list(map(generator_state, generators))
+            result = _sample(op, args, kwargs) if is_sampler else op(*args, **kwargs)
+            used = [n for n, x in enumerate(generators) if generator_state(x) != seeded[n]]
+        for n in used:
+            torch.rand(1, device=generators[n].device)  # no two draws may start from one state
             if not self.is_backward:
-                size = next((x.numel() for x in tree_flatten(result)[0] if is_plain(x)), 0)
-                self.draws.add((_distribution(name), size))
-                self.states.add(state)
+                size = next((x.numel() for x in plain_tensors(result)), 0)
+                self.draws.add((_distribution(name_of(op)), size))
+                self.states.add(states[n])
         return result
 
-    def _state(self) -> bytes:
-        return random_state(self.gpus)
+
+def _sample(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Draw for contiguous copies, and give the results the layout that the operator would."""
+    packed = tuple(
+        x.clone(memory_format=torch.contiguous_format) if is_plain(x) else x for x in args
+    )
+    drawn = op(*packed, **kwargs), written_by(op, packed)
+    result = op(*args, **kwargs)
+    for x, values in zip(*map(plain_tensors, [(result, written_by(op, args)), drawn]), strict=True):
+        x.copy_(values)
+    return result
 
 
 def _generators(gpus: list[int]) -> list[torch.Generator]:
     return [torch.default_generator, *(torch.cuda.default_generators[n] for n in gpus)]
 
 
-def random_state(gpus: list[int]) -> bytes:
-    return b"".join(generator_state(x) for x in _generators(gpus))
+def random_state(gpus: list[int], *, of_python: bool) -> object:
+    """With `of_python`, that of Python's and numpy's generators too, which a custom op may use."""
+    states = list(map(generator_state, _generators(gpus)))
+    return (states, random.getstate(), pickle.dumps(np.random.get_state())) if of_python else states
 
 
 def _distribution(name: str) -> str:

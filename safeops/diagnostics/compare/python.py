@@ -5,11 +5,9 @@ Then their results are compared, and so are their side effects on tensors and Py
 """
 
 import sys
-import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -17,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops._compat.eager import is_higher_order
+from safeops._compat.eager import is_higher_order, outside_function_modes
 from safeops._compat.graphs import Line
-from safeops._compat.traces import Trace, running_frames
+from safeops._compat.traces import Trace, is_assumed_constant, is_changed_on_purpose
 from safeops.diagnostics.compare.aside import aside
 from safeops.diagnostics.compare.comparison import Comparison
 from safeops.diagnostics.compare.difference import find_difference
-from safeops.diagnostics.compare.journal import IrreversibleError, Journal
+from safeops.diagnostics.compare.journal import IrreversibleError, Journal, is_alone
 from safeops.diagnostics.compare.modes import Noise
 from safeops.diagnostics.compare.objects import UNSET, changed, contents
 from safeops.diagnostics.compare.rehearsal import RESULT, Rehearsal
@@ -31,14 +29,22 @@ from safeops.diagnostics.compare.replay import Replay
 from safeops.diagnostics.compare.snapshot import gpus_of
 from safeops.diagnostics.nodes import CHECKPOINT, name_of, operations
 from safeops.diagnostics.report import Recorder
-from safeops.diagnostics.source import Owner, callers, locate, owner_of, plain_name, shorten
+from safeops.diagnostics.source import (
+    Owner,
+    callers,
+    is_users,
+    locate,
+    owner_of,
+    plain_name,
+    shorten,
+)
 
 # The Python behind these runs as it is. That behind a loop, a kernel or a transform needs dynamo.
 _INLINE = (CHECKPOINT, "autograd_function_apply", "invoke_subgraph")
 _FIX = "Move that out of the compiled call, or run it with torch.compiler.disable."
 
 
-def can_rehearse(trace: Trace, comparison: Comparison | None) -> bool:
+def can_rehearse(comparison: Comparison | None) -> bool:
     if comparison is not None:
         nodes = list(operations(comparison.module))
         if comparison.lockstep or any(name_of(x).endswith("_increment_nesting") for x in nodes):
@@ -47,10 +53,7 @@ def can_rehearse(trace: Trace, comparison: Comparison | None) -> bool:
             return False
         if comparison.gpus and torch.cuda.is_current_stream_capturing():
             return False
-    # Undoing our changes would undo another thread's too.
-    others = [x for thread, x in running_frames().items() if thread != threading.get_ident()]
-    files = {frame.f_code.co_filename for top in others for frame, _ in walk_stack(top)}
-    return not (trace.is_optimizers or Owner.USER in map(owner_of, files))
+    return is_alone()
 
 
 class TraceCheck:
@@ -66,16 +69,23 @@ class TraceCheck:
             except Exception:
                 return  # the real call meets it too
             python = self._python()
+            if (found := self._difference(compiled, python)) is not None:
+                self._report(*found, python)
         except IrreversibleError:
             return
-        if (found := self._difference(compiled, python)) is not None:
-            self._report(*found, python)
+        except Exception as error:
+            what = f"the Python of `{self.trace.code.co_name}` couldn't be compared with its trace"
+            self.recorder.mark_unchecked("mismatch", f"{what} ({type(error).__name__}: {error}).")
 
     def _note_roots(self) -> None:
         trace, journal = self.trace, self.journal
         journal.note("", trace.globals)
         for source, x in trace.read_objects():
+            if is_changed_on_purpose(x) or (is_assumed_constant(x) and is_users(x)):
+                raise IrreversibleError(f"it reaches `{plain_name(source)}`")
             journal.note(plain_name(source), x)
+        for x in self.comparison.held if self.comparison else ():
+            journal.note("a constant", x)
         for name, x in [
             *zip(trace.code.co_freevars, trace.closure, strict=True),
             *trace.locals.items(),
@@ -97,8 +107,10 @@ class TraceCheck:
             assert self.comparison is not None
             # AOTAutograd traces through a function under allow_in_graph, for its tensors alone.
             is_traced = self.comparison.graph.backend.name != "eager"
-            with self.comparison.undoing_python() if is_traced else nullcontext():
-                outputs = (eager := Replay(self.comparison.module, []))(*rehearsal.swap(arguments))
+            undoing = self.comparison.undoing_python() if is_traced else nullcontext()
+            eager = Replay(self.comparison.module, [])
+            with undoing, outside_function_modes(), rehearsal:
+                outputs = eager(*rehearsal.swap([*arguments, *self.comparison.held]))
             if eager.wrong_fake is not None:
                 raise ValueError("the graph's own comparison reports a wrong fake")
             return outputs

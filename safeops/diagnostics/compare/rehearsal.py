@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from safeops._compat.eager import without_function_modes
+from safeops._compat.eager import outside_function_modes
 from safeops._compat.graphs import Line
 from safeops._compat.intercept import replaced
 from safeops._compat.pytrees import tree_flatten
@@ -67,17 +67,13 @@ class Rehearsal(TorchFunctionMode):
             return apply(kind, *self.swap(args), **self.swap(kwargs))
 
         with isolated(self.gpus), self.journal:
-            try:
-                with (
-                    as_when_traced(),
-                    replaced(torch.autograd.Function, "apply", classmethod(on_copies)),
-                    self,
-                ):
-                    result = contextvars.copy_context().run(function)
-            finally:
-                drew = not all(map(np.array_equal, state, np.random.get_state()))
-                np.random.set_state(state)
-            if drew:
+            with (
+                as_when_traced(),
+                replaced(torch.autograd.Function, "apply", classmethod(on_copies)),
+                self,
+            ):
+                result = contextvars.copy_context().run(function)
+            if not all(map(np.array_equal, state, np.random.get_state())):
                 raise IrreversibleError("dynamo draws numpy's random numbers with torch")
             self._describe(result)
         self.copies, self.originals, self.storages = {}, {}, {}
@@ -102,7 +98,7 @@ class Rehearsal(TorchFunctionMode):
         if id(x) not in self.journal.objects:
             return x
         if id(x) not in self.copies:
-            with without_function_modes():
+            with outside_function_modes():
                 self.copies[id(x)] = copy = self._copy(x)
             self.originals[id(copy)] = x
         return self.copies[id(x)]

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from safeops._compat.backends import Backend, Compiled
+from safeops._compat.eager import is_higher_order
 from safeops._compat.graphs import version
 from safeops.diagnostics.compare.difference import (
     Difference,
@@ -21,6 +22,7 @@ from safeops.diagnostics.compare.difference import (
 from safeops.diagnostics.compare.modes import FixedDraws, Noise, random_state
 from safeops.diagnostics.compare.snapshot import Snapshot, copy_inputs, isolated
 from safeops.diagnostics.nodes import CHECKPOINT, fakes, is_custom_op, name_of
+from safeops.diagnostics.source import is_users
 from safeops.diagnostics.tensors import is_plain, plain_tensors
 
 
@@ -162,7 +164,6 @@ class Replay(Eager):
         self.wrong_fake: tuple[fx.Node, Tensor, Tensor] | None = None
 
     def __call__(self, *inputs: Any) -> Any:
-        self.state = random_state(self.gpus)
         try:
             return self.run(*inputs)
         finally:
@@ -176,15 +177,17 @@ class Replay(Eager):
         if not n.op.startswith("call_"):
             return super().run_node(n)
         given = plain_tensors([self.env[source] for source in n.all_input_nodes])
-        versions, state = [version(x) for x in given], self.state
+        versions = [version(x) for x in given]
+        runs_python = is_custom_op(n) or is_higher_order(n.target) or is_users(n.target)
+        state = random_state(self.gpus, of_python=runs_python)
         result = super().run_node(n)
-        self.state = random_state(self.gpus)
+        drew = state != random_state(self.gpus, of_python=runs_python)
         mark_unwritten(name_of(n), result)
         if self.wrong_fake is None and is_custom_op(n):
             pairs = zip(plain_tensors(result), fakes(n), strict=False)
             wrong = ((n, real, fake) for real, fake in pairs if not _alike(real, fake))
             self.wrong_fake = next(wrong, None)
-        random = state != self.state or not self.random_nodes.isdisjoint(n.all_input_nodes)
+        random = drew or not self.random_nodes.isdisjoint(n.all_input_nodes)
         if random or (self.random_nodes and any(self.is_random(x, None) for x in given)):
             self.random_nodes.add(n)
             written = [

@@ -91,7 +91,7 @@ class Repros:
         return path
 
     def _render(self, culprit: Culprit, direction: str, path: Path) -> str:
-        call, backend, script = culprit.call, culprit.backend, Script()
+        call, backend, script = culprit.call, culprit.backend, Script(with_data=self.with_data)
         script.add_graph("graph", call.module)
         values, cotangents = call.snapshot.values, list((call.cotangents or {}).values())
         if not all(is_plain(x) or isinstance(x, (int, float)) for x in values + cotangents):

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import sys
+from functools import partial
 from pkgutil import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any
@@ -13,10 +14,12 @@ from torch import fx
 
 from safeops._compat import definitions
 from safeops._compat.backends import copy_module
-from safeops.diagnostics.nodes import CHECKPOINT, is_custom_op, operations
+from safeops._compat.pytrees import tree_flatten
+from safeops.diagnostics.nodes import CHECKPOINT, is_custom_op, name_of, operations
 from safeops.diagnostics.source import is_users
 
 _CONSTANTS = (type(None), bool, int, float, torch.dtype)
+_MAX_LITERALS = 4
 _FUNCTION = """
 class {name}(torch.autograd.Function):
     @staticmethod
@@ -34,7 +37,8 @@ class {name}(torch.autograd.Function):
 class Script:
     """Imports and definitions, each after those that it needs."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_data: bool) -> None:
+        self.with_data = with_data
         self.imports, self.definitions = {"import torch"}, list[str]()
         self.bound: dict[str, Any] = {"torch": torch}
         self.done = {"torch"}
@@ -49,8 +53,12 @@ class Script:
                 self._add_op(node.target)
         for n, node in enumerate(module.graph.nodes):
             node.type = None
-            if node.op == "placeholder":  # its name tells of the user's model
-                node.name = node.target = f"x{n}"
+            if node.op != "get_attr":  # its name tells of the user's model
+                node.name = f"x{n}"
+            if node.op == "placeholder":
+                node.target = node.name
+            if not self.with_data:
+                _drop_data(node)
         parts = {x.name: f"{name}_{x.name}" for x in module.graph.find_nodes(op="get_attr")}
         for node in module.graph.find_nodes(op="get_attr"):
             if not isinstance(part := getattr(module, node.target), fx.GraphModule):
@@ -105,6 +113,8 @@ class Script:
             self._add(ast.Assign([ast.Name(name, ast.Store())], tree), scope)
         else:
             tree.name, tree.decorator_list = name, tree.decorator_list * decorated
+            if ast.get_docstring(tree) is not None:
+                tree.body = tree.body[1:] or [ast.Pass()]
             self._add(tree, scope)
 
     def _add_op(self, target: Any) -> None:
@@ -127,6 +137,16 @@ class Script:
             setup = f", setup_context={name}_setup_context" * (op.setup_context is not None)
             lines += [f"op.register_autograd({name}_backward{setup})"] * (op.backward is not None)
             self.definitions.append("\n".join(lines))
+
+
+def _drop_data(node: fx.Node) -> None:
+    """Some constants of a graph are data: text for a custom op, and a list of numbers."""
+    values = tree_flatten((node.args, node.kwargs))[0]
+    if name_of(node) in ("tensor", "as_tensor", "new_tensor") and len(values) > _MAX_LITERALS:
+        raise ValueError("the graph holds a list of your numbers. --repro-data allows that")
+    if is_custom_op(node) and not name_of(node).startswith("safeops."):
+        blank = partial(fx.node.map_aggregate, fn=lambda x: "" if isinstance(x, str) else x)
+        node.args, node.kwargs = blank(node.args), blank(node.kwargs)
 
 
 def _import_of(name: str, x: Any) -> str:

@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from safeops._compat.eager import unobserved
+from safeops._compat.eager import base_of, unobserved
 from safeops.diagnostics.tensors import bytes_spanned, is_plain
 
 _ALIGNMENT = 64  # in bytes; a copy keeps its original's alignment, so that the same kernels run
@@ -26,16 +27,33 @@ def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
             groups[x.untyped_storage()].append(n)
         elif isinstance(x, Tensor):
             copies[n] = x.detach().clone()
+        elif isinstance(x, torch.Generator):
+            copies[n] = x.clone_state()
+        elif isinstance(x, torch.ScriptObject):
+            raise TypeError("a TorchBind object can't be copied")
     for storage, members in groups.items():
         spans = [bytes_spanned(inputs[n]) for n in members]
         start = min(span.start for span in spans) // _ALIGNMENT * _ALIGNMENT
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         copied = whole[start : max(span.stop for span in spans)].clone().untyped_storage()
+        base = _as_one_base([inputs[n] for n in members], copied)
         for n in members:
             x = inputs[n]
+            layout = x.shape, x.stride()
             offset = x.storage_offset() - start // x.itemsize
-            copies[n] = x.new_empty(0).set_(copied, offset, x.shape, x.stride())
+            if base is None:
+                copies[n] = x.detach().new_empty(0).set_(copied, offset, *layout)
+            else:
+                copies[n] = base.as_strided(*layout, offset)
     return copies
+
+
+def _as_one_base(originals: list[Tensor], storage: torch.UntypedStorage) -> Tensor | None:
+    """AOTAutograd needs inputs that are views of one tensor to stay so, if it writes to one."""
+    kinds = {(id(x if (y := base_of(x)) is None else y), x.dtype) for x in originals}
+    if len(originals) == 1 or len(kinds) > 1 or any(x.requires_grad for x in originals):
+        return None
+    return originals[0].new_empty(0).set_(storage)
 
 
 def attach(copy: Tensor, *, as_leaf: bool) -> Tensor:
@@ -88,6 +106,7 @@ def isolated(gpus: list[int]) -> Iterator[None]:
         stack.enter_context(unobserved())
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(Modes.current().entered())
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
@@ -108,6 +127,15 @@ class Weights:
             (copy,) = copy_inputs([weight])
             self.copies[weight] = weakref.ref(copy)
         return copy
+
+    def changed(self, snapshot: "Snapshot") -> bool:
+        """Whether one of its weights has been written to since, as through `.data`."""
+        copies = set(map(id, snapshot.shared.values()))
+        pairs = [(x, y()) for x, y in self.copies.items() if id(y()) in copies]
+        is_current = len(pairs) == len(copies)
+        return not is_current or any(
+            x.untyped_storage().size() and not torch.equal(x, y) for x, y in pairs
+        )
 
 
 def _layout(x: Tensor) -> object:
