@@ -49,6 +49,15 @@ def test_one_wrong_entry_in_a_late_call(dtype, error):
     assert_at(finding, two_results, "x.cos()")
 
 
+@pytest.mark.parametrize("shape", [(40,), (1, 3, 9), (9, 2)])
+def test_a_large_result_is_compared_in_pieces(shape, monkeypatch):
+    monkeypatch.setattr("safeops.diagnostics.tensors._PIECE", 8)
+    backend = faulty(lambda out, _: out[0].view(-1)[-1].add_(0.01))
+    with watch(compare=True) as report:
+        torch.compile(lambda x: x.sin(), backend=backend)(randn(*shape))
+    assert f"at {[size - 1 for size in shape]}" in only(report, "mismatch").message
+
+
 def test_a_wrong_integer():
     step = torch.compile(lambda x: x.cumsum(0), backend=faulty(lambda out, _: out[0][-1].add_(1)))
     with watch(compare=True) as report:

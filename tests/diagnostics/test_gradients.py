@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch._higher_order_ops.scan import scan
 from torch.utils.checkpoint import checkpoint
 
+import safeops
 from safeops import watch
 from safeops.diagnostics.compare import snapshot
 from tests.diagnostics.watching import assert_at, assert_clean, only, wrong_backward
@@ -269,6 +270,16 @@ def test_torchs_scan_chained_twice_is_found_where_torch_has_it():
 
 
 @pytest.mark.thorough
+def test_our_scan_is_clean():
+    def layer(xs, w):
+        return safeops.scan(lambda h, x: ((h := (h @ w + x).tanh()), 2 * h), xs[0], xs)[1]
+
+    with watch(compare=True) as report:
+        torch.compile(layer, fullgraph=True)(*leaves((5, 2, 16), (16, 16))).sum().backward()
+    assert_clean(report, graphs=1)
+
+
+@pytest.mark.thorough
 def test_dropout_within_attention_is_no_mismatch():
     attend = torch.compile(lambda q: F.scaled_dot_product_attention(q, q.sin(), q, dropout_p=0.2))
     with watch(compare=True) as report:
@@ -281,8 +292,10 @@ def test_dropout_within_attention_is_no_mismatch():
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_rounding_under_autocast_and_checkpoints_is_no_mismatch(dtype, dropout):
     layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=dropout).to(DEVICE)
-    layer.self_attn.dropout = 0.0
     scale = nn.Parameter(torch.ones((), device=DEVICE))
+
+    # On a GPU, torch 2.11 can't compile this checkpoint with both dropout and dynamic shapes.
+    is_dynamic = not dropout or DEVICE == "cpu"
 
     @torch.compile
     def loss(x):
@@ -291,6 +304,6 @@ def test_rounding_under_autocast_and_checkpoints_is_no_mismatch(dtype, dropout):
     with watch(compare=True) as report:
         for step in range(12):
             with torch.autocast(DEVICE, dtype):
-                value = loss(randn(10 + step, 2, 32))
+                value = loss(randn(10 + step * is_dynamic, 2, 32))
             (value * 2.0 ** (24 - 3 * step)).backward()  # as a loss scaler would, and further
-    assert_clean(report, graphs=2)
+    assert_clean(report, graphs=1 + is_dynamic)

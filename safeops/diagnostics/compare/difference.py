@@ -13,7 +13,7 @@ from torch import Tensor
 
 from safeops._compat.dispatch import is_dtensor
 from safeops.diagnostics.compare.modes import Noise, rounding
-from safeops.diagnostics.tensors import is_plain, overlap, plain_tensors
+from safeops.diagnostics.tensors import is_plain, overlap, pieces, plain_tensors
 
 K = TypeVar("K", bound=Hashable)
 
@@ -65,8 +65,18 @@ def _differences(result: Any, expected: Any) -> Tensor:
 
 def _distance(result: Any, expected: Any, roundings: int = 2) -> float:
     """The largest difference beyond a few roundings; for integers, how many entries differ."""
+    if not (is_plain(result) and is_plain(expected)):
+        return _piece_distance(result, expected, roundings)
+    if torch.equal(result, expected):
+        return 0
+    pairs = zip(pieces(result), pieces(expected), strict=True)
+    distances = [_piece_distance(a, b, roundings) for a, b in pairs]
+    return max(distances) if _is_float(expected) else sum(distances)
+
+
+def _piece_distance(result: Any, expected: Any, roundings: int) -> float:
     b = _values(expected)
-    if b.numel() == 0 or b.is_meta or torch.equal(_values(result), b):
+    if b.numel() == 0 or b.is_meta:
         return 0
     differences = _differences(result, expected)
     if not b.is_floating_point():
@@ -75,6 +85,10 @@ def _distance(result: Any, expected: Any, roundings: int = 2) -> float:
     typical = sizes.flatten()[:: 1 + sizes.numel() // 2**16].median()
     dtype = expected.dtype.to_real() if isinstance(expected, Tensor) else torch.float32
     return max(0, (differences - roundings * rounding(dtype) * (sizes + typical)).max().item())
+
+
+def _is_float(x: Any) -> bool:
+    return (x.is_floating_point() or x.is_complex()) if isinstance(x, Tensor) else type(x) is float
 
 
 def outline(x: Any) -> str:
@@ -134,7 +148,7 @@ def find_difference(
                 distances[key] = distance
 
     def floats() -> list[K]:
-        return [key for key in distances if _values(expected[key]).is_floating_point()]
+        return [key for key in distances if _is_float(expected[key])]
 
     def noisy_runs() -> Iterator[Mapping[K, Any]]:
         for seed, size in enumerate(_INTEGER_NOISES):

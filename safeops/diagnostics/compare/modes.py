@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from safeops._compat.eager import OperatorMode, generator_state, is_builtin, name_of, written_by
-from safeops.diagnostics.tensors import is_plain, plain_tensors
+from safeops.diagnostics.tensors import is_plain, pieces, plain_tensors
 
 _PRODUCT = re.compile(r"mm_?$|attention|transformer|rnn")
 _REDUCED = {"tf32": 2**-10, "bf16": 2**-7}  # what torch may round float32 operands to
@@ -72,7 +72,11 @@ class Noise(OperatorMode):
             return
         if x.device not in self.generators:
             self.generators[x.device] = torch.Generator(x.device).manual_seed(self.seed)
-        x, limits = x.data, torch.finfo(x.dtype)
+        for piece in pieces(x.data):
+            self._disturb(piece, operator)
+
+    def _disturb(self, x: Tensor, operator: str) -> None:
+        limits = torch.finfo(x.dtype)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         error = wide.abs() * _rounding_of(operator, x)
         if x.dtype == torch.float16:  # gradients often fall among its subnormal numbers

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,12 @@ def can_rehearse(comparison: Comparison | None) -> bool:
     return is_alone()
 
 
+def _needs_dynamo(x: Any) -> bool:
+    """Whether Python alone wouldn't, or mustn't, do with it what dynamo does."""
+    is_loop = isinstance(x, FunctionType) and str(x.__module__).startswith("safeops.loops")
+    return is_loop or is_changed_on_purpose(x) or (is_assumed_constant(x) and is_users(x))
+
+
 class TraceCheck:
     def __init__(self, recorder: Recorder, trace: Trace, comparison: Comparison | None) -> None:
         self.recorder, self.trace, self.comparison = recorder, trace, comparison
@@ -81,7 +87,7 @@ class TraceCheck:
         trace, journal = self.trace, self.journal
         journal.note("", trace.globals)
         for source, x in trace.read_objects():
-            if is_changed_on_purpose(x) or (is_assumed_constant(x) and is_users(x)):
+            if _needs_dynamo(x):
                 raise IrreversibleError(f"it reaches `{plain_name(source)}`")
             journal.note(plain_name(source), x)
         for x in self.comparison.held if self.comparison else ():

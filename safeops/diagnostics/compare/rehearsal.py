@@ -21,7 +21,7 @@ from safeops.diagnostics.compare.journal import IrreversibleError, Journal
 from safeops.diagnostics.compare.objects import SCALARS, UNSET, contents
 from safeops.diagnostics.compare.snapshot import attach, isolated
 from safeops.diagnostics.source import callers, plain_name
-from safeops.diagnostics.tensors import is_plain, plain_tensors
+from safeops.diagnostics.tensors import bytes_of, is_plain, plain_tensors
 
 RESULT = "the result"
 _MAX_DEPTH = 8
@@ -126,9 +126,7 @@ class Rehearsal(TorchFunctionMode):
             self.flatten(name, x if is_array else value)
         for key, copy in self.copies.items():
             x, name = self.journal.objects[key], self.journal.names[key]
-            if x.shape != copy.shape or not torch.equal(
-                x.detach().nan_to_num(), copy.detach().nan_to_num()
-            ):
+            if x.shape != copy.shape or not torch.equal(bytes_of(x), bytes_of(copy)):
                 self.values[name], self.written[name] = copy.detach(), x
 
     def flatten(self, name: str, x: Any, within: tuple[int, ...] = ()) -> None:

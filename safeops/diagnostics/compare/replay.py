@@ -145,11 +145,22 @@ class Eager(fx.Interpreter):
         self.extra_traceback = False
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if getattr(target, "__name__", None) != CHECKPOINT:
-            return target(*args, **kwargs)
-        # The operator is made for tracing. As it is, it would recompute with new random numbers.
-        body, *inputs = args
-        return checkpoint(Eager(body).run, *inputs, use_reentrant=False, early_stop=False)
+        name = target.__name__ if is_higher_order(target) else None
+        if name == CHECKPOINT:  # as it is, it would recompute with new random numbers
+            body, *inputs = args
+            return checkpoint(Eager(body).run, *inputs, use_reentrant=False, early_stop=False)
+        if name == "scan" and args[2] and len(args[2][0]):  # as it is, it would trace at each call
+            return _loop(*args[:4])
+        return target(*args, **kwargs)
+
+
+def _loop(step: fx.GraphModule, carry: Any, xs: Any, constants: Any) -> list[Any]:
+    count, outputs = len(carry), []
+    for slices in zip(*(x.unbind() for x in xs), strict=True):
+        results = Eager(step).run(*carry, *slices, *constants)
+        carry = results[:count]
+        outputs.append(results[count:])
+    return [*carry, *(None if y[0] is None else torch.stack(y) for y in zip(*outputs, strict=True))]
 
 
 class Replay(Eager):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from safeops._compat.eager import base_of, unobserved
-from safeops.diagnostics.tensors import bytes_spanned, is_plain
+from safeops.diagnostics.tensors import bytes_of, bytes_spanned, is_plain
 
 _ALIGNMENT = 64  # in bytes; a copy keeps its original's alignment, so that the same kernels run
 _DEVICES = ("cpu", "cuda")
@@ -31,10 +31,10 @@ def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
             copies[n] = x.clone_state()
         elif isinstance(x, torch.ScriptObject):
             raise TypeError("a TorchBind object can't be copied")
-    for storage, members in groups.items():
+    for members in groups.values():
         spans = [bytes_spanned(inputs[n]) for n in members]
         start = min(span.start for span in spans) // _ALIGNMENT * _ALIGNMENT
-        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        whole = bytes_of(inputs[members[0]])
         copied = whole[start : max(span.stop for span in spans)].clone().untyped_storage()
         base = _as_one_base([inputs[n] for n in members], copied)
         for n in members:
