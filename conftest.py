@@ -45,6 +45,7 @@ def _fresh_start():
     with torch._dynamo.config.patch(recompile_limit=8):  # transformers' generate raises it for good
         yield
     torch.set_default_device(None)  # some examples set it
+    torch.nn.modules.module._global_buffer_registration_hooks.clear()  # a failed export leaves one
 
 
 @pytest.fixture(autouse=True, scope="session")

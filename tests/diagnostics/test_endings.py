@@ -56,6 +56,7 @@ def test_work_after_the_last_line_is_watched(check):
             pickle.dumps(Mine)
             work(sys.argv[0])
 
+        work("first", "x + 1")  # torch 2.11 crashes if the thread that compiled first has ended
         after_the_last_line(late)
         pool = ThreadPoolExecutor(1)
         pool.submit(work, "executor")

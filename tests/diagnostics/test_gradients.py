@@ -242,7 +242,15 @@ def test_a_custom_backward_with_an_undeclared_write():
     assert_at(finding, with_an_undeclared_write, "Accumulating.apply")
 
 
-def two_scans(xs, a, b):
+def python_scan(step, h, xs):
+    ys = []
+    for x in xs:
+        h, y = step(h, x)
+        ys.append(y)
+    return h, torch.stack(ys)
+
+
+def two_scans(xs, a, b, scan=scan):
     def layer(xs, decay):
         def step(h, x):
             h = decay * h + x
@@ -256,7 +264,7 @@ def two_scans(xs, a, b):
 @pytest.mark.thorough
 def test_torchs_scan_chained_twice_is_found_where_torch_has_it():
     inputs = leaves((6, 2, 4), (4,), (4,))
-    expected = torch.autograd.grad(two_scans(*inputs).square().sum(), inputs)
+    expected = torch.autograd.grad(two_scans(*inputs, python_scan).square().sum(), inputs)
     with watch(compare=True) as report:
         out = torch.compile(two_scans, fullgraph=True)(*inputs)
         found = torch.autograd.grad(out.square().sum(), inputs)
@@ -264,7 +272,8 @@ def test_torchs_scan_chained_twice_is_found_where_torch_has_it():
         assert not torch.__version__.startswith("2.13")  # which is known to have it
         return assert_clean(report)
     finding = only(report, "mismatch")
-    assert (finding.operation, finding.direction, finding.stage) == ("scan", "backward", "inductor")
+    assert (finding.operation, finding.direction) == ("scan", "backward")
+    assert finding.stage == ("inductor" if torch.__version__ >= "2.12" else "autograd")
     assert "safeops.scan" in finding.message
     return None
 

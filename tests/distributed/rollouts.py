@@ -1,6 +1,7 @@
 """Each rank generates with an engine of its own, between training steps."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -93,4 +94,5 @@ def check_fsdp_in_mixed_precision():
 
 
 if __name__ == "__main__":
+    sys.modules["fla"] = None  # transformers 5.17 would run its kernels, even on a CPU
     run_checks(globals())

@@ -242,6 +242,8 @@ REFUSED_OPTIONS = [
 def tiny_if_installed(model_type, options):
     if model_type not in causal_types():
         pytest.skip("this transformers lacks it")
+    if model_type == "gpt_bigcode" and not hasattr(torch.jit, "script"):
+        pytest.importorskip("transformers", "5.18", reason="it imports what this torch has dropped")
     return tiny(model_type, **options)
 
 
