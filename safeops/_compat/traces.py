@@ -3,8 +3,9 @@
 import inspect
 import logging
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from types import CodeType, FrameType, FunctionType
@@ -54,19 +55,27 @@ def sources_read(output: Any) -> list[str]:
     return sorted(filter(None, found), key=len)
 
 
+class _Claim(threading.local):
+    is_compiling = False
+
+
+_claim = _Claim()
+_ANSWER = (lambda: _claim.is_compiling).__code__
+
+
 @contextmanager
 def as_when_traced() -> Iterator[None]:
     """Python takes the branches that dynamo took, and inlines the compiled functions it calls."""
-    frames, asks = import_module("torch._dynamo.eval_frame"), torch.compiler.is_dynamo_compiling
-    own, asks.__code__ = asks.__code__, torch.compiler.is_compiling.__code__
-    try:
-        with (
-            claiming_to_compile(True),
-            replaced(frames, "_stance", frames.DynamoStance("force_eager")),
-        ):
-            yield
-    finally:
-        asks.__code__ = own
+    frames = import_module("torch._dynamo.eval_frame")
+    with ExitStack() as stack:
+        # Code may have imported these by name, so we replace their bodies, but not their globals.
+        stack.enter_context(replaced(torch.compiler, "_claim", _claim))
+        for function in (torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling):
+            stack.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = _ANSWER
+        stack.enter_context(replaced(frames, "_stance", frames.DynamoStance("force_eager")))
+        stack.enter_context(claiming_to_compile(True))
+        yield
 
 
 def is_changed_on_purpose(x: Any) -> bool:
@@ -88,5 +97,5 @@ def running_frames() -> dict[int, FrameType]:
 
 
 def claiming_to_compile(answer: bool) -> AbstractContextManager[None]:
-    """Decide what `torch.compiler.is_compiling` says."""
-    return replaced(torch.compiler, "_is_compiling_flag", answer)
+    """Within `as_when_traced`, decide what `torch.compiler.is_compiling` says in this thread."""
+    return replaced(_claim, "is_compiling", answer)

@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 FINDINGS = {
     "moving_input": {"moving_input": "`cache.reserved_indices`"},
     "mismatch": {"mismatch": "example.attend_chunk"},
+    "wrong_gradient": {"mismatch": "differs is `dropout`, in the backward pass"},
     "unrolled_loop": {"unrolled_loop": "for token in tokens.unbind(1)"},
     "recompile": {"recompile": "`self.layer_idx` went from 2 to 3"},
     "silent_slowdown": {"graph_break": "if (tokens == 0).all()", "cudagraph_skipped": "`counts`"},

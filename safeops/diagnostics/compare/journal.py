@@ -36,7 +36,7 @@ _OPAQUE = (Iterator, random.Random, torch.Generator)  # their state isn't in Pyt
 
 
 class IrreversibleError(Exception):
-    """The code can reach something whose changes couldn't be undone."""
+    """The code mustn't be rehearsed, mostly because its changes couldn't be undone."""
 
 
 def is_alone() -> bool:

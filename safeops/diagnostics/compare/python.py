@@ -6,7 +6,7 @@ Then their results are compared, and so are their side effects on tensors and Py
 
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from types import FrameType, FunctionType
 from typing import Any
@@ -24,7 +24,7 @@ from safeops.diagnostics.compare.difference import find_difference
 from safeops.diagnostics.compare.journal import IrreversibleError, Journal, is_alone
 from safeops.diagnostics.compare.modes import Noise
 from safeops.diagnostics.compare.objects import UNSET, changed, contents
-from safeops.diagnostics.compare.rehearsal import RESULT, Rehearsal
+from safeops.diagnostics.compare.rehearsal import RESULT, Rehearsal, RunError
 from safeops.diagnostics.compare.replay import Replay
 from safeops.diagnostics.compare.snapshot import gpus_of
 from safeops.diagnostics.nodes import CHECKPOINT, name_of, operations
@@ -72,16 +72,20 @@ class TraceCheck:
             self._note_roots()
             try:
                 compiled = self._compiled()
-            except Exception:
-                return  # the real call meets it too
+            except RunError:
+                with suppress(RunError):
+                    self._python()
+                    raise ValueError("only the trace raises") from None
+                return  # the error is the program's own
             python = self._python()
             if (found := self._difference(compiled, python)) is not None:
                 self._report(*found, python)
         except IrreversibleError:
             return
         except Exception as error:
+            reason = error if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
             what = f"the Python of `{self.trace.code.co_name}` couldn't be compared with its trace"
-            self.recorder.mark_unchecked("mismatch", f"{what} ({type(error).__name__}: {error}).")
+            self.recorder.mark_unchecked("mismatch", f"{what} ({reason}).")
 
     def _note_roots(self) -> None:
         trace, journal = self.trace, self.journal
@@ -118,7 +122,7 @@ class TraceCheck:
             with undoing, outside_function_modes(), rehearsal:
                 outputs = eager(*rehearsal.swap([*arguments, *self.comparison.held]))
             if eager.wrong_fake is not None:
-                raise ValueError("the graph's own comparison reports a wrong fake")
+                raise IrreversibleError("the graph's own comparison reports a wrong fake")
             return outputs
 
         with aside.diverting(run_graph):

@@ -27,6 +27,10 @@ RESULT = "the result"
 _MAX_DEPTH = 8
 
 
+class RunError(Exception):
+    """The rehearsed code raised."""
+
+
 @dataclass(frozen=True)
 class Known:
     """Stands for an object that existed before the run."""
@@ -60,11 +64,11 @@ class Rehearsal(TorchFunctionMode):
         self.written: dict[str, Tensor] = {}  # the original of each tensor that changed
 
     def run(self, function: Callable[[], Any]) -> "Rehearsal":
-        apply: Any = vars(torch.autograd.Function)["apply"].__func__
+        apply: Any = vars(torch.autograd.Function)["apply"]
         state: Any = np.random.get_state()
 
         def on_copies(kind: type, *args: Any, **kwargs: Any) -> Any:
-            return apply(kind, *self.swap(args), **self.swap(kwargs))
+            return apply.__get__(None, kind)(*self.swap(args), **self.swap(kwargs))
 
         with isolated(self.gpus), self.journal:
             with (
@@ -72,7 +76,12 @@ class Rehearsal(TorchFunctionMode):
                 replaced(torch.autograd.Function, "apply", classmethod(on_copies)),
                 self,
             ):
-                result = contextvars.copy_context().run(function)
+                try:
+                    result = contextvars.copy_context().run(function)
+                except IrreversibleError:
+                    raise
+                except Exception as error:
+                    raise RunError(f"{type(error).__name__}: {error}") from None
             if not all(map(np.array_equal, state, np.random.get_state())):
                 raise IrreversibleError("dynamo draws numpy's random numbers with torch")
             self._describe(result)
