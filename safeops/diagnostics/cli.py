@@ -26,6 +26,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _folder(text: str) -> Path:
+    if not text or Path(text).is_file():
+        raise ArgumentTypeError(f"must be a folder that can be written, got {text!r}")
+    return Path(text)
+
+
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="safeops-check",
@@ -37,12 +43,14 @@ def build_parser() -> ArgumentParser:
     )
     add = parser.add_argument
     add("--compare", action="store_true", help="check results and gradients against eager (slow)")
-    add("--repro", type=Path, metavar="DIR", help="compare, and write a script for each mismatch")
+    add(
+        "--repro", type=_folder, metavar="DIR", help="compare, and write a script for each mismatch"
+    )
     add("--repro-data", action="store_true", help="give those scripts your real inputs and weights")
     add("--max-nodes", type=_count, default=2000, metavar="N", help="stop a loop past N operations")
     add("--json", action="store_true", help="print JSON; the program's own output goes to stderr")
     add("--show-code", action="store_true", help="print the generated Triton or C++")
-    add("--code-dir", type=Path, metavar="DIR", help="save it in this folder")
+    add("--code-dir", type=_folder, metavar="DIR", help="save it in this folder")
     add("-m", dest="module", nargs=REMAINDER, help="run a module, as python -m does")
     add("script", nargs=REMAINDER, help="the program, and then its arguments")
     return parser

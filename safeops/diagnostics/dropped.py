@@ -4,6 +4,7 @@ Dynamo has no guard on a module's lack of hooks, so a graph that was traced with
 serving a module that has one. And a custom op that gives and writes nothing counts as dead code.
 """
 
+import re
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -15,11 +16,11 @@ from safeops._compat.graphs import Graph, stack_of
 from safeops._compat.module_calls import hooks_of, hooks_registered
 from safeops.diagnostics.nodes import is_custom_op, name_of, operations
 from safeops.diagnostics.report import Recorder
-from safeops.diagnostics.source import locate, plain_name, scope_of
+from safeops.diagnostics.source import Owner, locate, owner_of, plain_name, scope_of
 
 _HOOK_FIX = (
-    "Register it before the first compiled call, or call torch.compiler.reset() after you do. With "
-    "torch._dynamo.config.skip_nnmodule_hook_guards = False, torch notices by itself."
+    "Register it before the first compiled call, or call torch.compiler.reset() after you do. Or "
+    "set torch._dynamo.config.skip_nnmodule_hook_guards = False before anything compiles."
 )
 _MAX_REMEMBERED = 4096
 
@@ -66,9 +67,12 @@ class Hooks:
                         missed.setdefault(kind, (source, next(iter(hooks.values()))))
         for kind, (source, hook) in missed.items():
             name = f" `{hook.__name__}`" if isinstance(hook, FunctionType) else ""
+            module = plain_name(source)
+            if owner_of(self.code.co_filename) == Owner.TORCH:  # its wrapper of a Sequential
+                module = re.sub(r"^fn\b", "module", module)
             what = (
                 f"The {kind.strip('_').replace('_', ' ').removesuffix('s')}{name} never runs for "
-                f"`{plain_name(source)}`, because its graph was traced without it."
+                f"`{module}`, because its graph was traced without it."
             )
             where, details = locate(self.calls[source].stack), {"stage": "tracing"}
             self.recorder.add("mismatch", what, where, _HOOK_FIX, (kind, *where), details)

@@ -23,6 +23,7 @@ _BOUNDED = re.compile(
             r"requires_grad mismatch|dispatch key set mismatch|^Duplicate tensor",
             r"== (True|False)$| is (not )?\S+$|type=(<class '(bool|NoneType)'>|True|False|None)$",
             r"^(not )?(___check_type_id|___dict_contains|hasattr)\(|^expected type of",
+            r"^not \S*_(forward|backward)(_pre)?_hooks$",  # a first hook
             r"_parameters\[|\._modules\b(?!\[)",  # another model, behind the same function
             r"^[^=]*[<>]=? | != |== \S*(size|stride)\(\)",  # a range of sizes, or two equal ones
         ]

@@ -180,6 +180,9 @@ def test_code_is_highlighted_on_a_terminal(script, capsys, monkeypatch):
         (["-m", ".relative"], "no module"),
         (["--max-nodes", "0", "program.py"], "from 1 up"),
         (["--code-dir", "program.py", "program.py"], "must be a folder"),
+        (["--repro=", "program.py"], "must be a folder"),
+        (["--repro", "program.py"], "must be a folder"),
+        (["--repro-data", "program.py"], "needs --repro"),
     ],
 )
 def test_bad_usage_is_refused_before_the_program_runs(arguments, words, script, capsys):

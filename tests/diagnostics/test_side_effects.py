@@ -70,7 +70,7 @@ def test_a_hook_that_runs_is_clean(cure):
             torch.compiler.reset()
         step(torch.ones(2))
     assert seen == [1]
-    assert "mismatch" not in [finding.kind for finding in report.findings]
+    assert [finding.kind for finding in report.findings] in ([], ["recompile"] * (cure == "second"))
 
 
 def test_an_op_that_is_dead_code():
@@ -139,6 +139,17 @@ def test_a_dropped_side_effect_is_found_and_not_made_up_for(make):
     assert "After the call, `state.calls` is " in finding.message
     assert finding.stage == "tracing"
     return assert_at(finding, make, "# dropped")
+
+
+def test_the_order_of_keys_is_a_side_effect_too():
+    def touch(x, recent):
+        recent.move_to_end("a")
+        return x + 1
+
+    with watch(compare=True) as report:
+        trace(touch)(torch.ones(2), recent := collections.OrderedDict(a=1, b=2))
+    is_dropped = list(recent) == ["a", "b"]
+    assert ["`list(recent)[0]` is 'a'" in x.message for x in report.findings] == [True] * is_dropped
 
 
 def test_a_result_that_tracing_gets_wrong(monkeypatch):

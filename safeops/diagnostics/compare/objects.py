@@ -29,7 +29,7 @@ class Place(NamedTuple):
     def within(self, name: str) -> str:
         """Its expression, given the object's. A module's globals have none."""
         if self.kind == "elements":
-            return name
+            return f"list({name})" if self == _ORDER else name
         if self.kind == "attribute":
             return name if self.key == "cell_contents" else f"{name}.{self.key}"
         key = repr(self.key) if type(self.key) in SCALARS else f"<{id(self.key):#x}>"
@@ -37,6 +37,7 @@ class Place(NamedTuple):
 
 
 Contents = dict[Place, Any]
+_ORDER = Place("elements", "keys")  # of an OrderedDict, which may change in nothing else
 
 
 def _descriptors(x: object) -> dict[str, Any]:
@@ -57,6 +58,7 @@ def contents(x: Any) -> Contents:
     found: Contents = {}
     if base := _base(x, (OrderedDict, dict)):
         found = {Place("item", key): value for key, value in base.items(x)}
+        found |= {_ORDER: list(base.keys(x))} if base is OrderedDict else {}
     elif base := _base(x, _COLLECTIONS):
         found[Place("elements")] = list(base.__iter__(x))
     elif _base(x, (np.ndarray,)):
@@ -83,7 +85,8 @@ def changed(before: Contents, now: Contents) -> list[Place]:
 def restore(x: Any, before: Contents) -> None:
     now = contents(x)
     for place in changed(before, now):
-        _put(x, place, before.get(place, UNSET))
+        if place != _ORDER:
+            _put(x, place, before.get(place, UNSET))
     keys = [place.key for place in before if place.kind == "item"]
     if (base := _base(x, (OrderedDict, dict))) and list(base.keys(x)) != keys:
         for key in keys:

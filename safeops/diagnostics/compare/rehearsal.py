@@ -153,10 +153,10 @@ class Rehearsal(TorchFunctionMode):
         ):
             for place, value in contents(x).items():
                 if place.kind == "elements":
-                    self.values[f"len({name})"] = len(value)
+                    self.values[f"len({place.within(name)})"] = len(value)
                     ordered = () if isinstance(x, (set, frozenset)) else value
                     for n, element in enumerate(ordered):
-                        self.flatten(f"{name}[{n}]", element, (*within, id(x)))
+                        self.flatten(f"{place.within(name)}[{n}]", element, (*within, id(x)))
                 elif type(place.key) in SCALARS and not str(place.key).startswith("__"):
                     self.flatten(place.within(name), value, (*within, id(x)))
 
