@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from safeops._compat.backends import inside_splitter
 from safeops._compat.dispatch import in_forward_mode_ad
 from safeops._compat.frames import skipped, traced_as_constant
 from safeops._compat.intercept import wrapped
@@ -92,8 +93,7 @@ def _trace_in_one_graph(context: Any) -> None:
 
 
 def wants_cuda_graphs(compiler: Any) -> bool:
-    if splitter := getattr(compiler, "__self__", None):  # DistributedDataParallel's
-        compiler = getattr(splitter, "backend_compile_fn", compiler)
+    compiler = inside_splitter(compiler)
     options: dict[str, Any] = getattr(compiler, "get_compiler_config", dict)() or {}
     return bool(options.get("triton.cudagraphs"))
 

@@ -32,6 +32,11 @@ def is_custom_op(node: fx.Node) -> bool:
     return registered and not str(node.target).startswith(("aten.", "prims."))
 
 
+def starts_transform(node: fx.Node) -> bool:
+    """Whether it enters a torch.func transform, such as vmap."""
+    return name_of(node).endswith("_increment_nesting")
+
+
 def fakes(node: fx.Node) -> list[Tensor]:
     """The fake tensors that stood for a node's results during tracing."""
     return [x for x in tree_flatten(node.meta.get("example_value"))[0] if isinstance(x, Tensor)]

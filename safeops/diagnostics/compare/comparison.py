@@ -63,6 +63,7 @@ class Comparison:
         self.gpus = gpus_of([x for node in self.module.graph.nodes for x in fakes(node)])
         self.written = [n for n, x in enumerate(self.graph.inputs) if x.mutated]
         self.lockstep = communicates(self.module)
+        self.calls_modules = any(x.op == "call_module" for x in operations(self.module))
         # A function under allow_in_graph is one node, so a replay runs its Python.
         self.functions = [x.target for x in operations(self.module) if is_users(x.target)]
         self.code: dict[Path, str] = {}  # what inductor generated for it
@@ -77,7 +78,7 @@ class Comparison:
         inputs = [*arguments, *self.held]
         try:
             with self._checking():
-                if any(x.op == "call_module" for x in operations(self.module)):
+                if self.calls_modules:
                     raise ValueError("it calls a module whose state can't be copied")
                 before = Snapshot(inputs, self.written, self.context.weights)
                 call = Call(self.module, before, self.gpus, lockstep=self.lockstep)
@@ -107,10 +108,12 @@ class Comparison:
 
     def undoing_python(self) -> AbstractContextManager[object]:
         """Undoes the side effects that the user's functions in the graph have within it."""
+        if not (self.functions and is_alone()):
+            return nullcontext()
         journal = Journal()
         for function in self.functions:
             journal.follow("", function)
-        return journal if self.functions and is_alone() else nullcontext()
+        return journal
 
     def _is_over(self) -> bool:
         return not self.context.is_open or (self.done and not self.lockstep)

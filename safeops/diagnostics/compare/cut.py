@@ -13,7 +13,7 @@ from safeops._compat.graphs import depends_on_data, version
 from safeops._compat.pytrees import tree_flatten
 from safeops.diagnostics.compare.replay import Call, Replay
 from safeops.diagnostics.compare.snapshot import Snapshot, copy_inputs
-from safeops.diagnostics.nodes import CHECKPOINT, name_of, outputs_of
+from safeops.diagnostics.nodes import CHECKPOINT, fakes, name_of, outputs_of, starts_transform
 
 # These change the thread's state for the nodes that follow, so every piece has them all.
 _SWITCHES = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast", "_enter_inference_mode"}
@@ -24,7 +24,7 @@ _NUMBERS = (bool, int, float, torch.Size, torch.dtype, torch.device)
 def cuttable(module: fx.GraphModule) -> list[fx.Node]:
     """The operations, in order. Within a torch.func transform, values can't cross a cut."""
     nodes = [x for x in module.graph.nodes if x.op.startswith("call_")]
-    if any(name_of(x).endswith("_increment_nesting") for x in nodes):
+    if any(map(starts_transform, nodes)):
         return []
     return [x for x in nodes if name_of(x) not in _SWITCHES]
 
@@ -121,7 +121,7 @@ def cut(call: Call, nodes: list[fx.Node], *, dynamic: bool) -> Call:
 
     returned = outputs_of(source)
     read_later = [x for x in nodes if not x.users.keys() <= kept and x not in capture.numbers]
-    outputs = [x for x in read_later if _has_tensors(x.meta.get("example_value"))]
+    outputs = [x for x in read_later if fakes(x)]
     graph.output(tuple(y for x in outputs for y in _leaves(graph, values[x], x)))
     module = fx.GraphModule(source, graph)
     piece = _on(call, module, inputs)

@@ -27,7 +27,7 @@ from safeops.diagnostics.compare.objects import UNSET, changed, contents
 from safeops.diagnostics.compare.rehearsal import RESULT, Rehearsal, RunError
 from safeops.diagnostics.compare.replay import Replay
 from safeops.diagnostics.compare.snapshot import gpus_of
-from safeops.diagnostics.nodes import CHECKPOINT, name_of, operations
+from safeops.diagnostics.nodes import CHECKPOINT, name_of, operations, starts_transform
 from safeops.diagnostics.report import Recorder
 from safeops.diagnostics.source import (
     Owner,
@@ -47,7 +47,7 @@ _FIX = "Move that out of the compiled call, or run it with torch.compiler.disabl
 def can_rehearse(comparison: Comparison | None) -> bool:
     if comparison is not None:
         nodes = list(operations(comparison.module))
-        if comparison.lockstep or any(name_of(x).endswith("_increment_nesting") for x in nodes):
+        if comparison.lockstep or any(map(starts_transform, nodes)):
             return False
         if any(is_higher_order(x.target) and name_of(x) not in _INLINE for x in nodes):
             return False
