@@ -30,9 +30,14 @@ def _changed(config: str) -> dict[str, Any]:
     return {name: x for name, x in values if x != module._config[name].default}
 
 
-def inside_splitter(compiler: Any) -> Any:
+def _inside_splitter(compiler: Any) -> Any:
     """The back end to which DistributedDataParallel's hands its pieces, or else this one."""
     return getattr(getattr(compiler, "__self__", None), "backend_compile_fn", compiler)
+
+
+def wants_cuda_graphs(compiler: Any) -> bool:
+    options: dict[str, Any] = getattr(_inside_splitter(compiler), "get_compiler_config", dict)()
+    return bool(options and options.get("triton.cudagraphs"))
 
 
 @dataclass(frozen=True)
@@ -45,9 +50,9 @@ class Backend:
     @classmethod
     def current(cls, compiler: Any) -> "Backend":
         """The back end inside dynamo's wrappers, with the settings as they are now."""
-        compiler = inside_splitter(compiler)
+        compiler = _inside_splitter(compiler)
         while (inner := getattr(compiler, "_torchdynamo_orig_backend", None)) is not None:
-            compiler = inside_splitter(inner)
+            compiler = _inside_splitter(inner)
         name = getattr(compiler, "compiler_name", None) or getattr(compiler, "__name__", "custom")
         is_inductor = isinstance(compiler, torch._TorchCompileInductorWrapper)
         options = dict(compiler.config) if is_inductor else {}

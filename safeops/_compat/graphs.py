@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
-from safeops._compat.backends import Backend
+from safeops._compat.backends import Backend, wants_cuda_graphs
 
 Line = tuple[str, int]  # a file and a line number; a stack lists them outermost first
 
@@ -67,6 +67,11 @@ class Graph:
     wants_cuda_graphs: bool
 
 
+def compile_id() -> str:
+    """The id of the graph that is being compiled, which its backward pass shares."""
+    return str(torch._guards.CompileContext.current_compile_id())
+
+
 def version(x: Tensor) -> int | None:
     """The version counter, which counts writes to x. An inference tensor has none."""
     return None if x.is_inference() else x._version
@@ -99,7 +104,7 @@ def describe(
         value = node.meta.get("example_value")
         mutated = node.name in versions and versions[node.name] != version(value)
         inputs.append(Input(source.name, _holders(source), stack_of(node), static, mutated))
-    shapes, backend = output.shape_env, Backend.current(output.compiler_fn)
+    shapes = output.shape_env
     dynamic = {
         source.name
         for symbol, sources in shapes.var_to_sources.items()
@@ -109,7 +114,7 @@ def describe(
     values = [node.meta.get("example_value") for node in module.graph.nodes]
     numbers = output.unspec_variable_map.items()
     return Graph(
-        id=str(torch._guards.CompileContext.current_compile_id()),
+        id=compile_id(),
         code=output.root_tx.f_code,
         module=module,
         inputs=inputs,
@@ -120,8 +125,8 @@ def describe(
         floats=[name for name, x in numbers if isinstance(getattr(x, "raw_value", None), float)],
         module_calls=calls,
         on_cuda=any(isinstance(x, Tensor) and x.is_cuda for x in values),
-        backend=backend,
-        wants_cuda_graphs=bool(backend.inductor_setting("triton.cudagraphs")),
+        backend=Backend.current(output.compiler_fn),
+        wants_cuda_graphs=wants_cuda_graphs(output.compiler_fn),
     )
 
 

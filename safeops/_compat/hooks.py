@@ -19,7 +19,7 @@ from torch import Tensor
 
 from safeops._compat.backends import Compiled
 from safeops._compat.frames import skipped
-from safeops._compat.graphs import Graph, Line, ModuleCall, describe, version
+from safeops._compat.graphs import Graph, Line, ModuleCall, compile_id, describe, version
 from safeops._compat.intercept import replaced, wrapped
 from safeops._compat.module_calls import hooks_of, is_compiled_module
 from safeops._compat.traces import Trace, sources_read
@@ -163,23 +163,31 @@ def frames(patcher: Patcher, around: Callable[[Frame], AbstractContextManager[ob
     patcher.wrap("_dynamo.convert_frame._compile", call)
 
 
-def traces(patcher: Patcher, found: Callable[[Trace], None]) -> None:
-    """Call `found` when a function has been compiled whole, before the call that caused it runs."""
+def traces(
+    patcher: Patcher, found: Callable[[Trace], None], broken: Callable[[CodeType], None]
+) -> None:
+    """Call `found` when a function has been compiled whole, before the call that caused it runs.
+
+    Call `broken` when one has been compiled up to a graph break.
+    """
     ended: dict[int, list[str] | None] = {}  # by thread: the sources, or None after a graph break
 
     def end(original: Any, output: Any, frame: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(output, frame, reason, *args, **kwargs)
         with patcher.catch():
-            is_whole = not (reason.graph_break or output.export)
-            ended[threading.get_ident()] = sources_read(output) if is_whole else None
+            if not output.export:
+                ended[threading.get_ident()] = None if reason.graph_break else sources_read(output)
         return result
 
     def call(original: Any, code: CodeType, *args: Any, **kwargs: Any) -> Any:
-        ended.pop(threading.get_ident(), None)
+        ended.pop(thread := threading.get_ident(), None)
         result = original(code, *args, **kwargs)
         with patcher.catch():
-            sources, made = ended.pop(threading.get_ident(), None), result.guarded_code
-            if sources is not None and made is not None and not _is_torchs_own(code):
+            if thread not in ended or (made := result.guarded_code) is None or _is_torchs_own(code):
+                return result
+            if (sources := ended.pop(thread)) is None:
+                broken(code)
+            else:
                 given = inspect.signature(original).bind(code, *args, **kwargs).arguments
                 scope = dict(given["locals"]), given["globals"], given["closure"] or ()
                 found(Trace(code, made.code, *scope, sources))
@@ -326,12 +334,19 @@ def cuda_graph_skips(patcher: Patcher, found: Callable[[str], None]) -> None:
     patcher.before("_inductor.output_code.cudagraph_partition_post_compile", partitioned)
 
 
-def cuda_graph_partitions(patcher: Patcher, found: Callable[[int], None]) -> None:
-    """Call `found` with the number of CUDA graphs that inductor makes of a forward pass."""
+class Partitions(NamedTuple):
+    """How many CUDA graphs inductor has made of one pass."""
 
+    graph_id: str
+    is_backward: bool
+    pieces: int
+
+
+def cuda_graph_partitions(patcher: Patcher, found: Callable[[Partitions], None]) -> None:
     def partitioned(examples: Any, graph: Any, *_: Any) -> None:
-        if not (graph.cudagraph_info.cudagraph_fail_reasons or graph.fx_kwargs["is_backward"]):
-            found(len(graph.partition_maps or ()))
+        if not graph.cudagraph_info.cudagraph_fail_reasons:
+            count = len(graph.partition_maps or ())
+            found(Partitions(compile_id(), graph.fx_kwargs["is_backward"], count))
 
     patcher.before("_inductor.output_code.cudagraph_partition_post_compile", partitioned)
 

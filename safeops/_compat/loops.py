@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from safeops._compat.backends import inside_splitter
+from safeops._compat.backends import wants_cuda_graphs
 from safeops._compat.dispatch import in_forward_mode_ad
 from safeops._compat.frames import skipped, traced_as_constant
 from safeops._compat.intercept import wrapped
@@ -90,12 +90,6 @@ def _trace_in_one_graph(context: Any) -> None:
     vars(side_effects).update(vars(frame.output.side_effects))
     frame.output.side_effects = side_effects
     frame.symbolic_locals["results"].call_method(frame, "append", [result], {})
-
-
-def wants_cuda_graphs(compiler: Any) -> bool:
-    compiler = inside_splitter(compiler)
-    options: dict[str, Any] = getattr(compiler, "get_compiler_config", dict)() or {}
-    return bool(options.get("triton.cudagraphs"))
 
 
 def _compile_under(output: Any, patch: Callable[[], AbstractContextManager[Any]]) -> None:

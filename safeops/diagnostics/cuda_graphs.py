@@ -6,13 +6,19 @@ for each set of sizes, so a graph with dynamic shapes may have any number of the
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from safeops._compat.graphs import Graph, depends_on_data, parse_stack, stack_of
-from safeops.diagnostics.nodes import fakes, is_custom_op, name_of
+from safeops.diagnostics.nodes import (
+    custom_backward_operations,
+    fakes,
+    forward_operations,
+    is_custom_op,
+    name_of,
+)
 from safeops.diagnostics.report import Recorder, counted
 from safeops.diagnostics.source import locate, plain_name
 
@@ -95,25 +101,65 @@ def _cut_at(node: fx.Node, on_cuda: bool) -> tuple[str, str] | None:
     return None
 
 
-def report_partitions(recorder: Recorder, graph: Graph, count: int | None) -> None:
-    """Report a cut into `count` CUDA graphs. With None, as without a GPU, foresee one."""
-    nodes = [x for x in graph.module.graph.nodes if x.op.startswith("call_")]
-    cuts = [(x, *cut) for x in nodes if (cut := _cut_at(x, graph.on_cuda))]
-    if count is None:
-        working = [x for x in nodes if fakes(x) and name_of(x) not in ("getitem", "cpu")]
-        places = {x: n for n, x in enumerate(nodes)}
-        inner = range(places[working[0]] + 1, places[working[-1]]) if working else ()
-        if not (cuts := [cut for cut in cuts if places[cut[0]] in inner]):
+class _Cut(NamedTuple):
+    node: fx.Node
+    reason: str
+    fix: str
+
+
+def _changes_device(node: fx.Node) -> bool:
+    """Whether it would take a tensor back to the GPU, in a run that has none."""
+    given = [*node.args[1:], node.kwargs.get("device")]
+    names_device = any(isinstance(x, (str, torch.device, fx.Node)) for x in given)
+    return name_of(node) in ("to", "type_as", "copy_", "tensor", "as_tensor") and names_device
+
+
+class Partitions:
+    """Reports the first of a graph's passes that is cut into several CUDA graphs."""
+
+    def __init__(self, recorder: Recorder, graph: Graph) -> None:
+        self.recorder, self.graph, self.done = recorder, graph, False
+
+    def made(self, pieces: int, *, is_backward: bool) -> None:
+        """Inductor has made so many CUDA graphs of one pass."""
+        if pieces > 1:
+            cuts = self._cuts(self._operations(is_backward))
+            what = f"The {self._subject(is_backward)} is cut into {counted(pieces, 'piece')}"
+            self._report(what, cuts[0] if cuts else None)
+
+    def foresee(self) -> None:
+        """Without a GPU, look for a cut that has work for one on both of its sides."""
+        for is_backward in (False, True):
+            nodes = self._operations(is_backward)
+            works = [bool(fakes(x)) and name_of(x) not in ("getitem", "cpu") for x in nodes]
+            for cut in self._cuts(nodes):
+                n = nodes.index(cut.node)
+                is_copy = name_of(cut.node) == "cpu"
+                resumes = map(_changes_device, nodes[n + 1 :]) if is_copy else works[n + 1 :]
+                if any(works[:n]) and any(resumes):
+                    what = f"On a GPU, the {self._subject(is_backward)} would be cut into pieces"
+                    return self._report(what, cut)
+        return None
+
+    def _operations(self, is_backward: bool) -> list[fx.Node]:
+        find = custom_backward_operations if is_backward else forward_operations
+        return list(find(self.graph.module))
+
+    def _cuts(self, nodes: list[fx.Node]) -> list[_Cut]:
+        return [_Cut(x, *cause) for x in nodes if (cause := _cut_at(x, self.graph.on_cuda))]
+
+    @staticmethod
+    def _subject(is_backward: bool) -> str:
+        return "backward pass's CUDA graph" if is_backward else "CUDA graph"
+
+    def _report(self, what: str, cut: _Cut | None) -> None:
+        if self.done:  # what cuts a forward pass mostly cuts its backward pass too
             return
-        what = "On a GPU, the CUDA graph would be cut into pieces"
-    else:
-        what = f"The CUDA graph is cut into {counted(count, 'piece')}"
-    stack, fix = [(graph.code.co_filename, graph.code.co_firstlineno)], None
-    if cuts:
-        node, reason, fix = cuts[0]
-        what, stack = f"{what}, because {reason}", stack_of(node)
-    what += ". The host launches each piece, and runs what lies between them."
-    recorder.add("cudagraph_skipped", what, locate(stack), fix)
+        self.done, code = True, self.graph.code
+        stack = stack_of(cut.node) if cut else [(code.co_filename, code.co_firstlineno)]
+        what += f", because {cut.reason}" if cut else ""
+        what += ". The host launches each piece, and runs what lies between them."
+        self.recorder.add("cudagraph_skipped", what, locate(stack), cut.fix if cut else None)
 
 
 class Shapes:

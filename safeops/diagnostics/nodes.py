@@ -1,6 +1,7 @@
 """What the nodes of one of dynamo's graphs do."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, fx
 
@@ -8,6 +9,9 @@ from safeops._compat.dispatch import is_dtensor
 from safeops._compat.pytrees import tree_flatten
 
 CHECKPOINT = "tag_activation_checkpoint"  # the operator that dynamo makes of one
+_FUNCTION = "autograd_function_apply"  # its first two arguments are its passes' subgraphs
+# The Python behind these runs as it is. That behind a loop, a kernel or a transform needs dynamo.
+INLINED = (CHECKPOINT, _FUNCTION, "invoke_subgraph")
 
 
 def operations(module: fx.GraphModule) -> Iterator[fx.Node]:
@@ -15,6 +19,28 @@ def operations(module: fx.GraphModule) -> Iterator[fx.Node]:
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             yield from (node for node in part.graph.nodes if node.op.startswith("call_"))
+
+
+def forward_operations(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """In the order in which they run, with the subgraphs that inductor inlines in their place."""
+    for node in module.graph.nodes:
+        if node.op == "call_function" and name_of(node) in INLINED:
+            yield from forward_operations(_subgraph(node, 0))
+        elif node.op.startswith("call_"):
+            yield node
+
+
+def custom_backward_operations(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """Those in the `backward` of each autograd.Function, the last one's first."""
+    for node in reversed(list(operations(module))):
+        if name_of(node) == _FUNCTION:
+            yield from forward_operations(_subgraph(node, 1))
+
+
+def _subgraph(node: fx.Node, argument: int) -> fx.GraphModule:
+    attribute: Any = node.args[argument]
+    found: fx.GraphModule = getattr(node.graph.owning_module, attribute.target)
+    return found
 
 
 def outputs_of(module: fx.GraphModule) -> list[fx.Node]:

@@ -1,9 +1,11 @@
 """recompile: explains a recompilation by the guards that failed on the earlier graphs."""
 
+import ast
 import inspect
 import re
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -13,7 +15,7 @@ from torch import Tensor
 from safeops._compat.graphs import Graph, Line, parse_stack
 from safeops._compat.hooks import Frame
 from safeops.diagnostics.report import Recorder, counted
-from safeops.diagnostics.source import locate, plain_name, shorten
+from safeops.diagnostics.source import function_name, locate, plain_name, shorten
 
 # These guards have only a few outcomes, so they cause only a few recompilations.
 _BOUNDED = re.compile(
@@ -46,6 +48,7 @@ _HISTORY_FIX = (
     "Keep those tensors in one of a fixed size, and write to it by index. For attention's keys and "
     "values, safeops.KVCache does that."
 )
+_COLLECTING_FIX = "Take the tensors out of it after each call, so that it is empty at the next."
 _UNKNOWN = object()
 
 
@@ -94,7 +97,7 @@ class Recompiles:
         self.latest[frame.code] = cause
         key, code = (frame.code, cause.subject), frame.code
         self.counts[key] += 1
-        name = re.sub(r"^torch_dynamo_resume_in_|_at_\d+$", "", code.co_name)
+        name = function_name(code)
         what = f"`{name}` compiled again, {counted(self.counts[key], 'time')}: {cause.change}."
         what += " It has reached torch's limit, so new cases run uncompiled." * gave_up
         where = locate(self.stacks.get(key) or [(code.co_filename, code.co_firstlineno)])
@@ -148,14 +151,16 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
         stack = inputs[0].stack if inputs else stack
         return _Cause(subject, f"{subject} went from {before} to {now}", fix, stack, is_input=True)
     if match := _OBJECT.search(condition):
-        name = plain_name(match[1] or match[2])
+        name = _name_of(match[1] or match[2], frame)
         fix = "Make that object once, outside the loop, and pass the same one at every call."
         return _Cause(name, f"`{name}` is another object", fix, stack)
+    if condition.startswith("not ") and isinstance(_evaluate(condition[4:], frame), Sized):
+        condition = f"len({condition[4:]}) == 0"
     if match := _VALUE.fullmatch(condition):
         source, before = match.groups()
-        name = plain_name(source)
+        name = _name_of(source, frame)
         specialized_later = "tensor(" in source or "tensorify" in failure
-        expected = name in dynamic and not specialized_later
+        expected = plain_name(source) in dynamic and not specialized_later
         now = _value_now(source, frame)
         change = f"`{name}` went from {shorten(before, 60)} to {now}"
         if ".size()" in name:
@@ -164,13 +169,41 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
             return _Cause(name, change, None, stack, expected)
         if not name.startswith("len("):
             return _Cause(name, change, _NUMBER_FIX, stack, expected)
-        items = _evaluate(source.removeprefix("len"), frame)
-        is_history = isinstance(items, (list, tuple, deque)) and len(items) > int(before) > 0
-        is_history = is_history and len({(type(x), getattr(x, "ndim", None)) for x in items}) == 1
-        is_history = is_history and isinstance(items[0], Tensor)
-        return _Cause(name, change, _HISTORY_FIX if is_history else None, stack, expected)
-    change = f"this no longer held: {plain_name(condition)}"
+        cure = _advise_on_growth(source[len("len(") : -1], int(before), frame, graph)
+        return _Cause(name, change, cure, stack, expected)
+    change = f"this no longer held: {_name_of(condition, frame)}"
     return _Cause(re.sub(r"\d+", "", condition), change, None, stack)
+
+
+def _advise_on_growth(source: str, before: int, frame: Frame, graph: Graph | None) -> str | None:
+    """The cure, if a list of like tensors has grown."""
+    items = _evaluate(source, frame)
+    if graph is None or not (isinstance(items, (list, tuple, deque)) and len(items) > before > 0):
+        return None
+    kinds = {(type(x), getattr(x, "ndim", None)) for x in items}
+    if len(kinds) > 1 or not isinstance(items[0], Tensor):
+        return None
+    is_read = any(plain_name(x.source).startswith(f"{plain_name(source)}[") for x in graph.inputs)
+    return _HISTORY_FIX if is_read else _COLLECTING_FIX
+
+
+def _name_of(expression: str, frame: Frame) -> str:
+    """As `plain_name`, but a function's closure, such as a hook's, is read for its variables."""
+
+    class Rename(ast.NodeTransformer):
+        def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+            if cell := re.fullmatch(
+                r"(.+)\.__closure__\[(\d+)\]\.cell_contents", ast.unparse(node)
+            ):
+                name = _evaluate(f"{cell[1]}.__code__.co_freevars[{cell[2]}]", frame)
+                if name is not _UNKNOWN:
+                    return ast.Name(name)
+            return self.generic_visit(node)
+
+    if ".__closure__[" in expression:
+        with suppress(SyntaxError):  # some guards are described in words
+            expression = ast.unparse(Rename().visit(ast.parse(expression)))
+    return plain_name(expression)
 
 
 def _evaluate(expression: str, frame: Frame) -> Any:

@@ -23,7 +23,7 @@ Kind = Literal[
     "not_compiled",
 ]
 FORMAT_VERSION = 1
-_MAX_LISTED = 5  # of a library's faults
+_MAX_LISTED = 5  # items in one part of a report
 
 
 class CompileFaultError(AssertionError):
@@ -70,6 +70,8 @@ class Report:
         code_paths: The files of Triton or C++ generated for them, backward passes too.
         recordings: How many CUDA graphs torch recorded.
         unchecked: Why a check didn't see all that ran, by the check's name.
+        skipped_traces: Why `compare` couldn't safely run a function's Python beside its trace, by
+            the function's name. Its graphs were still compared, so this fails nothing.
     """
 
     def __init__(self) -> None:
@@ -77,6 +79,7 @@ class Report:
         self.code_paths: list[Path] = []
         self.recordings = 0
         self.unchecked: dict[str, str] = {}
+        self.skipped_traces: dict[str, str] = {}
         self._findings: dict[int, Finding] = {}
 
     @property
@@ -94,6 +97,7 @@ class Report:
             "format_version": FORMAT_VERSION,
             "findings": [asdict(finding) for finding in self.findings],
             "unchecked": dict(self.unchecked),
+            "skipped_traces": dict(self.skipped_traces),
             "graphs": self.graphs,
             "recordings": self.recordings,
             "code_paths": list(map(str, self.code_paths)),
@@ -102,6 +106,9 @@ class Report:
     def __str__(self) -> str:
         parts = list(map(str, self.findings))
         parts += [f"Not checked, {name}: {reason}" for name, reason in dict(self.unchecked).items()]
+        if skipped := [f"`{name}`: {why}" for name, why in dict(self.skipped_traces).items()]:
+            title = "Compared as graphs, but not with their Python:"
+            parts.append("\n  ".join([title, *_listed(skipped)]))
         if not parts and not self.graphs:
             return "Nothing was compiled, so nothing was checked."
         summary = f"{counted(len(self._findings), 'finding')} in {counted(self.graphs, 'graph')}"
@@ -158,8 +165,7 @@ class Recorder:
         first, faults = self._groups.setdefault((kind, library), (where[0], {}))
         faults[key or where[-1]] = f"{shorten(what, 400)}\n  In {show(where[-1])}"
         lines = [f"{counted(len(faults), 'place')} in the code of {printable(library)}."]
-        lines += [f"At {show(first)}", *(f"- {x}" for x in list(faults.values())[:_MAX_LISTED])]
-        lines += [f"- And {len(faults) - _MAX_LISTED:,} more."] * (len(faults) > _MAX_LISTED)
+        lines += [f"At {show(first)}", *_listed(list(faults.values()))]
         self._put(Finding(kind, "\n".join(lines), *first, library=library), library)
         return True
 
@@ -174,6 +180,9 @@ class Recorder:
     def mark_unchecked(self, name: str, reason: str) -> None:
         self.report.unchecked.setdefault(name, shorten(reason, 400))
 
+    def skip_trace(self, name: str, reason: str) -> None:
+        self.report.skipped_traces.setdefault(shorten(name), shorten(f"{reason}.", 400))
+
     @contextmanager
     def catch(self, *names: str) -> Iterator[None]:
         """Mark these checks as incomplete if the block raises, and let the user's program go on."""
@@ -184,6 +193,11 @@ class Recorder:
                 self.mark_unchecked(
                     name, f"it fails on this torch ({type(error).__name__}: {error})."
                 )
+
+
+def _listed(items: list[str]) -> list[str]:
+    more = len(items) - _MAX_LISTED
+    return [f"- {x}" for x in items[:_MAX_LISTED] + [f"And {more:,} more."] * (more > 0)]
 
 
 def counted(count: int, noun: str) -> str:

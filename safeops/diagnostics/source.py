@@ -47,6 +47,11 @@ def plain_name(source: str) -> str:
     return source
 
 
+def function_name(code: CodeType) -> str:
+    """Also of the code that dynamo makes for the rest of a function, after a graph break."""
+    return re.sub(r"^torch_dynamo_resume_in_|_at_\d+$", "", code.co_name)
+
+
 def _installed() -> list[Path]:
     roots = [sysconfig.get_path(name) for name in ("stdlib", "scripts")]
     return [

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,17 +17,18 @@ from safeops._checks import check_flag, check_size
 from safeops._compat import hooks, steps
 from safeops._compat.backends import Compiled
 from safeops._compat.graphs import Graph
-from safeops._compat.hooks import Frame, GraphBreak
+from safeops._compat.hooks import Frame, GraphBreak, Partitions
 from safeops._compat.traces import Trace
 from safeops.diagnostics import cuda_graphs
 from safeops.diagnostics.compare.aside import aside
 from safeops.diagnostics.compare.comparison import Comparison, Context
-from safeops.diagnostics.compare.python import TraceCheck, can_rehearse
+from safeops.diagnostics.compare.python import TraceCheck, skip_trace
 from safeops.diagnostics.compare.repro import Repros
 from safeops.diagnostics.dropped import Hooks, report_dropped_ops
 from safeops.diagnostics.moving_input import Addresses
 from safeops.diagnostics.recompiles import Recompiles
 from safeops.diagnostics.report import Recorder, Report
+from safeops.diagnostics.source import Owner, owner_of
 from safeops.diagnostics.tracing import LoopCounter, report_graph_break, report_unfused_scan
 from safeops.diagnostics.uncompiled import Uncompiled, report_failure
 
@@ -78,6 +80,7 @@ class _Watched:
     def __init__(self, recorder: Recorder, graph: Graph, context: Context | None) -> None:
         self.graph, self.addresses = graph, Addresses(recorder, graph)
         self.shapes, self.hooks = cuda_graphs.Shapes(recorder, graph), Hooks(recorder, graph)
+        self.partitions = cuda_graphs.Partitions(recorder, graph)
         self.comparison = None if context is None else Comparison(context, graph)
 
 
@@ -119,7 +122,7 @@ class Watcher:
         self._install(hooks.compile_calls, ["not_compiled"], made=self.uncompiled.made)
         self._install(hooks.forwarded_attributes, ["not_compiled"], fetched=self.uncompiled.fetched)
         if self.context is not None:
-            self._install(hooks.traces, ["mismatch"], found=self._traced)
+            self._install(hooks.traces, ["mismatch"], found=self._traced, broken=self._broken)
             stack.callback(self.context.close)
         steps.listeners.append(self._scanned)
         stack.callback(steps.listeners.remove, self._scanned)
@@ -166,7 +169,7 @@ class Watcher:
                 and not graph.on_cuda
                 and not cuda_graphs.report_mutated_inputs(self.recorder, graph)
             ):
-                cuda_graphs.report_partitions(self.recorder, graph, None)
+                watched.partitions.foresee()
         with self._running(watched):
             compiled = backend()
         self.recorder.report.graphs += 1
@@ -243,8 +246,11 @@ class Watcher:
 
     def _traced(self, trace: Trace) -> None:
         comparison = self.thread.compiled.comparison if self.thread.compiled else None
-        if can_rehearse(comparison):
-            TraceCheck(self.recorder, trace, comparison).run()
+        TraceCheck(self.recorder, trace, comparison).run()
+
+    def _broken(self, code: CodeType) -> None:
+        if owner_of(code.co_filename) != Owner.TORCH:
+            skip_trace(self.recorder, code, "it has a graph break")
 
     def _raise_if_stopped(self) -> None:
         if self.thread.counter is not None:
@@ -282,9 +288,11 @@ class Watcher:
             if self.thread.running is not None:
                 self.thread.running.shapes.skipped()
 
-    def _partitioned(self, count: int) -> None:
-        if count > 1 and self.thread.running is not None:
-            cuda_graphs.report_partitions(self.recorder, self.thread.running.graph, count)
+    def _partitioned(self, made: Partitions) -> None:
+        # A backward pass is mostly compiled later, when none of our graphs is running.
+        candidates = [self.thread.running, *reversed(list(self.watched.values()))]
+        if watched := next((x for x in candidates if x and x.graph.id == made.graph_id), None):
+            watched.partitions.made(made.pieces, is_backward=made.is_backward)
 
     def _record(self, *_: object) -> None:
         self.recorder.report.recordings += 1

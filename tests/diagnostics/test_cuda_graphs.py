@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from safeops import scan, watch, while_loop
 from tests.diagnostics.watching import assert_at, assert_clean, only
@@ -64,7 +65,14 @@ def with_a_cond(x):
     return x @ x
 
 
-@pytest.mark.parametrize("function", [through_the_cpu, with_a_loop, with_a_cond])
+def in_a_checkpoint(x):
+    def inner(x):
+        return x.cpu().cumsum(0).to(x.device)  # cut
+
+    return checkpoint(inner, x @ x, use_reentrant=False) @ x
+
+
+@pytest.mark.parametrize("function", [through_the_cpu, with_a_loop, with_a_cond, in_a_checkpoint])
 def test_a_cuda_graph_in_pieces(function):
     for _ in range(2):  # the second comes from inductor's cache
         with watch() as report:
@@ -75,16 +83,47 @@ def test_a_cuda_graph_in_pieces(function):
         assert_at(finding, function, "# cut")
 
 
+class HostBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient @ gradient
+        gradient = gradient.cpu().cumsum(0).to(gradient.device)  # cut
+        return gradient @ gradient
+
+
+def test_a_backward_pass_in_pieces():
+    for _ in range(2):  # the second comes from inductor's cache
+        with watch() as report:
+            step = torch.compile(lambda x: HostBackward.apply(x @ x), mode="reduce-overhead")
+            step(randn(4, 4).requires_grad_()).sum().backward()
+        finding = only(report, "cudagraph_skipped")
+        cut = "is cut into 2 pieces" if DEVICE == "cuda" else "would be cut"
+        assert f"backward pass's CUDA graph {cut}" in finding.message
+        assert_at(finding, HostBackward, "# cut")
+
+
+def test_a_cut_through_both_passes_is_one_finding():
+    with watch() as report:
+        step = torch.compile(through_the_cpu, mode="reduce-overhead")
+        step(randn(4, 4).requires_grad_()).sum().backward()
+    assert "backward" not in only(report, "cudagraph_skipped").message
+
+
 @pytest.mark.parametrize(
     "function",
     [
         lambda x: (x @ x).cpu(),
+        lambda x: (x @ x).cpu().cumsum(0).to(torch.float64),
         lambda x: scan(lambda h, y: ((h + y).tanh(), h + y), x[0], x @ x)[1] @ x,
         lambda x: (
             scan(lambda h, y: ((h + y).sort()[0], h + y), x[0], x @ x, backend="torch")[1] @ x
         ),
     ],
-    ids=["a copy at the end", "a fused scan", "a looped scan"],
+    ids=["a copy at the end", "CPU work at the end", "a fused scan", "a looped scan"],
 )
 def test_one_whole_cuda_graph_is_clean(function):
     with watch() as report:

@@ -151,13 +151,34 @@ def test_a_layers_index_is_named_even_if_another_guard_fails_first():
     ("item", "is_history"), [(torch.ones(2), True), (1, False), ("a", False)], ids=str
 )
 def test_only_a_history_of_tensors_is_sent_to_a_cache(item, is_history):
-    step, items = trace(lambda x, items: x + len(items)), []
+    step, items = trace(lambda x, items: x + sum(y if torch.is_tensor(y) else 1 for y in items)), []
     with watch() as report:
         for _ in range(4):
             items.append(item)
             step(torch.ones(2), items)
     message = only(report, "recompile").message
     assert ("KVCache" in message) == ("Fix:" in message) == is_history
+
+
+@pytest.mark.parametrize("cured", [False, True])
+def test_a_hook_that_collects_activations(cured):
+    def collect(module, inputs, output):
+        activations.append(output.detach())
+
+    model, activations = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), []
+    model[0].register_forward_hook(collect)
+    step = trace(lambda x: model(x))
+    with watch() as report:
+        for _ in range(4):
+            step(torch.ones(2))
+            if cured:
+                activations.clear()
+    if cured:
+        return assert_clean(report, graphs=1)
+    finding = only(report, "recompile")
+    assert "3 times: `len(activations)` went from 2 to 3" in finding.message
+    assert "Fix: Take the tensors out of it after each call" in finding.message
+    return assert_at(finding, collect, "append")
 
 
 def test_a_decorator_that_gets_other_arguments_is_normal():

@@ -225,6 +225,7 @@ def test_side_effects_that_are_kept_happen_once(monkeypatch):
     with watch(compare=True) as report:
         assert run() == expected
     assert_clean(report, graphs=1)
+    assert not report.skipped_traces
 
 
 def test_what_dynamo_is_told_to_call_once_or_late_is_not_called_again(capsys):
@@ -256,11 +257,33 @@ def test_a_cache_that_dynamo_bypasses_stays_empty():
 
 
 def test_an_iterator_is_not_advanced():
-    numbers = iter([1, 2, 3])
+    numbers = iter((1, 2, 3))
     with watch(compare=True) as report:
         trace(lambda x: x + next(numbers))(torch.ones(2))
     assert list(numbers) == [2, 3]
-    assert not report.unchecked
+    assert report.to_dict()["skipped_traces"] == {"<lambda>": "it reaches `numbers`."}
+    assert "not with their Python:\n  - `<lambda>`: it reaches `numbers`." in str(report)
+    assert_clean(report)
+
+
+@pytest.mark.parametrize(
+    ("inner", "reason"),
+    [
+        (torch.sin, None),
+        (torch.vmap(torch.sin), "it calls a torch.func transform."),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "it calls `cond`."),
+        (lambda x: (x.sum().backward(), x)[1], "it has a graph break."),
+    ],
+    ids=["none", "transform", "cond", "backward"],
+)
+def test_python_that_is_not_compared_is_listed_and_fails_nothing(inner, reason):
+    def step(x):
+        return inner(2 * x) + 1
+
+    with watch(compare=True) as report:
+        trace(step)(torch.ones(2, requires_grad=True))
+    assert report.skipped_traces.get("step") == reason
+    assert_clean(report)
 
 
 def test_another_threads_changes_are_not_undone():
@@ -277,10 +300,11 @@ def test_another_threads_changes_are_not_undone():
 
     counts, thread = [], threading.Thread(target=write)
     thread.start()
-    with watch(compare=True):
+    with watch(compare=True) as report:
         trace(lambda x: pause(x))(torch.ones(2))
     stop.set(), thread.join()
     assert log == counts
+    assert report.skipped_traces == {"<lambda>": "another thread was in your code."}
 
 
 class Slotted:

@@ -41,7 +41,9 @@ def test_each_way_to_shard_on_two_ranks():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("script", "ranks"), [("sequence", 3), ("sharding", 4), ("layers", 2)])
+@pytest.mark.parametrize(
+    ("script", "ranks"), [("sequence", 3), ("sharding", 4), ("layers", 2), ("compared", 2)]
+)
 def test_ranks_agree_with_one_process(script, ranks, backend):
     run_ranks(script, ranks, backend)
 

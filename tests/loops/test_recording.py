@@ -159,7 +159,7 @@ def test_a_while_loop_that_looks_like_a_scan_isnt_recorded(bound, returned):
 def test_cuda_graphs_are_noticed_behind_ddp():
     from torch._dynamo.backends.distributed import DDPOptimizer
 
-    from safeops._compat.loops import wants_cuda_graphs
+    from safeops._compat.backends import wants_cuda_graphs
 
     for mode in "default", "reduce-overhead":
         inductor = torch._TorchCompileInductorWrapper(mode, None, None)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from types import FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,12 @@ from safeops.diagnostics.compare.objects import UNSET, changed, contents
 from safeops.diagnostics.compare.rehearsal import RESULT, Rehearsal, RunError
 from safeops.diagnostics.compare.replay import Replay
 from safeops.diagnostics.compare.snapshot import gpus_of
-from safeops.diagnostics.nodes import CHECKPOINT, name_of, operations, starts_transform
+from safeops.diagnostics.nodes import INLINED, name_of, operations, starts_transform
 from safeops.diagnostics.report import Recorder
 from safeops.diagnostics.source import (
     Owner,
     callers,
+    function_name,
     is_users,
     locate,
     owner_of,
@@ -39,21 +40,27 @@ from safeops.diagnostics.source import (
     shorten,
 )
 
-# The Python behind these runs as it is. That behind a loop, a kernel or a transform needs dynamo.
-_INLINE = (CHECKPOINT, "autograd_function_apply", "invoke_subgraph")
 _FIX = "Move that out of the compiled call, or run it with torch.compiler.disable."
 
 
-def can_rehearse(comparison: Comparison | None) -> bool:
+def skip_trace(recorder: Recorder, code: CodeType, reason: str) -> None:
+    is_wrapper = owner_of(code.co_filename) == Owner.TORCH and code.co_name == "inner"
+    recorder.skip_trace("forward" if is_wrapper else function_name(code), reason)
+
+
+def _obstacle(comparison: Comparison | None) -> str | None:
+    """Why the Python can't be rehearsed, as far as its graph and the other threads tell."""
     if comparison is not None:
-        nodes = list(operations(comparison.module))
-        if comparison.lockstep or any(map(starts_transform, nodes)):
-            return False
-        if any(is_higher_order(x.target) and name_of(x) not in _INLINE for x in nodes):
-            return False
+        if comparison.lockstep:
+            return "it communicates with other ranks"
+        for node in operations(comparison.module):
+            if starts_transform(node):
+                return "it calls a torch.func transform"
+            if is_higher_order(node.target) and (name := name_of(node)) not in INLINED:
+                return "it calls a Triton kernel" if "triton" in name else f"it calls `{name}`"
         if comparison.gpus and torch.cuda.is_current_stream_capturing():
-            return False
-    return is_alone()
+            return "a CUDA graph was being captured"
+    return None if is_alone() else "another thread was in your code"
 
 
 def _needs_dynamo(x: Any) -> bool:
@@ -69,6 +76,8 @@ class TraceCheck:
 
     def run(self) -> None:
         try:
+            if (obstacle := _obstacle(self.comparison)) is not None:
+                raise IrreversibleError(obstacle)
             self._note_roots()
             try:
                 compiled = self._compiled()
@@ -80,8 +89,8 @@ class TraceCheck:
             python = self._python()
             if (found := self._difference(compiled, python)) is not None:
                 self._report(*found, python)
-        except IrreversibleError:
-            return
+        except IrreversibleError as error:
+            skip_trace(self.recorder, self.trace.code, str(error))
         except Exception as error:
             reason = error if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
             what = f"the Python of `{self.trace.code.co_name}` couldn't be compared with its trace"
@@ -122,7 +131,7 @@ class TraceCheck:
             with undoing, outside_function_modes(), rehearsal:
                 outputs = eager(*rehearsal.swap([*arguments, *self.comparison.held]))
             if eager.wrong_fake is not None:
-                raise IrreversibleError("the graph's own comparison reports a wrong fake")
+                raise IrreversibleError("a custom op's fake implementation is wrong")
             return outputs
 
         with aside.diverting(run_graph):

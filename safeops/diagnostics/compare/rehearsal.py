@@ -83,7 +83,7 @@ class Rehearsal(TorchFunctionMode):
                 except Exception as error:
                     raise RunError(f"{type(error).__name__}: {error}") from None
             if not all(map(np.array_equal, state, np.random.get_state())):
-                raise IrreversibleError("dynamo draws numpy's random numbers with torch")
+                raise IrreversibleError("it draws random numbers with numpy")
             self._describe(result)
         self.copies, self.originals, self.storages = {}, {}, {}
         return self
