@@ -9,7 +9,6 @@ A results file that is missing leaves its rows out.
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -379,12 +378,13 @@ def draw_bars(axes: Any, title: str, bars: Bars, series: list[str]) -> None:
         drawn = axes.barh(
             places, [x[n] for x in ratios], 0.76 / len(series), color=colour, label=name
         )
-        axes.bar_label(drawn, fmt="{:#.3g}×", padding=3, size=9)
+        labels = [ratio(peers[n]) for peers in bars.values()]
+        axes.bar_label(drawn, labels, padding=3, size=9, bbox={"color": "white", "pad": 0})
     axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
     axes.set_title(title, loc="left", size=10)
     axes.set_yticks(range(len(bars)), list(bars), size=9)
     axes.set_xticks([1], ["level"], size=9)
-    axes.set_xlim(0, 1.75 * max(map(max, ratios)))
+    axes.set_xlim(0, (1.25 if len(series) == 1 else 2) * max(map(max, ratios)))
     axes.invert_yaxis()
     if len(series) > 1:
         axes.legend(frameon=False, fontsize=9, loc="upper right")
@@ -415,7 +415,8 @@ def draw_plots(folder: Path) -> None:
         "{}: {batch} × {length:,} tokens, {value_heads} heads".format(name, **both[0].shape): [
             fastest_peer(x, "FlashQLA") for x in both
         ]
-        for name, *both in islice(delta_passes(), 5)
+        for name, *both in delta_passes()
+        if fastest_peer(both[0], "FlashQLA")
     }
     channels: Bars = {
         "{}, {batch} × {length:,} tokens".format(name, **both[0].shape): [
@@ -436,11 +437,13 @@ def draw_plots(folder: Path) -> None:
         for x in results("gpu-decode-1", "gpu-decode-32")
     }
     generation: Bars = {
-        f"{x.task.partition(', ')[2]}, {x.shape['requests']} requests": [*x.peers[:2]]
+        f"{x.task.partition(', ')[2]}, {x.shape['requests']} requests": [
+            fastest_peer(x, name) for name in ("generate", "Decoder")
+        ]
         for x in results(*GPU_GENERATION)
     }
     passes, slots = ["forward", "with backward"], ["of 8192 slots, like ours", "of 1024 slots"]
-    loops = ["generate", "a compiled loop by hand"]
+    loops = ["transformers at its fastest", "a compiled loop by hand"]
     panels = [
         ("Engine, beside other ways to generate", generation, loops, "gpu-generate"),
         ("Whole gated delta layers, beside fla's", layer, [""], "gpu-layer"),
@@ -450,7 +453,7 @@ def draw_plots(folder: Path) -> None:
         ("linear_attention, beside fla's faster operator", linear, passes, "gpu-linear"),
         ("A decode step with 512 tokens live, beside StaticCache", decode, slots, "gpu-decode-1"),
     ]
-    figure = Figure(figsize=(8.5, 15), layout="constrained")
+    figure = Figure(figsize=(8.5, 16), layout="constrained")
     figure.suptitle("How many times as fast", size=11)
     heights = [len(bars) * (1 + len(series)) for _, bars, series, _ in panels]
     for axes, (title, bars, series, name) in zip(

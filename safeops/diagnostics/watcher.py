@@ -249,7 +249,9 @@ class Watcher:
         TraceCheck(self.recorder, trace, comparison).run()
 
     def _broken(self, code: CodeType) -> None:
-        if owner_of(code.co_filename) != Owner.TORCH:
+        # What torch's own code breaks in, such as a context manager of Python's, makes no graph.
+        least = Owner.USER if self.thread.compiled is None else Owner.SAFEOPS
+        if owner_of(code.co_filename) >= least:
             skip_trace(self.recorder, code, "it has a graph break")
 
     def _raise_if_stopped(self) -> None:

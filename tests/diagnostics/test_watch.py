@@ -222,6 +222,7 @@ def test_only_the_models_own_breaks_count_under_ddp(faulty):
         assert_at(only(report, "graph_break"), broken, "item()")
     else:
         assert_clean(report, graphs=1)
+        assert not report.skipped_traces
 
 
 @pytest.mark.thorough
