@@ -443,7 +443,7 @@ def draw_plots(folder: Path) -> None:
         for x in results(*GPU_GENERATION)
     }
     passes, slots = ["forward", "with backward"], ["of 8192 slots, like ours", "of 1024 slots"]
-    loops = ["transformers at its fastest", "a compiled loop by hand"]
+    loops = ["transformers' best that we timed", "a compiled loop by hand"]
     panels = [
         ("Engine, beside other ways to generate", generation, loops, "gpu-generate"),
         ("Whole gated delta layers, beside fla's", layer, [""], "gpu-layer"),

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 Compiled = Callable[..., Any]
+CACHE_IGNORES_AUTOCAST_DTYPE = torch.__version__ < "2.13"  # AOTAutograd's, on disk
 _CONFIGS = ("torch._functorch.config", "torch._inductor.config")
 
 

@@ -334,19 +334,19 @@ def cuda_graph_skips(patcher: Patcher, found: Callable[[str], None]) -> None:
     patcher.before("_inductor.output_code.cudagraph_partition_post_compile", partitioned)
 
 
-class Partitions(NamedTuple):
+class Pieces(NamedTuple):
     """How many CUDA graphs inductor has made of one pass."""
 
     graph_id: str
     is_backward: bool
-    pieces: int
+    number: int
 
 
-def cuda_graph_partitions(patcher: Patcher, found: Callable[[Partitions], None]) -> None:
+def cuda_graph_partitions(patcher: Patcher, found: Callable[[Pieces], None]) -> None:
     def partitioned(examples: Any, graph: Any, *_: Any) -> None:
         if not graph.cudagraph_info.cudagraph_fail_reasons:
             count = len(graph.partition_maps or ())
-            found(Partitions(compile_id(), graph.fx_kwargs["is_backward"], count))
+            found(Pieces(compile_id(), graph.fx_kwargs["is_backward"], count))
 
     patcher.before("_inductor.output_code.cudagraph_partition_post_compile", partitioned)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from safeops._compat.graphs import Graph, depends_on_data, parse_stack, stack_of
 from safeops.diagnostics.nodes import (
@@ -107,14 +107,37 @@ class _Cut(NamedTuple):
     fix: str
 
 
-def _changes_device(node: fx.Node) -> bool:
-    """Whether it would take a tensor back to the GPU, in a run that has none."""
-    given = [*node.args[1:], node.kwargs.get("device")]
-    names_device = any(isinstance(x, (str, torch.device, fx.Node)) for x in given)
-    return name_of(node) in ("to", "type_as", "copy_", "tensor", "as_tensor") and names_device
+def _computes(node: fx.Node) -> bool:
+    """Whether it makes a new tensor, unlike a view, or a `.to` that does nothing without a GPU."""
+    given = {x.untyped_storage() for source in node.all_input_nodes for x in _strided(source)}
+    return any(x.untyped_storage() not in given for x in _strided(node))
 
 
-class Partitions:
+def _strided(node: fx.Node) -> list[Tensor]:
+    return [x for x in fakes(node) if x.layout == torch.strided]
+
+
+def _return_from_cpu(copy: fx.Node) -> fx.Node | None:
+    """Where what follows from a `.cpu()` would reach the GPU again, in a run that has none."""
+    on_host, on_gpu = {copy}, set(copy.all_input_nodes)
+    nodes: list[fx.Node] = list(copy.graph.nodes)
+    for node in reversed(nodes):  # the copied tensor was there, and so were its sources
+        on_gpu.update(node.all_input_nodes if node in on_gpu else ())
+    on_gpu = set(filter(fakes, on_gpu))
+    for node in nodes:
+        has_gpu_input = name_of(node) != "cpu" and not on_gpu.isdisjoint(node.all_input_nodes)
+        if not on_host.isdisjoint(node.all_input_nodes) and node.op != "output":
+            given = [*node.args, *node.kwargs.values()]
+            moves = name_of(node) == "to" and any(isinstance(x, (str, torch.device)) for x in given)
+            if has_gpu_input or moves:
+                return node
+            on_host.add(node)
+        elif has_gpu_input and fakes(node):
+            on_gpu.add(node)
+    return None
+
+
+class Cuts:
     """Reports the first of a graph's passes that is cut into several CUDA graphs."""
 
     def __init__(self, recorder: Recorder, graph: Graph) -> None:
@@ -123,34 +146,26 @@ class Partitions:
     def made(self, pieces: int, *, is_backward: bool) -> None:
         """Inductor has made so many CUDA graphs of one pass."""
         if pieces > 1:
-            cuts = self._cuts(self._operations(is_backward))
-            what = f"The {self._subject(is_backward)} is cut into {counted(pieces, 'piece')}"
+            find = custom_backward_operations if is_backward else forward_operations
+            cuts = self._cuts(list(find(self.graph.module)))
+            subject = "backward pass's CUDA graph" if is_backward else "CUDA graph"
+            what = f"The {subject} is cut into {counted(pieces, 'piece')}"
             self._report(what, cuts[0] if cuts else None)
 
     def foresee(self) -> None:
-        """Without a GPU, look for a cut that has work for one on both of its sides."""
-        for is_backward in (False, True):
-            nodes = self._operations(is_backward)
-            works = [bool(fakes(x)) and name_of(x) not in ("getitem", "cpu") for x in nodes]
-            for cut in self._cuts(nodes):
-                n = nodes.index(cut.node)
-                is_copy = name_of(cut.node) == "cpu"
-                resumes = map(_changes_device, nodes[n + 1 :]) if is_copy else works[n + 1 :]
-                if any(works[:n]) and any(resumes):
-                    what = f"On a GPU, the {self._subject(is_backward)} would be cut into pieces"
-                    return self._report(what, cut)
-        return None
-
-    def _operations(self, is_backward: bool) -> list[fx.Node]:
-        find = custom_backward_operations if is_backward else forward_operations
-        return list(find(self.graph.module))
+        """Without a GPU, look for a cut in the forward pass that has work on both of its sides."""
+        nodes = list(forward_operations(self.graph.module))
+        for cut in self._cuts(nodes):
+            start = nodes.index(cut.node)
+            end = start + 1
+            if name_of(cut.node) == "cpu":
+                back = _return_from_cpu(cut.node)
+                end = nodes.index(back) + (name_of(back) == "to") if back in nodes else len(nodes)
+            if any(map(_computes, nodes[:start])) and any(map(_computes, nodes[end:])):
+                self._report("On a GPU, the CUDA graph would be cut into pieces", cut)
 
     def _cuts(self, nodes: list[fx.Node]) -> list[_Cut]:
         return [_Cut(x, *cause) for x in nodes if (cause := _cut_at(x, self.graph.on_cuda))]
-
-    @staticmethod
-    def _subject(is_backward: bool) -> str:
-        return "backward pass's CUDA graph" if is_backward else "CUDA graph"
 
     def _report(self, what: str, cut: _Cut | None) -> None:
         if self.done:  # what cuts a forward pass mostly cuts its backward pass too

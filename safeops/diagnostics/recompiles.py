@@ -35,6 +35,8 @@ _TENSOR = re.compile(
     r"tensor '(.+)' (\w+) mismatch(?: at index (\d+))?\. expected (\S+), actual (\S+)"
 )
 _VALUE = re.compile(r"(.+?) == (.+)")
+_DICT_LENGTH = re.compile(r"(len\(.+\)) != (\d+)")  # it says what is so, and not what should be
+_CELL = re.compile(r"(.+)\.__closure__\[(\d+)\]\.cell_contents")
 _OBJECT = re.compile(r"___check_obj_id\((.+?), \d+\)|invalidated because (.+) got deallocated")
 
 _SHAPE_FIX = (
@@ -48,7 +50,9 @@ _HISTORY_FIX = (
     "Keep those tensors in one of a fixed size, and write to it by index. For attention's keys and "
     "values, safeops.KVCache does that."
 )
-_COLLECTING_FIX = "Take the tensors out of it after each call, so that it is empty at the next."
+_COLLECTING_FIX = (
+    "If it only collects them, take them out after each call, so that it starts empty."
+)
 _UNKNOWN = object()
 
 
@@ -60,6 +64,7 @@ class _Cause:
     stack: list[Line]
     expected: bool = False  # the new graph takes that size or number as a variable
     is_input: bool = False  # so whoever calls the function can cure it
+    tolerated: int = 0  # it counts once more earlier graphs than this have failed for its subject
 
 
 class Recompiles:
@@ -85,7 +90,9 @@ class Recompiles:
         for each in causes:
             if each.stack:  # not every graph's guard knows its line
                 self.stacks.setdefault((frame.code, each.subject), each.stack)
-        cause = next((x for x in causes if not x.expected), None)
+        failed = Counter(x.subject for x in causes)
+        faults = (x for x in causes if not x.expected and failed[x.subject] > x.tolerated)
+        cause = next(faults, None)
         if gave_up:  # blame the cause that used up the limit
             cause = self.latest.get(frame.code, cause)
         if cause is None and gave_up and frame.failures:
@@ -97,7 +104,7 @@ class Recompiles:
         self.latest[frame.code] = cause
         key, code = (frame.code, cause.subject), frame.code
         self.counts[key] += 1
-        name = function_name(code)
+        name = function_name(code, frame.scope.get("L", {}))
         what = f"`{name}` compiled again, {counted(self.counts[key], 'time')}: {cause.change}."
         what += " It has reached torch's limit, so new cases run uncompiled." * gave_up
         where = locate(self.stacks.get(key) or [(code.co_filename, code.co_firstlineno)])
@@ -125,6 +132,9 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
     """The cause of a guard's failure, or None if the failure is expected."""
     condition, stack = _condition(failure), parse_stack(failure)
     dynamic = set() if graph is None else set(map(plain_name, graph.dynamic))
+    tolerated = 0
+    if (match := _DICT_LENGTH.fullmatch(condition)) and not match[1].endswith("_hooks)"):
+        condition, tolerated = f"{match[1]} == {match[2]}", 2  # some keys may be optional
     if _BOUNDED.search(re.sub(r"== (['\"]).*", "== text", condition)):
         return None
     for rest in filter(None, inspect.getargs(frame.code)[1:]):  # *args and **kwargs
@@ -146,7 +156,8 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
             ):
                 return None
         inputs = [] if graph is None else [x for x in graph.inputs if plain_name(x.source) == name]
-        subject = f"`{name}`'s {aspect}" + f" along axis {axis}" * (axis is not None)
+        along = "" if axis is None else f" along axis {axis}"
+        subject = f"`{_name_of(source, frame)}`'s {aspect}{along}"
         fix = _SHAPE_FIX if aspect == "size" else f"Give it the same {aspect} at every call."
         stack = inputs[0].stack if inputs else stack
         return _Cause(subject, f"{subject} went from {before} to {now}", fix, stack, is_input=True)
@@ -170,14 +181,15 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
         if not name.startswith("len("):
             return _Cause(name, change, _NUMBER_FIX, stack, expected)
         cure = _advise_on_growth(source[len("len(") : -1], int(before), frame, graph)
-        return _Cause(name, change, cure, stack, expected)
+        return _Cause(name, change, cure, stack, expected, tolerated=tolerated)
     change = f"this no longer held: {_name_of(condition, frame)}"
     return _Cause(re.sub(r"\d+", "", condition), change, None, stack)
 
 
 def _advise_on_growth(source: str, before: int, frame: Frame, graph: Graph | None) -> str | None:
-    """The cure, if a list of like tensors has grown."""
+    """The cure, if a list or dict of like tensors has grown."""
     items = _evaluate(source, frame)
+    items = list(items.values()) if isinstance(items, dict) else items
     if graph is None or not (isinstance(items, (list, tuple, deque)) and len(items) > before > 0):
         return None
     kinds = {(type(x), getattr(x, "ndim", None)) for x in items}
@@ -188,19 +200,18 @@ def _advise_on_growth(source: str, before: int, frame: Frame, graph: Graph | Non
 
 
 def _name_of(expression: str, frame: Frame) -> str:
-    """As `plain_name`, but a function's closure, such as a hook's, is read for its variables."""
+    """As `plain_name`, but without the long way to a hook's own variables and object."""
 
     class Rename(ast.NodeTransformer):
         def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-            if cell := re.fullmatch(
-                r"(.+)\.__closure__\[(\d+)\]\.cell_contents", ast.unparse(node)
-            ):
+            source, name = ast.unparse(node), _UNKNOWN
+            if cell := _CELL.fullmatch(source):
                 name = _evaluate(f"{cell[1]}.__code__.co_freevars[{cell[2]}]", frame)
-                if name is not _UNKNOWN:
-                    return ast.Name(name)
-            return self.generic_visit(node)
+            elif node.attr == "__self__":
+                name = _evaluate(f"'<%s>' % type({source}).__name__", frame)
+            return ast.Name(name) if isinstance(name, str) else self.generic_visit(node)
 
-    if ".__closure__[" in expression:
+    if ".__closure__[" in expression or ".__self__" in expression:
         with suppress(SyntaxError):  # some guards are described in words
             expression = ast.unparse(Rename().visit(ast.parse(expression)))
     return plain_name(expression)

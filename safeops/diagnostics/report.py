@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from textwrap import indent
+from types import CodeType
 from typing import Any, Literal
 
 from safeops._compat.graphs import Line
-from safeops.diagnostics.source import library_of, printable, shorten, show
+from safeops.diagnostics.source import function_name, library_of, locate, printable, shorten, show
 
 Kind = Literal[
     "moving_input",
@@ -71,7 +72,7 @@ class Report:
         recordings: How many CUDA graphs torch recorded.
         unchecked: Why a check didn't see all that ran, by the check's name.
         skipped_traces: Why `compare` couldn't safely run a function's Python beside its trace, by
-            the function's name. Its graphs were still compared, so this fails nothing.
+            its name and line. Its graphs were still compared, so this fails nothing.
     """
 
     def __init__(self) -> None:
@@ -106,7 +107,7 @@ class Report:
     def __str__(self) -> str:
         parts = list(map(str, self.findings))
         parts += [f"Not checked, {name}: {reason}" for name, reason in dict(self.unchecked).items()]
-        if skipped := [f"`{name}`: {why}" for name, why in dict(self.skipped_traces).items()]:
+        if skipped := [f"{name}: {why}" for name, why in dict(self.skipped_traces).items()]:
             title = "Compared as graphs, but not with their Python:"
             parts.append("\n  ".join([title, *_listed(skipped)]))
         if not parts and not self.graphs:
@@ -180,8 +181,11 @@ class Recorder:
     def mark_unchecked(self, name: str, reason: str) -> None:
         self.report.unchecked.setdefault(name, shorten(reason, 400))
 
-    def skip_trace(self, name: str, reason: str) -> None:
-        self.report.skipped_traces.setdefault(shorten(name), shorten(f"{reason}.", 400))
+    def skip_trace(self, code: CodeType, variables: Mapping[str, Any], reason: str) -> None:
+        where = locate([(code.co_filename, code.co_firstlineno)])
+        lines = "".join(f" at {file}:{number}" for file, number in where[:1])
+        name = printable(function_name(code, variables) + lines)
+        self.report.skipped_traces.setdefault(name, shorten(f"{reason}.", 400))
 
     @contextmanager
     def catch(self, *names: str) -> Iterator[None]:

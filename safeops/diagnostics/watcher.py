@@ -17,12 +17,12 @@ from safeops._checks import check_flag, check_size
 from safeops._compat import hooks, steps
 from safeops._compat.backends import Compiled
 from safeops._compat.graphs import Graph
-from safeops._compat.hooks import Frame, GraphBreak, Partitions
+from safeops._compat.hooks import Frame, GraphBreak, Pieces
 from safeops._compat.traces import Trace
 from safeops.diagnostics import cuda_graphs
 from safeops.diagnostics.compare.aside import aside
 from safeops.diagnostics.compare.comparison import Comparison, Context
-from safeops.diagnostics.compare.python import TraceCheck, skip_trace
+from safeops.diagnostics.compare.python import TraceCheck
 from safeops.diagnostics.compare.repro import Repros
 from safeops.diagnostics.dropped import Hooks, report_dropped_ops
 from safeops.diagnostics.moving_input import Addresses
@@ -80,7 +80,7 @@ class _Watched:
     def __init__(self, recorder: Recorder, graph: Graph, context: Context | None) -> None:
         self.graph, self.addresses = graph, Addresses(recorder, graph)
         self.shapes, self.hooks = cuda_graphs.Shapes(recorder, graph), Hooks(recorder, graph)
-        self.partitions = cuda_graphs.Partitions(recorder, graph)
+        self.cuts = cuda_graphs.Cuts(recorder, graph)
         self.comparison = None if context is None else Comparison(context, graph)
 
 
@@ -169,7 +169,7 @@ class Watcher:
                 and not graph.on_cuda
                 and not cuda_graphs.report_mutated_inputs(self.recorder, graph)
             ):
-                watched.partitions.foresee()
+                watched.cuts.foresee()
         with self._running(watched):
             compiled = backend()
         self.recorder.report.graphs += 1
@@ -249,10 +249,8 @@ class Watcher:
         TraceCheck(self.recorder, trace, comparison).run()
 
     def _broken(self, code: CodeType) -> None:
-        # What torch's own code breaks in, such as a context manager of Python's, makes no graph.
-        least = Owner.USER if self.thread.compiled is None else Owner.SAFEOPS
-        if owner_of(code.co_filename) >= least:
-            skip_trace(self.recorder, code, "it has a graph break")
+        if self.thread.compiled is not None and owner_of(code.co_filename) != Owner.TORCH:
+            self.recorder.skip_trace(code, {}, "it has a graph break")
 
     def _raise_if_stopped(self) -> None:
         if self.thread.counter is not None:
@@ -290,11 +288,11 @@ class Watcher:
             if self.thread.running is not None:
                 self.thread.running.shapes.skipped()
 
-    def _partitioned(self, made: Partitions) -> None:
+    def _partitioned(self, made: Pieces) -> None:
         # A backward pass is mostly compiled later, when none of our graphs is running.
         candidates = [self.thread.running, *reversed(list(self.watched.values()))]
         if watched := next((x for x in candidates if x and x.graph.id == made.graph_id), None):
-            watched.partitions.made(made.pieces, is_backward=made.is_backward)
+            watched.cuts.made(made.number, is_backward=made.is_backward)
 
     def _record(self, *_: object) -> None:
         self.recorder.report.recordings += 1

@@ -72,7 +72,14 @@ def in_a_checkpoint(x):
     return checkpoint(inner, x @ x, use_reentrant=False) @ x
 
 
-@pytest.mark.parametrize("function", [through_the_cpu, with_a_loop, with_a_cond, in_a_checkpoint])
+def by_a_cpu_index(x):
+    x = x @ x
+    return x[x[0].cpu().argsort()] @ x  # cut
+
+
+@pytest.mark.parametrize(
+    "function", [through_the_cpu, with_a_loop, with_a_cond, in_a_checkpoint, by_a_cpu_index]
+)
 def test_a_cuda_graph_in_pieces(function):
     for _ in range(2):  # the second comes from inductor's cache
         with watch() as report:
@@ -90,19 +97,17 @@ class HostBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        gradient = gradient @ gradient
-        gradient = gradient.cpu().cumsum(0).to(gradient.device)  # cut
-        return gradient @ gradient
+        return gradient.cpu().cumsum(0).to(gradient.device)  # cut
 
 
+@pytest.mark.cuda
 def test_a_backward_pass_in_pieces():
     for _ in range(2):  # the second comes from inductor's cache
         with watch() as report:
-            step = torch.compile(lambda x: HostBackward.apply(x @ x), mode="reduce-overhead")
+            step = torch.compile(lambda x: HostBackward.apply(x @ x) @ x, mode="reduce-overhead")
             step(randn(4, 4).requires_grad_()).sum().backward()
         finding = only(report, "cudagraph_skipped")
-        cut = "is cut into 2 pieces" if DEVICE == "cuda" else "would be cut"
-        assert f"backward pass's CUDA graph {cut}" in finding.message
+        assert "backward pass's CUDA graph is cut into 2 pieces" in finding.message
         assert_at(finding, HostBackward, "# cut")
 
 
@@ -117,13 +122,20 @@ def test_a_cut_through_both_passes_is_one_finding():
     "function",
     [
         lambda x: (x @ x).cpu(),
-        lambda x: (x @ x).cpu().cumsum(0).to(torch.float64),
+        lambda x: (x @ x).cpu().cumsum(0).to(torch.float64) * torch.tensor(2.0, device="cpu"),
+        lambda x: x.detach().cpu().cumsum(0).to(x.device) @ x,
         lambda x: scan(lambda h, y: ((h + y).tanh(), h + y), x[0], x @ x)[1] @ x,
         lambda x: (
             scan(lambda h, y: ((h + y).sort()[0], h + y), x[0], x @ x, backend="torch")[1] @ x
         ),
     ],
-    ids=["a copy at the end", "CPU work at the end", "a fused scan", "a looped scan"],
+    ids=[
+        "a copy at the end",
+        "CPU work at the end",
+        "and at the start",
+        "a fused scan",
+        "a looped scan",
+    ],
 )
 def test_one_whole_cuda_graph_is_clean(function):
     with watch() as report:

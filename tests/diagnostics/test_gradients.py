@@ -303,16 +303,30 @@ def test_rounding_under_autocast_and_checkpoints_is_no_mismatch(dtype, dropout):
     layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=dropout).to(DEVICE)
     scale = nn.Parameter(torch.ones((), device=DEVICE))
 
-    # On a GPU, torch 2.11 can't compile this checkpoint with both dropout and dynamic shapes.
-    is_dynamic = not dropout or DEVICE == "cpu"
+    # torch 2.11 can't compile this checkpoint with both dropout and dynamic shapes.
+    is_dynamic = not dropout or torch.__version__ >= "2.13"
 
     @torch.compile
     def loss(x):
         return (scale * checkpoint(layer, x, use_reentrant=False)).logsumexp(-1).mean()
 
-    with watch(compare=True) as report:
+    # The next test says why the cache is off.
+    with torch._functorch.config.patch(enable_autograd_cache=False), watch(compare=True) as report:
         for step in range(12):
             with torch.autocast(DEVICE, dtype):
                 value = loss(randn(10 + step * is_dynamic, 2, 32))
             (value * 2.0 ** (24 - 3 * step)).backward()  # as a loss scaler would, and further
     assert_clean(report, graphs=1 + is_dynamic)
+
+
+@pytest.mark.thorough
+def test_cached_code_for_another_autocast_dtype_is_found_where_torch_serves_it():
+    weight = randn(8, 8).requires_grad_()
+    for dtype in torch.bfloat16, torch.float16:
+        with watch(compare=True) as report, torch.autocast(DEVICE, dtype):
+            y = torch.compile(lambda x: (x @ weight).sin())(randn(4, 8))
+            y.sum().backward()
+    if y.dtype == torch.float16:
+        assert_clean(report, graphs=1)
+    else:
+        assert "TORCHINDUCTOR_AUTOGRAD_CACHE=0" in only(report, "mismatch").message

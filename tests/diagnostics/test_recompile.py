@@ -177,8 +177,35 @@ def test_a_hook_that_collects_activations(cured):
         return assert_clean(report, graphs=1)
     finding = only(report, "recompile")
     assert "3 times: `len(activations)` went from 2 to 3" in finding.message
-    assert "Fix: Take the tensors out of it after each call" in finding.message
+    assert "Fix: If it only collects them, take them out" in finding.message
     return assert_at(finding, collect, "append")
+
+
+@pytest.mark.parametrize("lengths", [3, 4])
+def test_a_dict_that_keeps_growing(lengths):
+    step, terms = trace(lambda terms: sum(terms.values())), {}
+    with watch() as report:
+        for n in range(lengths):
+            terms[str(n)] = torch.ones(2)
+            step(terms)
+    if lengths == 3:  # as with a few optional keys
+        return assert_clean(report, graphs=3)
+    assert "`len(terms)` went from 3 to 4" in only(report, "recompile").message
+    return None
+
+
+def test_a_wrapped_module_and_a_hooks_object_have_their_own_names():
+    class Collector(list):
+        def add(self, module, inputs):
+            self.append(inputs[0])
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+    model[1].register_forward_pre_hook(Collector().add)
+    with watch() as report:
+        for _ in range(3):
+            trace(model)(torch.ones(2))
+    message = only(report, "recompile").message
+    assert message.startswith("`Sequential` compiled again, 2 times: `len(<Collector>)` went")
 
 
 def test_a_decorator_that_gets_other_arguments_is_normal():

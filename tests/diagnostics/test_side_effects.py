@@ -261,8 +261,9 @@ def test_an_iterator_is_not_advanced():
     with watch(compare=True) as report:
         trace(lambda x: x + next(numbers))(torch.ones(2))
     assert list(numbers) == [2, 3]
-    assert report.to_dict()["skipped_traces"] == {"<lambda>": "it reaches `numbers`."}
-    assert "not with their Python:\n  - `<lambda>`: it reaches `numbers`." in str(report)
+    ((name, reason),) = report.to_dict()["skipped_traces"].items()
+    assert reason == "it uses `numbers` (tuple_iterator), which can't be reset."
+    assert f"not with their Python:\n  - {name}: {reason}" in str(report)
     assert_clean(report)
 
 
@@ -282,8 +283,23 @@ def test_python_that_is_not_compared_is_listed_and_fails_nothing(inner, reason):
 
     with watch(compare=True) as report:
         trace(step)(torch.ones(2, requires_grad=True))
-    assert report.skipped_traces.get("step") == reason
+    assert report.skipped_traces.get(f"step at {__file__}:{step.__code__.co_firstlineno}") == reason
     assert_clean(report)
+
+
+def test_functions_of_one_name_are_listed_apart():
+    class Mapped(nn.Module):
+        def forward(self, x):
+            return torch.vmap(torch.sin)(x)
+
+    class Branched(nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    with watch(compare=True) as report:
+        for model in Mapped(), Branched(), nn.Sequential(Mapped()):
+            trace(model)(torch.ones(2))
+    assert [x.split()[0] for x in report.skipped_traces] == ["forward", "forward", "Sequential"]
 
 
 def test_another_threads_changes_are_not_undone():
@@ -304,7 +320,7 @@ def test_another_threads_changes_are_not_undone():
         trace(lambda x: pause(x))(torch.ones(2))
     stop.set(), thread.join()
     assert log == counts
-    assert report.skipped_traces == {"<lambda>": "another thread was in your code."}
+    assert list(report.skipped_traces.values()) == ["another thread was in your code."]
 
 
 class Slotted:

@@ -198,7 +198,7 @@ class Comparison:
                 where = self._locate(stack_of(culprit.first)) or where
         details["kernel"] = explain.find_kernel(self.code, culprit, direction)
         what += " " + explain.origin(culprit, direction, graph)
-        fix = explain.advise(graph, self.module, culprit, difference.other is not None)
+        fix = explain.advise(graph, call, culprit, difference.other is not None)
         recorder.add("mismatch", what, where, fix, key, details)
         if self.context.repros is not None:
             try:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from torch import fx
 
+from safeops._compat.backends import CACHE_IGNORES_AUTOCAST_DTYPE
 from safeops._compat.graphs import Graph, Line, stack_of
 from safeops.diagnostics.compare.difference import Difference
 from safeops.diagnostics.compare.narrow import Culprit
-from safeops.diagnostics.compare.replay import Part
+from safeops.diagnostics.compare.replay import Call, Part
 from safeops.diagnostics.nodes import CHECKPOINT, is_custom_op, name_of, operations, outputs_of
 from safeops.diagnostics.source import plain_name, printable
 
@@ -70,11 +71,15 @@ def origin(culprit: Culprit | None, direction: str, graph: Graph) -> str:
     return f"The first operation that differs is `{name}`, in the {direction} pass. {stage}."
 
 
-def advise(
-    graph: Graph, module: fx.GraphModule, culprit: Culprit | None, aliases: bool
-) -> str | None:
+def advise(graph: Graph, call: Call, culprit: Culprit | None, aliases: bool) -> str | None:
     """What to do, as far as the cause is known."""
-    piece = module if culprit is None else culprit.call.module
+    is_autocast = any(enabled for enabled, _ in call.snapshot.modes.autocast.values())
+    if culprit is None and is_autocast and CACHE_IGNORES_AUTOCAST_DTYPE:
+        return (
+            "This torch's cache can serve code that was compiled for another autocast dtype. If "
+            "you have changed that, run with TORCHINDUCTOR_AUTOGRAD_CACHE=0, or use torch 2.13."
+        )
+    piece = (call if culprit is None else culprit.call).module
     if ops := sorted(set(filter(None, map(_custom_name, operations(piece))))):
         return f"Check {', '.join(ops[:4])}. {_OP_FIX}"
     if graph.floats and (culprit is None or culprit.dynamic):

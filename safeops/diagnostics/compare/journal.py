@@ -97,7 +97,7 @@ class Journal:
     def __enter__(self) -> Self:
         self.profiler = sys.getprofile()
         if self.profiler is not None and not callable(self.profiler):
-            raise IrreversibleError("a profiler is running")
+            raise IrreversibleError("a Python profiler was running")
         sys.setprofile(self._called)
         return self
 
@@ -120,8 +120,12 @@ class Journal:
     def note(self, name: str, x: object) -> None:
         """Note one object, which may be a library's module or class."""
         if type(x) not in SCALARS and id(x) not in self.objects and _owner(x) > Owner.TORCH:
-            if issubclass(type(x), _OPAQUE) or len(self.objects) > _MAX_OBJECTS:
-                raise IrreversibleError(f"it reaches `{name}`")
+            if issubclass(type(x), _OPAQUE):
+                raise IrreversibleError(
+                    f"it uses `{name}` ({type(x).__name__}), which can't be reset"
+                )
+            if len(self.objects) > _MAX_OBJECTS:
+                raise IrreversibleError(f"it reaches over {_MAX_OBJECTS:,} objects")
             if type(x) is _CACHE:
                 self._note_cache(name, x)
             self.objects[id(x)], self.names[id(x)], self.before[id(x)] = x, name, contents(x)
@@ -130,7 +134,7 @@ class Journal:
         """It can only be emptied. A library's does no harm then, but the user's may."""
         self.cached[function] = function.cache_info().currsize
         if self.cached[function] and is_users(function.__wrapped__):
-            raise IrreversibleError(f"it reaches `{name}`")
+            raise IrreversibleError(f"it calls `{name}`, whose lru_cache holds results")
 
     def follow(self, name: str, x: object, code: CodeType | None = None) -> None:
         """Note an object, and all that `code` can reach from it."""

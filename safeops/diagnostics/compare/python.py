@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from types import CodeType, FrameType, FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,6 @@ from safeops.diagnostics.report import Recorder
 from safeops.diagnostics.source import (
     Owner,
     callers,
-    function_name,
     is_users,
     locate,
     owner_of,
@@ -41,11 +40,6 @@ from safeops.diagnostics.source import (
 )
 
 _FIX = "Move that out of the compiled call, or run it with torch.compiler.disable."
-
-
-def skip_trace(recorder: Recorder, code: CodeType, reason: str) -> None:
-    is_wrapper = owner_of(code.co_filename) == Owner.TORCH and code.co_name == "inner"
-    recorder.skip_trace("forward" if is_wrapper else function_name(code), reason)
 
 
 def _obstacle(comparison: Comparison | None) -> str | None:
@@ -90,7 +84,7 @@ class TraceCheck:
             if (found := self._difference(compiled, python)) is not None:
                 self._report(*found, python)
         except IrreversibleError as error:
-            skip_trace(self.recorder, self.trace.code, str(error))
+            self.recorder.skip_trace(self.trace.code, self.trace.locals, str(error))
         except Exception as error:
             reason = error if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
             what = f"the Python of `{self.trace.code.co_name}` couldn't be compared with its trace"
@@ -101,7 +95,8 @@ class TraceCheck:
         journal.note("", trace.globals)
         for source, x in trace.read_objects():
             if _needs_dynamo(x):
-                raise IrreversibleError(f"it reaches `{plain_name(source)}`")
+                what = f"`{plain_name(source)}` ({type(x).__name__})"
+                raise IrreversibleError(f"it uses {what}, which is meant to act otherwise compiled")
             journal.note(plain_name(source), x)
         for x in self.comparison.held if self.comparison else ():
             journal.note("a constant", x)
