@@ -4,11 +4,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import init_device_mesh
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from safeops import watch
+from safeops.diagnostics.compare.modes import Noise
 from tests.distributed.ranks import BACKEND, run_checks, whole
 
 
@@ -83,6 +85,13 @@ def check_a_fault_on_one_rank_is_found_there_and_stalls_neither():
         is_reached = dist.get_rank() == 1 or wrap is tensor_parallel  # through its all-reduce
         assert {x.kind for x in report.findings} == ({"mismatch"} if is_reached else set()), report
         assert not report.unchecked, report
+
+
+def check_noise_leaves_a_collective_in_flight_alone():
+    """Writing to its result would race with it, and such a gross error would explain any fault."""
+    with Noise(1, seed=0):
+        total = all_reduce(torch.ones(1000), "sum", dist.group.WORLD).wait()
+    assert total.tolist() == [2.0] * 1000
 
 
 if __name__ == "__main__":

@@ -59,6 +59,8 @@ class Noise(OperatorMode):
         result, name = op(*args, **kwargs), name_of(op)
         if op.is_view or (is_builtin(op) and _EXACT.match(name)):
             return result
+        if "c10d" in op.namespace:  # a collective may still be writing its result
+            return result
         given = {x.untyped_storage() for x in plain_tensors((args, kwargs))}
         rounded = [x for x in plain_tensors(result) if x.untyped_storage() not in given]
         if torch.Tag.pointwise in op.tags or name.startswith(("_foreach_", "_fused_")):
