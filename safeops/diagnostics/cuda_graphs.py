@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from safeops._compat.graphs import Graph, depends_on_data, parse_stack, stack_of
+from safeops._compat.graphs import Graph, depends_on_data, is_transformed, parse_stack, stack_of
 from safeops.diagnostics.nodes import (
     custom_backward_operations,
     fakes,
@@ -109,12 +109,13 @@ class _Cut(NamedTuple):
 
 def _computes(node: fx.Node) -> bool:
     """Whether it makes a new tensor, unlike a view, or a `.to` that does nothing without a GPU."""
-    given = {x.untyped_storage() for source in node.all_input_nodes for x in _strided(source)}
-    return any(x.untyped_storage() not in given for x in _strided(node))
+    given = {x for source in node.all_input_nodes for x in _storages(source)}
+    return not given.issuperset(_storages(node))
 
 
-def _strided(node: fx.Node) -> list[Tensor]:
-    return [x for x in fakes(node) if x.layout == torch.strided]
+def _storages(node: fx.Node) -> list[torch.UntypedStorage]:
+    readable = [x for x in fakes(node) if x.layout == torch.strided and not is_transformed(x)]
+    return [x.untyped_storage() for x in readable]
 
 
 def _return_from_cpu(copy: fx.Node) -> fx.Node | None:

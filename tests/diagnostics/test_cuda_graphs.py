@@ -90,6 +90,15 @@ def test_a_cuda_graph_in_pieces(function):
         assert_at(finding, function, "# cut")
 
 
+def test_a_cut_is_foreseen_beside_a_transform():
+    def mapped(x):
+        return through_the_cpu(torch.vmap(torch.sin)(x))
+
+    with watch() as report:
+        torch.compile(mapped, mode="reduce-overhead")(torch.ones(4, 4))
+    assert_at(only(report, "cudagraph_skipped"), through_the_cpu, "# cut")
+
+
 class HostBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
