@@ -25,7 +25,6 @@ _BOUNDED = re.compile(
             r"requires_grad mismatch|dispatch key set mismatch|^Duplicate tensor",
             r"== (True|False)$| is (not )?\S+$|type=(<class '(bool|NoneType)'>|True|False|None)$",
             r"^(not )?(___check_type_id|___dict_contains|hasattr)\(|^expected type of",
-            r"^not \S*_(forward|backward)(_pre)?_hooks$",  # a first hook
             r"_parameters\[|\._modules\b(?!\[)",  # another model, behind the same function
             r"^[^=]*[<>]=? | != |== \S*(size|stride)\(\)",  # a range of sizes, or two equal ones
         ]
@@ -35,7 +34,8 @@ _TENSOR = re.compile(
     r"tensor '(.+)' (\w+) mismatch(?: at index (\d+))?\. expected (\S+), actual (\S+)"
 )
 _VALUE = re.compile(r"(.+?) == (.+)")
-_DICT_LENGTH = re.compile(r"(len\(.+\)) != (\d+)")  # it says what is so, and not what should be
+# torch's ways to say that a length was N, or 0. For a dict, some versions write != in place of ==.
+_LENGTH = re.compile(r"(?:len|dict\.__len__)\((.+)\) [!=]= (\d+)|not (.+)")
 _CELL = re.compile(r"(.+)\.__closure__\[(\d+)\]\.cell_contents")
 _OBJECT = re.compile(r"___check_obj_id\((.+?), \d+\)|invalidated because (.+) got deallocated")
 
@@ -133,8 +133,11 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
     condition, stack = _condition(failure), parse_stack(failure)
     dynamic = set() if graph is None else set(map(plain_name, graph.dynamic))
     tolerated = 0
-    if (match := _DICT_LENGTH.fullmatch(condition)) and not match[1].endswith("_hooks)"):
-        condition, tolerated = f"{match[1]} == {match[2]}", 2  # some keys may be optional
+    if match := _LENGTH.fullmatch(condition):
+        source = match[1] or match[3]
+        if isinstance(items := _evaluate(source, frame), Sized):
+            condition = f"len({source}) == {match[2] or 0}"
+            tolerated = 2 * isinstance(items, dict)  # as of optional keys, or a module's hooks
     if _BOUNDED.search(re.sub(r"== (['\"]).*", "== text", condition)):
         return None
     for rest in filter(None, inspect.getargs(frame.code)[1:]):  # *args and **kwargs
@@ -165,8 +168,6 @@ def _explain(failure: str, frame: Frame, graph: Graph | None) -> _Cause | None:
         name = _name_of(match[1] or match[2], frame)
         fix = "Make that object once, outside the loop, and pass the same one at every call."
         return _Cause(name, f"`{name}` is another object", fix, stack)
-    if condition.startswith("not ") and isinstance(_evaluate(condition[4:], frame), Sized):
-        condition = f"len({condition[4:]}) == 0"
     if match := _VALUE.fullmatch(condition):
         source, before = match.groups()
         name = _name_of(source, frame)

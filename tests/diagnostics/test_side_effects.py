@@ -70,7 +70,7 @@ def test_a_hook_that_runs_is_clean(cure):
             torch.compiler.reset()
         step(torch.ones(2))
     assert seen == [1]
-    assert [finding.kind for finding in report.findings] in ([], ["recompile"] * (cure == "second"))
+    assert_clean(report)
 
 
 def test_an_op_that_is_dead_code():
@@ -149,7 +149,8 @@ def test_the_order_of_keys_is_a_side_effect_too():
     with watch(compare=True) as report:
         trace(touch)(torch.ones(2), recent := collections.OrderedDict(a=1, b=2))
     is_dropped = list(recent) == ["a", "b"]
-    assert ["`list(recent)[0]` is 'a'" in x.message for x in report.findings] == [True] * is_dropped
+    found = [x for x in report.findings if x.kind != "graph_break"]  # torch 2.16 breaks there
+    assert ["`list(recent)[0]` is 'a'" in x.message for x in found] == [True] * is_dropped
 
 
 def test_a_result_that_tracing_gets_wrong(monkeypatch):
