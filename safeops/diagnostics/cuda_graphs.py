@@ -164,6 +164,7 @@ class Cuts:
                 end = nodes.index(back) + (name_of(back) == "to") if back in nodes else len(nodes)
             if any(map(_computes, nodes[:start])) and any(map(_computes, nodes[end:])):
                 self._report("On a GPU, the CUDA graph would be cut into pieces", cut)
+                return
 
     def _cuts(self, nodes: list[fx.Node]) -> list[_Cut]:
         return [_Cut(x, *cause) for x in nodes if (cause := _cut_at(x, self.graph.on_cuda))]

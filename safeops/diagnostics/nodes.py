@@ -9,9 +9,9 @@ from safeops._compat.dispatch import is_dtensor
 from safeops._compat.pytrees import tree_flatten
 
 CHECKPOINT = "tag_activation_checkpoint"  # the operator that dynamo makes of one
-_FUNCTION = "autograd_function_apply"  # its first two arguments are its passes' subgraphs
+AUTOGRAD_FUNCTION = "autograd_function_apply"  # its first two arguments are its passes' graphs
 # The Python behind these runs as it is. That behind a loop, a kernel or a transform needs dynamo.
-INLINED = (CHECKPOINT, _FUNCTION, "invoke_subgraph")
+INLINED = (CHECKPOINT, AUTOGRAD_FUNCTION, "invoke_subgraph")
 
 
 def operations(module: fx.GraphModule) -> Iterator[fx.Node]:
@@ -33,7 +33,7 @@ def forward_operations(module: fx.GraphModule) -> Iterator[fx.Node]:
 def custom_backward_operations(module: fx.GraphModule) -> Iterator[fx.Node]:
     """Those in the `backward` of each autograd.Function, the last one's first."""
     for node in reversed(list(operations(module))):
-        if name_of(node) == _FUNCTION:
+        if name_of(node) == AUTOGRAD_FUNCTION:
             yield from forward_operations(_subgraph(node, 1))
 
 

@@ -183,8 +183,8 @@ class Recorder:
 
     def skip_trace(self, code: CodeType, variables: Mapping[str, Any], reason: str) -> None:
         where = locate([(code.co_filename, code.co_firstlineno)])
-        lines = "".join(f" at {file}:{number}" for file, number in where[:1])
-        name = printable(function_name(code, variables) + lines)
+        at = " at {}:{}".format(*where[0]) if where else ""
+        name = printable(function_name(code, variables) + at)
         self.report.skipped_traces.setdefault(name, shorten(f"{reason}.", 400))
 
     @contextmanager

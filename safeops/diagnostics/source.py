@@ -1,6 +1,5 @@
 """Finds the user's source lines, and shows them and dynamo's names as the user wrote them."""
 
-import inspect
 import linecache
 import re
 import site
@@ -9,6 +8,7 @@ import sysconfig
 from collections.abc import Mapping
 from enum import IntEnum
 from functools import cache, partial
+from inspect import currentframe, isroutine
 from pathlib import Path
 from traceback import walk_stack
 from types import CodeType, FunctionType, ModuleType
@@ -52,7 +52,7 @@ def function_name(code: CodeType, variables: Mapping[str, Any]) -> str:
     """As the user knows it, also for dynamo's own wrappers and for what follows a graph break."""
     if code.co_name == "inner" and owner_of(code.co_filename) == Owner.TORCH and "fn" in variables:
         wrapped = variables["fn"].func if isinstance(variables["fn"], partial) else variables["fn"]
-        return wrapped.__name__ if inspect.isroutine(wrapped) else type(wrapped).__name__
+        return wrapped.__name__ if isroutine(wrapped) else type(wrapped).__name__
     return re.sub(r"^torch_dynamo_resume_in_|_at_\d+$", "", code.co_name)
 
 
@@ -94,14 +94,12 @@ def library_of(where: list[Line]) -> str | None:
 
 
 def callers() -> list[Line]:
-    return [(frame.f_code.co_filename, n or 0) for frame, n in walk_stack(inspect.currentframe())][
-        ::-1
-    ]
+    return [(frame.f_code.co_filename, n or 0) for frame, n in walk_stack(currentframe())][::-1]
 
 
 def scope_of(code: CodeType) -> dict[str, Any]:
     """The locals and globals, as dynamo's sources name them, of the running call of this code."""
-    for frame, _ in walk_stack(inspect.currentframe()):
+    for frame, _ in walk_stack(currentframe()):
         if (frame.f_code.co_name, frame.f_code.co_filename) == (code.co_name, code.co_filename):
             return {"L": frame.f_locals, "G": frame.f_globals}
     raise LookupError(f"no frame of {code.co_name} called its graph")

@@ -10,12 +10,19 @@ from safeops._compat.graphs import Graph, Line, stack_of
 from safeops.diagnostics.compare.difference import Difference
 from safeops.diagnostics.compare.narrow import Culprit
 from safeops.diagnostics.compare.replay import Call, Part
-from safeops.diagnostics.nodes import CHECKPOINT, is_custom_op, name_of, operations, outputs_of
+from safeops.diagnostics.nodes import (
+    AUTOGRAD_FUNCTION,
+    CHECKPOINT,
+    is_custom_op,
+    name_of,
+    operations,
+    outputs_of,
+)
 from safeops.diagnostics.source import plain_name, printable
 
 _STAGES = {"aot_eager": "autograd"}
 _NAMES = {
-    "autograd_function_apply": "autograd.Function.apply",
+    AUTOGRAD_FUNCTION: "autograd.Function.apply",
     CHECKPOINT: "checkpoint",
     "triton_kernel_wrapper_mutation": "a Triton kernel",
 }

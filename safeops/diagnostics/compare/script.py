@@ -15,7 +15,13 @@ from torch import fx
 from safeops._compat import definitions
 from safeops._compat.backends import copy_module
 from safeops._compat.pytrees import tree_flatten
-from safeops.diagnostics.nodes import CHECKPOINT, is_custom_op, name_of, operations
+from safeops.diagnostics.nodes import (
+    AUTOGRAD_FUNCTION,
+    CHECKPOINT,
+    is_custom_op,
+    name_of,
+    operations,
+)
 from safeops.diagnostics.source import is_users
 
 _CONSTANTS = (type(None), bool, int, float, torch.dtype)
@@ -182,7 +188,7 @@ class _Plain(ast.NodeTransformer):
         if name == CHECKPOINT:
             self.script.imports.add("import torch.utils.checkpoint")
             text = f"torch.utils.checkpoint.checkpoint({', '.join(args)}, use_reentrant=False)"
-        elif name == "autograd_function_apply":
+        elif name == AUTOGRAD_FUNCTION:
             kind = args[0].title().replace("_", "")
             constant = given["non_differentiable_idx"]
             source = _FUNCTION.format(
